@@ -1,0 +1,10 @@
+//! The command line as any user can run it.
+
+use std::process::Command;
+
+#[test]
+fn an_unknown_command_is_a_usage_error() {
+    let output = Command::new(env!("CARGO_BIN_EXE_runlag")).arg("frobnicate").output().unwrap();
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("frobnicate"));
+}

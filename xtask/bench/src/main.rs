@@ -1,0 +1,22 @@
+//! Benchmarks runlag beside its peers, in one run, as ratios.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+/// A suite's name, and a function that takes the release binary and prints its figures.
+type Suite = (&'static str, fn(&Path) -> Result<()>);
+
+const SUITES: &[Suite] = &[];
+
+fn main() -> Result<()> {
+    let filter = std::env::args().nth(1).unwrap_or_default();
+    let runlag = std::env::current_exe()?.with_file_name("runlag");
+    let chosen: Vec<_> = SUITES.iter().filter(|(name, _)| name.contains(&filter)).collect();
+    ensure!(!chosen.is_empty(), "no suite's name contains {filter:?}");
+    for (name, run) in chosen {
+        println!("\n## {name}\n");
+        run(&runlag)?;
+    }
+    Ok(())
+}
