@@ -1,0 +1,239 @@
+//! Splits a recording into records.
+
+use std::fs::File;
+use std::mem;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use crate::inflate::Inflater;
+use crate::window::{Input, Source};
+use crate::{Cursor, Endianness, Error, Feature, Header, Record, Result, kind};
+
+/// Gives a recording's records in file order. See [`Reader::open`].
+pub struct Reader<'a> {
+    header: Header,
+    input: Input<'a>,
+    inflater: Option<Inflater>,
+    /// The unread bytes of an AUXTRACE payload.
+    payload: u64,
+    /// Where the file ends, if that is too early.
+    cut: Option<u64>,
+    /// The further files of the directory format, last first.
+    parts: Vec<PathBuf>,
+    finished_bytes: u64,
+    total_bytes: Option<u64>,
+}
+
+/// The header of a record.
+#[derive(Clone, Copy)]
+struct Frame {
+    kind: u32,
+    misc: u16,
+    size: usize,
+}
+
+impl Frame {
+    /// `None` unless `bytes` holds the whole record.
+    #[inline]
+    fn parse(bytes: &[u8], endian: Endianness) -> Option<Self> {
+        let mut cursor = Cursor::new(bytes, endian);
+        let frame = Self { kind: cursor.u32()?, misc: cursor.u16()?, size: cursor.u16()?.into() };
+        (frame.size <= bytes.len()).then_some(frame)
+    }
+
+    fn checked(self, offset: u64) -> Result<Self> {
+        if self.size < 8 { Err(Error::Damaged { offset, what: "record size" }) } else { Ok(self) }
+    }
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn for_file(input: Input<'a>, header: Header, length: u64, is_cut: bool) -> Self {
+        Self {
+            header,
+            input,
+            inflater: None,
+            payload: 0,
+            cut: is_cut.then_some(length),
+            parts: Vec::new(),
+            finished_bytes: 0,
+            total_bytes: Some(length),
+        }
+    }
+
+    pub(crate) fn for_pipe(
+        input: Input<'a>,
+        endian: Endianness,
+        size: Option<u64>,
+    ) -> Result<Self> {
+        let reader = Self::for_file(input, Header::new(endian), 0, false);
+        let mut reader = Self { total_bytes: size, ..reader };
+        while let Some(frame) = reader.peek()?
+            && reader.absorb(frame)?
+        {}
+        Ok(reader)
+    }
+
+    pub(crate) fn add_parts(&mut self, parts: Vec<PathBuf>) -> Result<()> {
+        for part in parts.into_iter().rev() {
+            *self.total_bytes.get_or_insert(0) += part.metadata()?.len();
+            self.parts.push(part);
+        }
+        Ok(())
+    }
+
+    /// In the pipe format this can grow as records are read: build ids come late.
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// Whether the records come from several files, which `FINISHED_ROUND` does not order.
+    pub fn has_parts(&self) -> bool {
+        self.header.feature(Feature::DIR_FORMAT).is_some()
+    }
+
+    /// The bytes read so far, and the recording's size if that is known.
+    pub fn progress(&self) -> (u64, Option<u64>) {
+        (self.finished_bytes + self.input.offset(), self.total_bytes)
+    }
+
+    /// The next record. A recording that was cut short ends with [`Error::Truncated`], not `None`.
+    #[inline]
+    pub fn next_record(&mut self) -> Result<Option<Record<'_>>> {
+        let (frame, is_inflated) = match Frame::parse(self.input.window.bytes(), self.header.endian)
+        {
+            Some(frame @ Frame { kind: ..kind::HEADER_ATTR, size: 8.., .. })
+                if self.payload == 0 && self.inflater.is_none() =>
+            {
+                (frame, false)
+            }
+            _ => match self.find_record()? {
+                Some(found) => found,
+                None => return Ok(None),
+            },
+        };
+        let (offset, window) = match &mut self.inflater {
+            Some(inflater) if is_inflated => (inflater.offset, &mut inflater.window),
+            _ => (self.input.offset(), &mut self.input.window),
+        };
+        let Range { start, end } = window.consume(frame.size);
+        let body = &window.buffer[start + 8..end];
+        Ok(Some(Record { kind: frame.kind, misc: frame.misc, offset, body, header: &self.header }))
+    }
+
+    /// Appends the trace that follows the AUXTRACE record just read; unread, it is skipped.
+    /// What there is of a cut payload is appended before the error.
+    pub fn read_payload(&mut self, trace: &mut Vec<u8>) -> Result<()> {
+        let size = mem::take(&mut self.payload);
+        self.pass(size, Some(trace))
+    }
+
+    /// Brings the next record to the front of a window, and says whether that is the inflater's.
+    fn find_record(&mut self) -> Result<Option<(Frame, bool)>> {
+        let skipped = mem::take(&mut self.payload);
+        self.pass(skipped, None)?;
+        loop {
+            if let Some(frame) = self.peek_inflated()? {
+                return Ok(Some((frame, true)));
+            }
+            let Some(frame) = self.peek()? else {
+                if self.open_next_part()? {
+                    continue;
+                }
+                return Ok(None);
+            };
+            if self.absorb(frame)? {
+                continue;
+            }
+            if frame.kind == kind::AUXTRACE {
+                let body = &self.input.window.bytes()[8..frame.size];
+                let size = self.header.cursor(body).u64();
+                let offset = self.input.offset();
+                self.payload = size.ok_or(Error::Damaged { offset, what: "AUXTRACE record" })?;
+            }
+            return Ok(Some((frame, false)));
+        }
+    }
+
+    fn peek(&mut self) -> Result<Option<Frame>> {
+        loop {
+            let offset = self.input.offset();
+            if let Some(frame) = Frame::parse(self.input.window.bytes(), self.header.endian) {
+                return frame.checked(offset).map(Some);
+            }
+            if !self.input.refill()? {
+                let is_whole = self.input.window.unread.is_empty();
+                return if is_whole { Ok(None) } else { Err(Error::Truncated { offset }) };
+            }
+        }
+    }
+
+    fn peek_inflated(&mut self) -> Result<Option<Frame>> {
+        let Some(inflater) = &mut self.inflater else { return Ok(None) };
+        let offset = inflater.offset;
+        loop {
+            if let Some(frame) = Frame::parse(inflater.window.bytes(), self.header.endian) {
+                return frame.checked(offset).map(Some);
+            }
+            if !inflater.refill().map_err(|_| Error::Damaged { offset, what: "zstd data" })? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Consumes a record that only describes or wraps the others. False for any other.
+    fn absorb(&mut self, frame: Frame) -> Result<bool> {
+        let offset = self.input.offset();
+        let damaged = |what| Error::Damaged { offset, what };
+        let record = &self.input.window.bytes()[..frame.size];
+        let mut body = self.header.cursor(&record[8..]);
+        match frame.kind {
+            kind::HEADER_ATTR
+            | kind::HEADER_FEATURE
+            | kind::HEADER_BUILD_ID
+            | kind::EVENT_UPDATE => {
+                self.header.absorb(frame.kind, record).ok_or(damaged("header record"))?;
+            }
+            kind::HEADER_TRACING_DATA => {
+                let size = body.u32().ok_or(damaged("tracing data"))?;
+                self.input.window.consume(frame.size);
+                let mut section = Vec::new();
+                self.pass(size.into(), Some(&mut section))?;
+                self.header.set_feature(Feature::TRACING_DATA, section);
+                return Ok(true);
+            }
+            kind::COMPRESSED | kind::COMPRESSED2 => {
+                let compressed = match frame.kind {
+                    kind::COMPRESSED => Some(body.rest()),
+                    _ => body.u64().and_then(|size| body.take(size)),
+                };
+                let inflater = match &mut self.inflater {
+                    Some(inflater) => inflater,
+                    none => none.insert(Inflater::new()?),
+                };
+                inflater.feed(compressed.ok_or(damaged("compressed record"))?, offset);
+            }
+            _ => return Ok(false),
+        }
+        self.input.window.consume(frame.size);
+        Ok(true)
+    }
+
+    fn pass(&mut self, count: u64, keep: Option<&mut Vec<u8>>) -> Result<()> {
+        let is_whole = self.input.pass(count, keep)?;
+        if is_whole { Ok(()) } else { Err(Error::Truncated { offset: self.input.offset() }) }
+    }
+
+    /// At the end of one file: fails if something is missing, else goes on to the next if any.
+    fn open_next_part(&mut self) -> Result<bool> {
+        let half_inflated = self.inflater.take().filter(|left| !left.window.unread.is_empty());
+        if let Some(offset) = self.cut.or(half_inflated.map(|_| self.input.offset())) {
+            return Err(Error::Truncated { offset });
+        }
+        let Some(part) = self.parts.pop() else { return Ok(false) };
+        let file = File::open(part)?;
+        let length = file.metadata()?.len();
+        self.finished_bytes += self.input.offset();
+        self.input = Input::new(Source::Seekable(Box::new(file)), 0..length)?;
+        Ok(true)
+    }
+}
