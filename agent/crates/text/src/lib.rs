@@ -6,29 +6,39 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
-/// Keeps printable UTF-8, doubles backslashes, and writes every other byte as `\xNN`.
+/// Keeps printable UTF-8, and writes every other byte as `\xNN`.
 ///
-/// Different names always give different text.
+/// Different names always give different text: a backslash that would read as such an escape
+/// becomes `\x5c`. Others stay, so systemd's `\x2d` looks as it does everywhere else.
 pub fn escape(name: &[u8]) -> Cow<'_, str> {
+    let needs_escape = |text: &str, (at, c): (usize, char)| {
+        is_unprintable(c) || c == '\\' && escaped_byte(&text.as_bytes()[at..]).is_some()
+    };
     if let Ok(text) = str::from_utf8(name)
-        && !text.chars().any(|c| c == '\\' || is_unprintable(c))
+        && !text.char_indices().any(|c| needs_escape(text, c))
     {
         return Cow::Borrowed(text);
     }
     let mut text = String::with_capacity(name.len() + 8);
     for chunk in name.utf8_chunks() {
-        for c in chunk.valid().chars() {
-            match c {
-                '\\' => text.push_str(r"\\"),
-                c if is_unprintable(c) => {
-                    push_hex(&mut text, c.encode_utf8(&mut [0; 4]).as_bytes())
-                }
-                c => text.push(c),
+        for (at, c) in chunk.valid().char_indices() {
+            if needs_escape(chunk.valid(), (at, c)) {
+                push_hex(&mut text, c.encode_utf8(&mut [0; 4]).as_bytes());
+            } else {
+                text.push(c);
             }
         }
         push_hex(&mut text, chunk.invalid());
     }
     Cow::Owned(text)
+}
+
+/// The byte that `text` starts with an escape of, if [`escape`] could have written it.
+fn escaped_byte(text: &[u8]) -> Option<u8> {
+    let [b'\\', b'x', high, low, ..] = *text else { return None };
+    let digit = |byte: u8| char::from(byte).to_digit(16);
+    let byte = (digit(high)? * 16 + digit(low)?) as u8;
+    (byte == b'\\' || !(b' '..=b'~').contains(&byte)).then_some(byte)
 }
 
 /// The bytes of a fixed-size C string, such as a task's `comm`.
@@ -58,25 +68,19 @@ mod tests {
 
     fn unescape(mut text: &[u8]) -> Vec<u8> {
         let mut name = Vec::new();
-        loop {
-            let (byte, rest) = match text {
-                [] => return name,
-                [b'\\', b'\\', rest @ ..] => (b'\\', rest),
-                [b'\\', b'x', high, low, rest @ ..] => {
-                    let hex = String::from_utf8(vec![*high, *low]).unwrap();
-                    (u8::from_str_radix(&hex, 16).unwrap(), rest)
-                }
-                [byte, rest @ ..] => (*byte, rest),
-            };
+        while let Some(&first) = text.first() {
+            let (byte, length) = escaped_byte(text).map_or((first, 1), |byte| (byte, 4));
             name.push(byte);
-            text = rest;
+            text = &text[length..];
         }
+        name
     }
 
     #[test]
     fn readable_names_stay_readable() {
         assert_eq!(escape("kworker/0:1 \"日本\"".as_bytes()), "kworker/0:1 \"日本\"");
-        assert_eq!(escape(b"a\n\x1b[2J\xff\\x41"), r"a\x0a\x1b[2J\xff\\x41");
+        assert_eq!(escape(br"a\b\x2dc"), r"a\b\x2dc");
+        assert_eq!(escape(b"a\n\x1b[2J\xff\\xff"), r"a\x0a\x1b[2J\xff\x5cxff");
         assert_eq!(escape(&"日本".as_bytes()[..5]), r"日\xe6\x9c");
         assert_eq!(escape("\u{202e}".as_bytes()), r"\xe2\x80\xae");
     }
@@ -86,7 +90,10 @@ mod tests {
 
         #[test]
         fn any_name_is_printable_and_recoverable(
-            name in prop::collection::vec(prop_oneof![any::<u8>(), Just(b'\\'), Just(b'x')], 0..24)
+            name in prop::collection::vec(
+                prop_oneof![1 => any::<u8>(), 6 => prop::sample::select(&br"\\xx5cf"[..])],
+                0..64,
+            )
         ) {
             let text = escape(&name);
             prop_assert!(!text.chars().any(char::is_control));
