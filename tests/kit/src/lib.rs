@@ -1,4 +1,6 @@
 //! What runlag's tests and benchmarks share.
 
+pub mod ebpf_sources;
+pub mod guest;
 pub mod paths;
 pub mod tools;

@@ -19,6 +19,10 @@ pub fn is_root() -> Result<bool> {
     Ok(fs::metadata("/proc/self")?.uid() == 0)
 }
 
+pub fn apt_update(sh: &Shell) -> Result<()> {
+    Ok(as_root(sh, "apt-get")?.args(["update", "-qq"]).run()?)
+}
+
 /// Installs those of the Debian packages that are missing.
 pub fn apt_install(packages: &[&str]) -> Result<()> {
     let sh = Shell::new()?;
@@ -32,7 +36,7 @@ pub fn apt_install(packages: &[&str]) -> Result<()> {
     let is_installed = |name: &str| known.lines().any(|line| line == format!("{name} installed"));
     let missing: Vec<_> = packages.iter().filter(|name| !is_installed(name)).collect();
     if !missing.is_empty() {
-        as_root(&sh, "apt-get")?.args(["update", "-qq"]).run()?;
+        apt_update(&sh)?;
         as_root(&sh, "env")?
             .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qqy"])
             .arg("--no-install-recommends")
