@@ -1,0 +1,29 @@
+//! Scheduler events, and the analyses and layouts of `perf sched`. Nothing here does I/O.
+//!
+//! ```text
+//! Event ──▶ Tracker ──▶ Timehist ──▶ Line, Summary ──▶ print
+//!                  └──▶ Latency  ──▶ Report ─────────▶ print
+//! ```
+//!
+//! Times are nanoseconds. What a recording does not show is `None`, never 0.
+
+mod distribution;
+mod event;
+mod filter;
+pub mod latency;
+mod name;
+pub mod print;
+mod row;
+pub mod summary;
+mod timehist;
+mod tracker;
+mod window;
+
+pub use distribution::Distribution;
+pub use event::{Event, Kind, MAX_CPUS, Migration, State, Switch, Task, Wakeup};
+pub use filter::{Filter, NumberList, NumberListError};
+pub use name::Name;
+pub use row::{Line, Row};
+pub use timehist::{Timehist, TimehistOptions};
+pub use tracker::{Arrival, Handover, TaskIndex, Tracker};
+pub use window::{Seconds, Window, WindowError};

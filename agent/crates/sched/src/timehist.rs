@@ -1,0 +1,122 @@
+//! `timehist`: selects and clips rows, and sums them up.
+
+use crate::summary::{Summary, Totals};
+use crate::tracker::slot;
+use crate::{Event, Filter, Handover, Kind, Line, Migration, Task, TaskIndex, Tracker, Wakeup};
+use crate::{Row, Window};
+
+#[derive(Clone, Debug, Default)]
+pub struct TimehistOptions {
+    pub window: Window,
+    pub filter: Filter,
+    pub wakeups: bool,
+    pub migrations: bool,
+    /// Only idle rows, each summed under the task that ran before it.
+    pub idle_only: bool,
+    /// Keep the sums that [`Timehist::summary`] gives.
+    pub summary: bool,
+}
+
+pub struct Timehist {
+    options: TimehistOptions,
+    tracker: Tracker,
+    totals: Totals,
+    /// For each CPU, the task that left it last, and its call chain.
+    last_to_leave: Vec<Option<(TaskIndex, u32)>>,
+}
+
+impl Timehist {
+    pub fn new(options: TimehistOptions) -> Self {
+        let (tracker, totals, last_to_leave) = Default::default();
+        Self { options, tracker, totals, last_to_leave }
+    }
+
+    /// Takes the next event, and gives the line that it is worth.
+    #[inline]
+    pub fn process(&mut self, event: &Event) -> Option<Line> {
+        let Event { time, cpu, .. } = *event;
+        if let Kind::Switch(switch) = &event.kind {
+            let handover = self.tracker.switch(time, cpu, switch);
+            return self.row(handover).map(Line::Row);
+        }
+        let index = self.tracker.observe(event);
+        if !self.options.window.contains(time) {
+            return None;
+        }
+        match event.kind {
+            Kind::Wakeup(wakeup) if self.options.wakeups => {
+                let (task, by) = self.select_pair(index?, wakeup.by, cpu)?;
+                Some(Line::Wakeup { time, cpu, wakeup: Wakeup { task, by, ..wakeup } })
+            }
+            Kind::Migration(migration) => {
+                self.totals.task(index?).migrations += 1;
+                let index = index.filter(|_| self.options.migrations)?;
+                let (task, by) = self.select_pair(index, migration.by, cpu)?;
+                Some(Line::Migration { time, cpu, migration: Migration { task, by, ..migration } })
+            }
+            Kind::Runtime { .. } => {
+                self.totals.cpu(cpu).was_busy = true;
+                None
+            }
+            Kind::Lost { count } => Some(Line::Lost { time, cpu, count }),
+            _ => None,
+        }
+    }
+
+    /// The sums so far, with a line for each of `cpus` and any other CPU that was seen.
+    pub fn summary(&self, cpus: u32) -> Summary {
+        self.totals.summarise(&self.tracker, &self.options, cpus)
+    }
+
+    #[inline]
+    fn row(&mut self, handover: Handover) -> Option<Row> {
+        let Handover { mut row, index, waited_in, previous_switch, .. } = handover;
+        let TimehistOptions { window, filter, idle_only, summary, .. } = &self.options;
+        let mut before = None;
+        if *idle_only {
+            let leaver = (!row.task.is_idle()).then_some((index, row.stack));
+            before = std::mem::replace(slot(&mut self.last_to_leave, row.cpu as usize), leaver);
+        }
+
+        // Like perf, a window with a stop leaves out each CPU's first row, which has no start.
+        let start = row.time - row.run.unwrap_or(0);
+        if !window.overlaps(start, row.time) || window.stop.is_some() && previous_switch.is_none() {
+            return None;
+        }
+        row.run = row.run.map(|run| window.share(run, row.time));
+        row.time = window.clip(row.time);
+        self.totals.extend_span(window.clip(start), row.time);
+
+        if !filter.has_task(&row.task, row.prio_in.or(row.prio), row.cgroup) {
+            self.totals.is_partial = true;
+            return None;
+        }
+        if !filter.has_cpu(row.cpu) {
+            return None;
+        }
+        if *summary {
+            match (row.task.is_idle(), before) {
+                (true, before) => self.totals.add_idle(&row, before),
+                (false, _) => self.totals.add(&row, (!idle_only).then_some(index), waited_in),
+            }
+        }
+        (!idle_only || row.task.is_idle() && before.is_some()).then_some(row)
+    }
+
+    /// The tasks of a wakeup or migration, if either is of interest.
+    fn select_pair(
+        &mut self,
+        index: TaskIndex,
+        by: Option<Task>,
+        cpu: u32,
+    ) -> Option<(Task, Option<Task>)> {
+        let by = by.map(|by| self.tracker.identify(&by, cpu));
+        let is_chosen = |index| {
+            let state = self.tracker.state(index);
+            let prio = state.prio.filter(|_| !state.task.is_idle());
+            self.options.filter.has_task(&state.task, prio, state.cgroup)
+        };
+        (!self.options.idle_only && (is_chosen(index) || by.is_some_and(is_chosen)))
+            .then(|| (*self.tracker.task(index), by.map(|by| *self.tracker.task(by))))
+    }
+}

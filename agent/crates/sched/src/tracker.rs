@@ -1,0 +1,255 @@
+//! Follows every task and CPU through the events, and measures waits, delays and runs.
+//!
+//! A value is known only if both of its ends were seen, in order, with no events lost between them.
+
+use rustc_hash::FxHashMap;
+
+use crate::{Event, Kind, Row, State, Switch, Task};
+
+/// Numbers tasks from 0. A reused tid is a new task, and each CPU's idle task is its own.
+pub type TaskIndex = usize;
+
+#[derive(Default)]
+pub struct Tracker {
+    tasks: Vec<TaskState>,
+    index_of_tid: FxHashMap<u32, u32>,
+    cpus: Vec<Cpu>,
+    /// The end of the latest gap on any CPU. Any task may have been woken or run in it.
+    blind_until: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct TaskState {
+    pub task: Task,
+    pub parent: Option<u32>,
+    /// As of its latest switch-in.
+    pub prio: Option<i16>,
+    pub cgroup: u32,
+    /// When and how it left a CPU, unless it has come back.
+    left: Option<(u64, State)>,
+    ready: Option<u64>,
+    /// `ready` comes from a wakeup that preceded the switch-out, and yields to a later wakeup.
+    is_ready_early: bool,
+    migrated: u64,
+    has_run: bool,
+}
+
+#[derive(Clone, Default)]
+struct Cpu {
+    idle: Option<TaskIndex>,
+    current: Option<Arrival>,
+    last_switch: Option<u64>,
+}
+
+/// A task's coming to a CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arrival {
+    pub index: TaskIndex,
+    pub time: u64,
+    pub wait: Option<u64>,
+    /// The state in which it waited.
+    pub waited_in: State,
+    pub delay: Option<u64>,
+    pub pre_migration: Option<u64>,
+    pub prio: Option<i16>,
+}
+
+/// What a switch ends and begins.
+pub struct Handover {
+    pub row: Row,
+    /// The task of `row`.
+    pub index: TaskIndex,
+    pub waited_in: State,
+    /// The CPU's previous switch. It began the row only if the row's `run` is known.
+    pub previous_switch: Option<u64>,
+    pub next: Arrival,
+}
+
+impl Tracker {
+    /// Takes any event but a switch, and gives the task that it is about.
+    #[inline]
+    pub fn observe(&mut self, event: &Event) -> Option<TaskIndex> {
+        let (time, cpu) = (event.time, event.cpu);
+        match &event.kind {
+            Kind::Switch(_) => None,
+            Kind::Wakeup(wakeup) => {
+                if wakeup.is_new {
+                    self.retire(wakeup.task.tid);
+                }
+                let index = self.identify(&wakeup.task, cpu);
+                let state = &mut self.tasks[index];
+                let is_stale = state.ready.is_none_or(|ready| ready < self.blind_until);
+                if is_stale || state.is_ready_early || state.left.is_none() && state.has_run {
+                    (state.ready, state.is_ready_early) = (Some(time), false);
+                }
+                Some(index)
+            }
+            Kind::Migration(migration) => {
+                let index = self.identify(&migration.task, cpu);
+                self.tasks[index].migrated = time;
+                Some(index)
+            }
+            Kind::Fork { parent, child } => {
+                self.retire(child.tid);
+                let inherited = self.index_of_tid.get(parent).map(|&at| self.task(at as _).name);
+                let index = self.identify(child, cpu);
+                let state = &mut self.tasks[index];
+                state.parent = Some(*parent);
+                if state.task.name.is_empty() {
+                    state.task.name = inherited.unwrap_or_default();
+                }
+                Some(index)
+            }
+            Kind::Runtime { task, .. } | Kind::Named(task) => Some(self.identify(task, cpu)),
+            Kind::Gap { until } => self.go_blind(cpu, *until),
+            Kind::Lost { .. } => self.go_blind(cpu, time),
+        }
+    }
+
+    #[inline]
+    pub fn switch(&mut self, time: u64, cpu: u32, switch: &Switch) -> Handover {
+        let previous_switch = self.cpu(cpu).last_switch.replace(time);
+        let mut stay = self.cpu(cpu).current;
+        let index = match stay {
+            Some(stay) if self.task(stay.index).tid == switch.prev.tid => {
+                self.tasks[stay.index].update(&switch.prev);
+                stay.index
+            }
+            _ => {
+                // A thread that calls exec takes its leader's tid. Otherwise a switch is missing.
+                let is_exec = |stay: &Arrival| {
+                    self.task(stay.index).pid == Some(switch.prev.tid)
+                        && self.task(stay.index).name != switch.prev.name
+                };
+                stay = stay.filter(is_exec);
+                self.identify(&switch.prev, cpu)
+            }
+        };
+        let state = &mut self.tasks[index];
+        state.leave(time, switch);
+        let task = state.task;
+        let next = self.arrive(time, cpu, switch);
+        let row = Row {
+            time,
+            cpu,
+            task,
+            state: if task.is_idle() { State::IDLE } else { switch.state },
+            wait: stay.and_then(|stay| stay.wait),
+            delay: stay.and_then(|stay| stay.delay),
+            run: stay.and_then(|stay| time.checked_sub(stay.time)),
+            pre_migration: stay.and_then(|stay| stay.pre_migration),
+            prio_in: stay.and_then(|stay| stay.prio),
+            prio: switch.prev_prio,
+            next: Some(*self.task(next.index)),
+            stack: switch.stack,
+            cgroup: switch.cgroup,
+        };
+        let waited_in = stay.map_or(State::UNKNOWN, |stay| stay.waited_in);
+        Handover { row, index, waited_in, previous_switch, next }
+    }
+
+    /// A task with its latest name.
+    #[inline]
+    pub fn task(&self, index: TaskIndex) -> &Task {
+        &self.tasks[index].task
+    }
+
+    /// Who is on a CPU, if that is known.
+    pub fn current(&self, cpu: u32) -> Option<&Task> {
+        Some(self.task(self.cpus.get(cpu as usize)?.current?.index))
+    }
+
+    #[inline]
+    pub(crate) fn state(&self, index: TaskIndex) -> &TaskState {
+        &self.tasks[index]
+    }
+
+    /// Finds or adds a task, and takes in what `task` says of it.
+    #[inline]
+    pub fn identify(&mut self, task: &Task, cpu: u32) -> TaskIndex {
+        let unused = self.tasks.len();
+        let index = match task.tid {
+            0 => *self.cpu(cpu).idle.get_or_insert(unused),
+            tid => *self.index_of_tid.entry(tid).or_insert(unused as u32) as usize,
+        };
+        if index == unused {
+            let pid = task.is_idle().then_some(0);
+            self.tasks.push(TaskState { task: Task { pid, ..*task }, ..TaskState::default() });
+        }
+        self.tasks[index].update(task);
+        index
+    }
+
+    #[inline]
+    fn arrive(&mut self, time: u64, cpu: u32, switch: &Switch) -> Arrival {
+        let index = self.identify(&switch.next, cpu);
+        let state = &mut self.tasks[index];
+        // An idle task is seen only by its own CPU, whose gaps have cleared its state.
+        let blind_until = if switch.next.is_idle() { 0 } else { self.blind_until };
+        let since = |start: u64| time.checked_sub(start).filter(|_| start >= blind_until);
+        let (left, ready) = (state.left.take(), state.ready.take());
+        // Its switch-out is missing, so a wakeup may be from before that.
+        let ready = ready.filter(|_| left.is_some() || !state.has_run || blind_until > 0);
+        let delay = ready.and_then(since);
+        (state.prio, state.has_run, state.is_ready_early) = (switch.next_prio, true, false);
+        let arrival = Arrival {
+            index,
+            time,
+            wait: left.and_then(|(left, _)| since(left)),
+            waited_in: left.map_or(State::UNKNOWN, |(_, state)| state),
+            delay,
+            pre_migration: delay
+                .map(|delay| state.migrated.saturating_sub(time - delay).min(delay)),
+            prio: switch.next_prio,
+        };
+        self.cpu(cpu).current = Some(arrival);
+        arrival
+    }
+
+    /// A new task has this tid: the one that ran under it before is over.
+    fn retire(&mut self, tid: u32) {
+        if self.index_of_tid.get(&tid).is_some_and(|&index| self.tasks[index as usize].has_run) {
+            self.index_of_tid.remove(&tid);
+        }
+    }
+
+    fn go_blind(&mut self, cpu: u32, until: u64) -> Option<TaskIndex> {
+        self.blind_until = self.blind_until.max(until);
+        self.cpu(cpu).current = None;
+        let idle = self.cpu(cpu).idle?;
+        (self.tasks[idle].left, self.tasks[idle].ready) = (None, None);
+        None
+    }
+
+    #[inline]
+    fn cpu(&mut self, cpu: u32) -> &mut Cpu {
+        slot(&mut self.cpus, cpu as usize)
+    }
+}
+
+impl TaskState {
+    #[inline]
+    fn update(&mut self, seen: &Task) {
+        self.task.pid = seen.pid.or(self.task.pid);
+        if !seen.name.is_empty() {
+            self.task.name = seen.name;
+        }
+    }
+
+    #[inline]
+    fn leave(&mut self, time: u64, switch: &Switch) {
+        let is_runnable = switch.state == State::RUNNABLE;
+        self.is_ready_early = !is_runnable && self.ready.is_some();
+        self.ready = (is_runnable || self.is_ready_early).then_some(time);
+        (self.left, self.has_run, self.cgroup) = (Some((time, switch.state)), true, switch.cgroup);
+    }
+}
+
+/// An element of a table that grows on demand.
+#[inline]
+pub(crate) fn slot<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
+    if index >= table.len() {
+        table.resize_with(index + 1, T::default);
+    }
+    &mut table[index]
+}
