@@ -2,6 +2,7 @@
 
 mod commands;
 mod exit;
+mod sched;
 
 use std::process::ExitCode;
 

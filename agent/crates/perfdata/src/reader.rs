@@ -127,6 +127,16 @@ impl<'a> Reader<'a> {
         self.pass(size, Some(trace))
     }
 
+    pub fn can_rewind(&self) -> bool {
+        self.total_bytes.is_some() && !self.has_parts()
+    }
+
+    /// Goes back to the first record, if it [can](Self::can_rewind).
+    pub fn rewind(&mut self) -> Result<()> {
+        (self.inflater, self.payload) = (None, 0);
+        Ok(self.input.rewind()?)
+    }
+
     /// Brings the next record to the front of a window, and says whether that is the inflater's.
     fn find_record(&mut self) -> Result<Option<(Frame, bool)>> {
         let skipped = mem::take(&mut self.payload);

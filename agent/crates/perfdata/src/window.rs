@@ -55,6 +55,7 @@ pub(crate) struct Input<'a> {
     pub window: Window,
     /// The offset of the byte after the window's last.
     filled_to: u64,
+    start: u64,
     end: u64,
 }
 
@@ -64,7 +65,17 @@ impl<'a> Input<'a> {
         if let Source::Seekable(file) = &mut source {
             file.seek(SeekFrom::Start(range.start))?;
         }
-        Ok(Self { source, window: Window::new(), filled_to: range.start, end: range.end })
+        let Range { start, end } = range;
+        Ok(Self { source, window: Window::new(), filled_to: start, start, end })
+    }
+
+    pub fn rewind(&mut self) -> io::Result<()> {
+        let Source::Seekable(file) = &mut self.source else {
+            return Err(io::ErrorKind::NotSeekable.into());
+        };
+        self.window.unread = 0..0;
+        self.filled_to = file.seek(SeekFrom::Start(self.start))?;
+        Ok(())
     }
 
     #[inline]

@@ -1,0 +1,21 @@
+//! Scheduler events from and to perf.data.
+//!
+//! [`Recording`] reads what `perf sched record` wrote, on any kernel, and gives its events in time
+//! order. [`EventWriter`] writes events so that perf and [`Recording`] read them.
+
+mod decode;
+mod error;
+mod formats;
+mod ids;
+mod infer;
+mod recording;
+mod sorter;
+mod stacks;
+mod tracepoints;
+mod write;
+
+pub use error::{Error, Result};
+pub use recording::{Options, Recording};
+pub use sorter::Sorter;
+pub use stacks::{Frame, Mapping, Stacks};
+pub use write::EventWriter;

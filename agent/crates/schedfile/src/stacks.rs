@@ -1,0 +1,139 @@
+//! The call chains of switches, each kept once, and the mappings that place their addresses.
+
+use std::rc::Rc;
+
+use runlag_perfdata::constants::{PERF_CONTEXT_KERNEL, PERF_CONTEXT_MAX, PERF_CONTEXT_USER};
+use runlag_perfdata::{Body, Cursor, Endianness, Sample};
+use rustc_hash::FxHashMap;
+
+/// perf's pid for the kernel's mappings.
+const KERNEL: i32 = -1;
+
+pub struct Stacks {
+    depth: usize,
+    /// Each key is a pid, then addresses and context markers.
+    numbers: FxHashMap<Rc<[u64]>, u32>,
+    /// Each chain, and when it was first seen.
+    chains: Vec<(Rc<[u64]>, u64)>,
+    key: Vec<u64>,
+    histories: FxHashMap<i32, Vec<(u64, Change)>>,
+}
+
+enum Change {
+    Mapped(Mapping),
+    Forked { parent: i32 },
+    Exec,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub address: u64,
+    pub length: u64,
+    /// For the kernel, the address of the symbol that ends `path`.
+    pub file_offset: u64,
+    pub path: Vec<u8>,
+    pub build_id: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame<'a> {
+    pub address: u64,
+    pub is_kernel: bool,
+    pub mapping: Option<&'a Mapping>,
+}
+
+impl Stacks {
+    pub(crate) fn new(depth: usize) -> Self {
+        let (numbers, chains, key, histories) = Default::default();
+        Self { depth, numbers, chains, key, histories }
+    }
+
+    /// The frames of a [`Switch::stack`](runlag_sched::Switch::stack), innermost first.
+    pub fn frames(&self, number: u32) -> Vec<Frame<'_>> {
+        let Some((chain, time)) = self.chains.get((number as usize).wrapping_sub(1)) else {
+            return Vec::new();
+        };
+        let mut context = PERF_CONTEXT_KERNEL;
+        let frames = chain[1..].iter().filter_map(|&address| {
+            if address >= PERF_CONTEXT_MAX {
+                context = address;
+                return None;
+            }
+            let mapping = match context {
+                PERF_CONTEXT_KERNEL => self.mapping(KERNEL, *time, address),
+                PERF_CONTEXT_USER => self.mapping(chain[0] as i32, *time, address),
+                _ => None,
+            };
+            Some(Frame { address, is_kernel: context == PERF_CONTEXT_KERNEL, mapping })
+        });
+        frames.collect()
+    }
+
+    /// The mapping of the kernel's own code.
+    pub fn kernel(&self) -> Option<&Mapping> {
+        self.histories.get(&KERNEL)?.iter().find_map(|(_, change)| match change {
+            Change::Mapped(mapping) if mapping.path.starts_with(b"[kernel.") => Some(mapping),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn number(&mut self, sample: &Sample, endian: Endianness) -> u32 {
+        self.key.clear();
+        self.key.push(0);
+        let mut room = self.depth;
+        for word in Cursor::new(sample.callchain, endian).words() {
+            if room == 0 {
+                break;
+            }
+            room -= usize::from(word < PERF_CONTEXT_MAX);
+            if word == PERF_CONTEXT_USER {
+                self.key[0] = sample.id.pid.unwrap_or(0) as u64;
+            }
+            self.key.push(word);
+        }
+        if let Some(&number) = self.numbers.get(&self.key[..]) {
+            return number;
+        }
+        let chain: Rc<[u64]> = self.key[..].into();
+        self.chains.push((chain.clone(), sample.id.time.unwrap_or(0)));
+        self.numbers.insert(chain, self.chains.len() as u32);
+        self.chains.len() as u32
+    }
+
+    pub(crate) fn observe(&mut self, time: u64, body: &Body) {
+        let (pid, change) = match body {
+            Body::Mmap(mmap) if mmap.is_executable => {
+                let mapping = Mapping {
+                    address: mmap.address,
+                    length: mmap.length,
+                    file_offset: mmap.file_offset,
+                    path: mmap.path.to_vec(),
+                    build_id: mmap.build_id.clone(),
+                };
+                (mmap.pid, Change::Mapped(mapping))
+            }
+            Body::Comm(comm) if comm.is_exec => (comm.pid, Change::Exec),
+            // perf lists the mappings of a process that was there from the start.
+            Body::Fork(fork) if fork.pid != fork.ppid && time > 0 => {
+                (fork.pid, Change::Forked { parent: fork.ppid })
+            }
+            _ => return,
+        };
+        let history = self.histories.entry(pid).or_default();
+        history.insert(history.partition_point(|(known, _)| *known <= time), (time, change));
+    }
+
+    fn mapping(&self, mut pid: i32, mut time: u64, address: u64) -> Option<&Mapping> {
+        loop {
+            let mut past = self.histories.get(&pid)?.iter().rev().filter(|(at, _)| *at <= time);
+            match past.find(|(_, change)| match change {
+                Change::Mapped(mapping) => address.wrapping_sub(mapping.address) < mapping.length,
+                _ => true,
+            })? {
+                (_, Change::Mapped(mapping)) => return Some(mapping),
+                (_, Change::Exec) => return None,
+                (forked, Change::Forked { parent }) => (pid, time) = (*parent, forked - 1),
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! `runlag timehist`: a row for each stay on a CPU, and their sums.
+
+use anyhow::{Result, bail};
+use runlag_sched::print::{Labels, Layout};
+use runlag_sched::{Filter, Line, NumberList, Timehist, TimehistOptions};
+use runlag_schedfile::Options;
+
+use crate::exit::Usage;
+use crate::sched::input::InputArgs;
+use crate::sched::output::Output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    input: InputArgs,
+    /// One JSON object per line
+    #[arg(long)]
+    json: bool,
+    /// Only the summary
+    #[arg(short, long, conflicts_with_all = ["wakeups", "next"])]
+    summary: bool,
+    /// The rows, then the summary
+    #[arg(short = 'S', long)]
+    with_summary: bool,
+    /// Show wakeups
+    #[arg(short, long)]
+    wakeups: bool,
+    /// Show migrations
+    #[arg(short = 'M', long)]
+    migrations: bool,
+    /// Show the task that runs next
+    #[arg(short, long)]
+    next: bool,
+    /// Show the state in which each task left; in the summary, its waits by state
+    #[arg(long)]
+    state: bool,
+    /// Mark each row's CPU in a column of its own
+    #[arg(short = 'V', long)]
+    cpu_visual: bool,
+    /// Only idle periods, summed by the task that ran before them
+    #[arg(short = 'I', long)]
+    idle_hist: bool,
+    /// Show how much of each delay passed before a migration
+    #[arg(short = 'P', long)]
+    pre_migrations: bool,
+    /// Show priorities
+    #[arg(long)]
+    show_prio: bool,
+    /// Only these priorities, such as 0-99,120
+    #[arg(long, value_name = "LIST")]
+    prio: Option<NumberList>,
+    /// Only these processes
+    #[arg(short, long, value_name = "LIST")]
+    pid: Option<NumberList>,
+    /// Only these threads
+    #[arg(short, long, value_name = "LIST")]
+    tid: Option<NumberList>,
+    /// Only these CPUs, such as 0,4-7
+    #[arg(short = 'C', long, value_name = "LIST")]
+    cpu: Option<NumberList>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    if args.prio.as_ref().and_then(NumberList::max) > Some(139) {
+        bail!(Usage("--prio takes the kernel's priorities, 0 to 139".into()));
+    }
+    let prints_rows = !args.summary;
+    let mut input = args.input.open(Options::default(), prints_rows)?;
+    let layout = Layout {
+        json: args.json,
+        state: args.state,
+        next: args.next,
+        prio: args.show_prio,
+        pre_migration: args.pre_migrations,
+        wakeups: args.wakeups,
+        cpu_visual: args.cpu_visual.then(|| input.cpus()),
+        cgroup: false,
+        stack: false,
+    };
+    let mut timehist = Timehist::new(TimehistOptions {
+        window: input.window,
+        filter: Filter {
+            pids: args.pid,
+            tids: args.tid,
+            prios: args.prio,
+            cpus: args.cpu,
+            ..Filter::default()
+        },
+        wakeups: args.wakeups,
+        migrations: args.migrations,
+        idle_only: args.idle_hist,
+        summary: args.summary || args.with_summary,
+    });
+    let mut out = Output::new()?;
+    if prints_rows {
+        layout.header(&mut out.buffer);
+    }
+    let mut events = Vec::new();
+    while input.read(&mut events) {
+        for event in &events {
+            if let Some(line) = timehist.process(event)
+                && (prints_rows || matches!(line, Line::Lost { .. }))
+            {
+                layout.line(&mut out.buffer, &line, Labels::default());
+            }
+        }
+        out.flush_if_full()?;
+    }
+    if input.has_data() {
+        if args.summary || args.with_summary {
+            let summary = timehist.summary(input.cpus());
+            layout.summary(&mut out.buffer, &summary, input.cpus(), &mut |_| Vec::new());
+        }
+        out.flush()?;
+    }
+    input.finish()
+}

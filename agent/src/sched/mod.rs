@@ -1,0 +1,5 @@
+//! What `timehist`, `latency` and `record` share.
+
+pub mod input;
+pub mod output;
+mod progress;
