@@ -1,6 +1,6 @@
 //! Runs a shell script as root in an emulated guest, and brings back the files that it writes.
 
-mod debian;
+pub mod debian;
 mod kernel;
 
 use std::fs::{self, File};
