@@ -74,8 +74,7 @@ pub fn run(args: Args) -> Result<()> {
         pre_migration: args.pre_migrations,
         wakeups: args.wakeups,
         cpu_visual: args.cpu_visual.then(|| input.cpus()),
-        cgroup: false,
-        stack: false,
+        ..Layout::default()
     };
     let mut timehist = Timehist::new(TimehistOptions {
         window: input.window,

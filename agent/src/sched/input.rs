@@ -30,7 +30,7 @@ pub struct InputArgs {
 }
 
 pub struct Input {
-    recording: Recording<'static>,
+    recording: Recording,
     name: String,
     pub window: Window,
     progress: Progress,

@@ -12,12 +12,15 @@ use crate::{Attr, Cursor, Endianness, Error, Feature, Result, kind};
 
 pub(crate) const FILE_HEADER_SIZE: u64 = 104;
 pub(crate) const PIPE_HEADER_SIZE: u64 = 16;
+const QUICK_IDS: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub struct Header {
     pub endian: Endianness,
     attrs: Vec<Attr>,
     attr_of_id: FxHashMap<u64, usize>,
+    /// The same by the id's low bits. The kernel counts ids up, so that few collide.
+    attr_by_low_bits: Box<[(u64, Option<u32>); QUICK_IDS]>,
     id_offsets: Option<(usize, usize)>,
     pub(crate) features: BTreeMap<Feature, Vec<u8>>,
 }
@@ -25,8 +28,14 @@ pub struct Header {
 /// Where a file's records are.
 pub(crate) struct Layout {
     pub data: Range<u64>,
-    /// The file lacks something that should follow its records.
-    pub is_cut: bool,
+    pub cut: Option<Cut>,
+}
+
+/// The part in which a file ends too early.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cut {
+    Records,
+    Features,
 }
 
 impl Default for Header {
@@ -38,7 +47,8 @@ impl Default for Header {
 impl Header {
     pub(crate) fn new(endian: Endianness) -> Self {
         let (attrs, attr_of_id, features) = Default::default();
-        Self { endian, attrs, attr_of_id, id_offsets: None, features }
+        let attr_by_low_bits = Box::new([(0, None); QUICK_IDS]);
+        Self { endian, attrs, attr_of_id, attr_by_low_bits, id_offsets: None, features }
     }
 
     pub fn attrs(&self) -> &[Attr] {
@@ -48,17 +58,23 @@ impl Header {
     pub fn add_attr(&mut self, attr: Attr) {
         // perf requires all events of a recording to keep their id in one place.
         self.id_offsets = self.id_offsets.or(attr.id_offsets());
-        self.attr_of_id.extend(attr.ids.iter().map(|&id| (id, self.attrs.len())));
+        for &id in &attr.ids {
+            self.attr_of_id.insert(id, self.attrs.len());
+            self.attr_by_low_bits[id as usize % QUICK_IDS] = (id, Some(self.attrs.len() as u32));
+        }
         self.attrs.push(attr);
     }
 
     /// The index in [`attrs`](Self::attrs) of the event with this id.
     #[inline]
     pub fn attr_of_id(&self, id: u64) -> Option<usize> {
-        self.attr_of_id.get(&id).copied()
+        match self.attr_by_low_bits[id as usize % QUICK_IDS] {
+            (known, Some(index)) if known == id => Some(index as usize),
+            _ => self.attr_of_id.get(&id).copied(),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn attr_of_record(&self, kind: u32, body: &[u8]) -> Option<usize> {
         if kind >= kind::HEADER_ATTR || self.attrs.is_empty() {
             return None;
@@ -105,9 +121,12 @@ impl Header {
         // perf fills in the size, and appends the features, only when it ends well.
         let data_end = data_start.saturating_add(data_size);
         if data_size == 0 || data_end > length {
-            return Ok((header, Layout { data: data_start.min(length)..length, is_cut: true }));
+            return Ok((
+                header,
+                Layout { data: data_start.min(length)..length, cut: Some(Cut::Records) },
+            ));
         }
-        let mut is_cut = false;
+        let mut cut = None;
         let features = FeatureSet([words[9], words[10], words[11], words[12]]);
         for (feature, entry) in features.iter().zip((data_end..).step_by(16)) {
             let section = sections.read(entry, 16).and_then(|entry| {
@@ -116,12 +135,12 @@ impl Header {
             });
             match section {
                 Ok(section) => header.set_feature(feature, section),
-                Err(Error::Truncated { .. }) => is_cut = true,
+                Err(Error::Truncated { .. }) => cut = Some(Cut::Features),
                 Err(error) => return Err(error),
             }
         }
         header.name_attrs();
-        Ok((header, Layout { data: data_start..data_end, is_cut }))
+        Ok((header, Layout { data: data_start..data_end, cut }))
     }
 
     /// Takes in one of the records that stand for a header in the pipe format.

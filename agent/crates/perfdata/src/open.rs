@@ -42,7 +42,7 @@ impl<'a> Reader<'a> {
             Format::File(endian) => {
                 let (header, layout) = Header::read_file(&mut file, endian)?;
                 let input = Input::new(Source::Seekable(Box::new(file)), layout.data)?;
-                Ok(Self::for_file(input, header, length, layout.is_cut))
+                Ok(Self::for_file(input, header, length, layout.cut))
             }
         }
     }

@@ -5,6 +5,7 @@ use std::mem;
 use std::ops::Range;
 use std::path::PathBuf;
 
+use crate::header::Cut;
 use crate::inflate::Inflater;
 use crate::window::{Input, Source};
 use crate::{Cursor, Endianness, Error, Feature, Header, Record, Result, kind};
@@ -17,7 +18,7 @@ pub struct Reader<'a> {
     /// The unread bytes of an AUXTRACE payload.
     payload: u64,
     /// Where the file ends, if that is too early.
-    cut: Option<u64>,
+    cut: Option<(Cut, u64)>,
     /// The further files of the directory format, last first.
     parts: Vec<PathBuf>,
     finished_bytes: u64,
@@ -47,13 +48,18 @@ impl Frame {
 }
 
 impl<'a> Reader<'a> {
-    pub(crate) fn for_file(input: Input<'a>, header: Header, length: u64, is_cut: bool) -> Self {
+    pub(crate) fn for_file(
+        input: Input<'a>,
+        header: Header,
+        length: u64,
+        cut: Option<Cut>,
+    ) -> Self {
         Self {
             header,
             input,
             inflater: None,
             payload: 0,
-            cut: is_cut.then_some(length),
+            cut: cut.map(|cut| (cut, length)),
             parts: Vec::new(),
             finished_bytes: 0,
             total_bytes: Some(length),
@@ -65,7 +71,7 @@ impl<'a> Reader<'a> {
         endian: Endianness,
         size: Option<u64>,
     ) -> Result<Self> {
-        let reader = Self::for_file(input, Header::new(endian), 0, false);
+        let reader = Self::for_file(input, Header::new(endian), 0, None);
         let mut reader = Self { total_bytes: size, ..reader };
         while let Some(frame) = reader.peek()?
             && reader.absorb(frame)?
@@ -97,20 +103,8 @@ impl<'a> Reader<'a> {
     }
 
     /// The next record. A recording that was cut short ends with [`Error::Truncated`], not `None`.
-    #[inline]
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>> {
-        let (frame, is_inflated) = match Frame::parse(self.input.window.bytes(), self.header.endian)
-        {
-            Some(frame @ Frame { kind: ..kind::HEADER_ATTR, size: 8.., .. })
-                if self.payload == 0 && self.inflater.is_none() =>
-            {
-                (frame, false)
-            }
-            _ => match self.find_record()? {
-                Some(found) => found,
-                None => return Ok(None),
-            },
-        };
+        let Some((frame, is_inflated)) = self.find_record()? else { return Ok(None) };
         let (offset, window) = match &mut self.inflater {
             Some(inflater) if is_inflated => (inflater.offset, &mut inflater.window),
             _ => (self.input.offset(), &mut self.input.window),
@@ -120,11 +114,43 @@ impl<'a> Reader<'a> {
         Ok(Some(Record { kind: frame.kind, misc: frame.misc, offset, body, header: &self.header }))
     }
 
+    /// Visits the kernel's records that are next and already in memory, which may be none. Between
+    /// calls of [`next_record`](Self::next_record), this takes most records at a fraction of the cost.
+    #[inline]
+    pub fn visit_buffered(&mut self, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<()> {
+        let header = &self.header;
+        let (mut offset, is_inflated, window) = match &mut self.inflater {
+            _ if self.payload > 0 => return Ok(()),
+            Some(inflater) => (inflater.offset, true, &mut inflater.window),
+            None => (self.input.offset(), false, &mut self.input.window),
+        };
+        let mut rest = window.bytes();
+        let mut outcome = Ok(());
+        while let Some(Frame { kind: kind @ ..kind::HEADER_ATTR, misc, size: size @ 8.. }) =
+            Frame::parse(rest, header.endian)
+        {
+            let record = Record { kind, misc, offset, body: &rest[8..size], header };
+            rest = &rest[size..];
+            offset += if is_inflated { 0 } else { size as u64 };
+            if let Err(error) = visit(&record) {
+                outcome = Err(error);
+                break;
+            }
+        }
+        window.unread.start = window.unread.end - rest.len();
+        outcome
+    }
+
     /// Appends the trace that follows the AUXTRACE record just read; unread, it is skipped.
     /// What there is of a cut payload is appended before the error.
     pub fn read_payload(&mut self, trace: &mut Vec<u8>) -> Result<()> {
         let size = mem::take(&mut self.payload);
         self.pass(size, Some(trace))
+    }
+
+    /// Whether the file is cut after its last record, so that [`Error::Truncated`] costs none.
+    pub fn lacks_only_features(&self) -> bool {
+        matches!(self.cut, Some((Cut::Features, _)))
     }
 
     pub fn can_rewind(&self) -> bool {
@@ -236,7 +262,8 @@ impl<'a> Reader<'a> {
     /// At the end of one file: fails if something is missing, else goes on to the next if any.
     fn open_next_part(&mut self) -> Result<bool> {
         let half_inflated = self.inflater.take().filter(|left| !left.window.unread.is_empty());
-        if let Some(offset) = self.cut.or(half_inflated.map(|_| self.input.offset())) {
+        let cut = self.cut.map(|(_, offset)| offset);
+        if let Some(offset) = cut.or(half_inflated.map(|_| self.input.offset())) {
             return Err(Error::Truncated { offset });
         }
         let Some(part) = self.parts.pop() else { return Ok(false) };

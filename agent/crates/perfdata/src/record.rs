@@ -60,7 +60,7 @@ impl<'a> Record<'a> {
     }
 
     /// Reads a `SAMPLE` record of the event `attr`.
-    #[inline]
+    #[inline(always)]
     pub fn sample(&self, attr: &Attr) -> Result<Sample<'a>> {
         read_sample(self.header.cursor(self.body), attr).ok_or_else(|| self.damaged("sample"))
     }

@@ -38,11 +38,14 @@ pub enum Storage {
 
 impl Field {
     /// The value of an integer field, sign-extended.
-    #[inline]
+    #[inline(always)]
     pub fn integer(&self, raw: &[u8], endian: Endianness) -> Option<i64> {
         let mut cursor = Cursor::new(raw.get(self.offset.into()..)?, endian);
+        // Nearly every field is an `int`, and a jump table would be slower.
+        if self.size == 4 {
+            return cursor.i32().map(i64::from);
+        }
         match self.size {
-            4 => cursor.i32().map(i64::from),
             8 => cursor.u64().map(|value| value as i64),
             2 => cursor.u16().map(|value| (value as i16).into()),
             1 => cursor.u8().map(|value| (value as i8).into()),
@@ -51,7 +54,7 @@ impl Field {
     }
 
     /// The bytes of an array or string field, padding included.
-    #[inline]
+    #[inline(always)]
     pub fn bytes<'a>(&self, raw: &'a [u8], endian: Endianness) -> Option<&'a [u8]> {
         let (offset, size) = (usize::from(self.offset), usize::from(self.size));
         let base = match self.storage {

@@ -1,7 +1,7 @@
 //! `latency`: each task's scheduling delays.
 
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::tracker::slot;
 use crate::{Distribution, Event, Filter, Kind, Task, TaskIndex, Tracker, Window};
@@ -19,7 +19,10 @@ pub struct Latency {
 
 #[derive(Clone, Default)]
 struct Account {
+    /// In the window.
     is_seen: bool,
+    /// At any time. perf lists only tasks that were switched in.
+    has_arrived: bool,
     /// What the scheduler charged, if the recording has that for this task.
     charged: Option<u64>,
     on_cpu: u64,
@@ -87,6 +90,7 @@ impl Latency {
             let prev = slot(&mut self.tasks, handover.index);
             prev.on_cpu = prev.on_cpu.saturating_add(run);
             prev.is_seen |= is_now || run > 0;
+            slot(&mut self.tasks, handover.next.index).has_arrived = true;
             if is_now && !switch.next.is_idle() {
                 self.add_delay(handover.next.index, handover.next.delay, time);
             }
@@ -95,9 +99,9 @@ impl Latency {
         match (&event.kind, self.tracker.observe(event)) {
             (Kind::Runtime { duration, .. }, Some(index)) => {
                 let account = slot(&mut self.tasks, index);
-                let charged = account.charged.unwrap_or(0);
-                account.charged = Some(charged.saturating_add(window.share(*duration, time)));
-                account.is_seen |= is_now;
+                let share = window.share(*duration, time);
+                account.charged = Some(account.charged.unwrap_or(0).saturating_add(share));
+                account.is_seen |= is_now || is_counted && share > 0;
             }
             (Kind::Wakeup(_), Some(index)) => slot(&mut self.tasks, index).is_seen |= is_now,
             (Kind::Lost { count }, _) if window.contains(time) => {
@@ -123,7 +127,7 @@ impl Latency {
 
     /// Sorted with the greatest first.
     pub fn report(self, merge_names: bool, keys: &[SortKey]) -> Report {
-        let mut groups = BTreeMap::new();
+        let (mut groups, mut listed) = (BTreeMap::new(), BTreeSet::new());
         for (index, account) in self.tasks.into_iter().enumerate() {
             let state = self.tracker.state(index);
             let task = state.task;
@@ -139,10 +143,10 @@ impl Latency {
             let entry =
                 Entry { task, task_count: 1, runtime, delays: account.delays, ..Entry::none() };
             let key = (task.name, if merge_names { 0 } else { index });
+            listed.extend(account.has_arrived.then_some(key));
             groups.entry(key).and_modify(|group: &mut Entry| group.merge(&entry)).or_insert(entry);
         }
-        let mut entries: Vec<_> = groups.into_values().collect();
-        entries.retain(|entry| entry.delays.count + entry.delays.unknown > 0);
+        let mut entries: Vec<_> = listed.iter().filter_map(|key| groups.remove(key)).collect();
         let mut total = Entry::none();
         entries.iter().for_each(|entry| total.merge(entry));
         entries.iter_mut().chain([&mut total]).for_each(Entry::find_percentiles);

@@ -67,7 +67,7 @@ pub struct Handover {
 
 impl Tracker {
     /// Takes any event but a switch, and gives the task that it is about.
-    #[inline]
+    #[inline(always)]
     pub fn observe(&mut self, event: &Event) -> Option<TaskIndex> {
         let (time, cpu) = (event.time, event.cpu);
         match &event.kind {
@@ -106,7 +106,7 @@ impl Tracker {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn switch(&mut self, time: u64, cpu: u32, switch: &Switch) -> Handover {
         let previous_switch = self.cpu(cpu).last_switch.replace(time);
         let mut stay = self.cpu(cpu).current;
@@ -165,22 +165,31 @@ impl Tracker {
     }
 
     /// Finds or adds a task, and takes in what `task` says of it.
-    #[inline]
+    #[inline(always)]
     pub fn identify(&mut self, task: &Task, cpu: u32) -> TaskIndex {
-        let unused = self.tasks.len();
-        let index = match task.tid {
-            0 => *self.cpu(cpu).idle.get_or_insert(unused),
-            tid => *self.index_of_tid.entry(tid).or_insert(unused as u32) as usize,
+        let known = match task.tid {
+            0 => self.cpu(cpu).idle,
+            tid => self.index_of_tid.get(&tid).map(|&index| index as usize),
         };
-        if index == unused {
-            let pid = task.is_idle().then_some(0);
-            self.tasks.push(TaskState { task: Task { pid, ..*task }, ..TaskState::default() });
-        }
+        let index = known.unwrap_or_else(|| self.add(task.tid, cpu));
         self.tasks[index].update(task);
         index
     }
 
-    #[inline]
+    #[cold]
+    fn add(&mut self, tid: u32, cpu: u32) -> TaskIndex {
+        let index = self.tasks.len();
+        if tid == 0 {
+            self.cpu(cpu).idle = Some(index);
+        } else {
+            self.index_of_tid.insert(tid, index as u32);
+        }
+        let task = Task { tid, pid: (tid == 0).then_some(0), ..Task::default() };
+        self.tasks.push(TaskState { task, ..TaskState::default() });
+        index
+    }
+
+    #[inline(always)]
     fn arrive(&mut self, time: u64, cpu: u32, switch: &Switch) -> Arrival {
         let index = self.identify(&switch.next, cpu);
         let state = &mut self.tasks[index];

@@ -1,11 +1,11 @@
 //! Turns records into events, in file order.
 
 use runlag_perfdata::{Body, Endianness, Record, Sample, kind};
-use runlag_sched::{Event, Kind, MAX_CPUS, Migration, Switch, Task, Wakeup};
+use runlag_sched::{Kind, MAX_CPUS, Migration, Switch, Task, Wakeup};
 
 use crate::ids::Ids;
 use crate::tracepoints::{Fields, Tracepoint};
-use crate::{Options, Sorter, Stacks};
+use crate::{Chunker, Options, SharedStacks};
 
 type Result<T> = runlag_perfdata::Result<T>;
 
@@ -17,7 +17,7 @@ pub(crate) struct Decoder {
     wants_runtimes: bool,
     cpus: Vec<Cpu>,
     pub ids: Ids,
-    pub stacks: Option<Stacks>,
+    stacks: Option<SharedStacks>,
     /// Dropped events, as the rings reported them, and as the kernel's counters had them at the
     /// end. Only the second includes a loss after which nothing more was recorded.
     pub lost: [u64; 2],
@@ -26,22 +26,26 @@ pub(crate) struct Decoder {
 #[derive(Clone, Copy, Default)]
 struct Cpu {
     latest: u64,
+    /// All of its events up to this time have been read.
+    complete: u64,
     has_switched: bool,
 }
 
 impl Decoder {
+    /// `rings` is the number of CPUs that were recorded, as far as the header shows.
     pub fn new(
         tracepoints: Vec<Option<Tracepoint>>,
+        rings: usize,
         options: Options,
-        stacks: Option<Stacks>,
+        stacks: Option<SharedStacks>,
     ) -> Self {
-        let cpus = vec![Cpu::default(); MAX_CPUS as usize];
+        let cpus = vec![Cpu::default(); rings.min(MAX_CPUS as usize)];
         let wants_runtimes = options.runtimes;
         Self { tracepoints, wants_runtimes, cpus, ids: Ids::default(), stacks, lost: [0; 2] }
     }
 
-    #[inline]
-    pub fn decode(&mut self, record: &Record, events: &mut Sorter) -> Result<()> {
+    #[inline(always)]
+    pub fn decode(&mut self, record: &Record, events: &mut Chunker) -> Result<()> {
         if record.kind != kind::SAMPLE {
             return self.sideband(record, events);
         }
@@ -54,66 +58,96 @@ impl Decoder {
         Ok(())
     }
 
+    /// In a round perf empties the rings in the order of their CPUs, so each was read after every
+    /// event of the rings before it, and after `previous_round`.
+    pub fn finish_round(&mut self, previous_round: u64) {
+        let mut read_after = previous_round;
+        for cpu in &mut self.cpus {
+            read_after = read_after.max(cpu.latest);
+            cpu.complete = read_after;
+        }
+    }
+
+    /// The rest of the file is missing, and with it a different share of each CPU's events.
+    pub fn break_off(&self, events: &mut Chunker) {
+        for (cpu, state) in (0..).zip(&self.cpus) {
+            let time = state.latest.max(state.complete);
+            events.push(time, cpu, Kind::Gap { until: u64::MAX });
+        }
+    }
+
     #[inline(always)]
     fn sample(
         &mut self,
         index: usize,
         sample: &Sample,
         endian: Endianness,
-        events: &mut Sorter,
+        events: &mut Chunker,
     ) -> Option<()> {
         let (time, cpu, raw) = (sample.id.time?, sample.id.cpu?, sample.raw);
         let Tracepoint { current, fields } = self.tracepoints[index].as_ref()?;
-        let state = self.cpus.get_mut(cpu as usize)?;
+        let state = cpu_state(&mut self.cpus, cpu)?;
         state.latest = time;
         let running = current.integer(raw, endian)? as u32;
-        let mut by = || {
-            let pid = self.ids.pid(running, &sample.id);
-            (running != u32::MAX).then(|| Task::new(running, pid, b""))
-        };
-        let kind = match fields {
+        match fields {
             Fields::Switch(fields) => {
                 state.has_switched = true;
                 let prev = fields.prev.read(raw, endian)?;
-                let stacks = self.stacks.as_mut().filter(|_| !prev.is_idle());
-                Kind::Switch(Switch {
-                    prev: Task { pid: self.ids.pid(prev.tid, &sample.id), ..prev },
-                    next: fields.next.read(raw, endian)?,
-                    prev_prio: Some(fields.prev_prio.integer(raw, endian)? as i16),
-                    next_prio: Some(fields.next_prio.integer(raw, endian)? as i16),
-                    state: fields.letters.state(fields.state.integer(raw, endian)? as u64),
-                    stack: stacks.map_or(0, |stacks| stacks.number(sample, endian)),
-                    cgroup: 0,
-                })
+                let stacks = self.stacks.as_ref().filter(|_| !prev.is_idle());
+                events.push(
+                    time,
+                    cpu,
+                    Kind::Switch(Switch {
+                        prev: Task { pid: self.ids.pid(prev.tid, &sample.id), ..prev },
+                        next: fields.next.read(raw, endian)?,
+                        prev_prio: Some(fields.prev_prio.integer(raw, endian)? as i16),
+                        next_prio: Some(fields.next_prio.integer(raw, endian)? as i16),
+                        state: fields.letters.state(fields.state.integer(raw, endian)? as u64),
+                        stack: stacks.map_or(0, |stacks| {
+                            stacks.lock().number(sample.callchain, sample.id.pid, time, endian)
+                        }),
+                        cgroup: 0,
+                    }),
+                );
             }
             Fields::Wakeup { task, is_new } => {
-                Kind::Wakeup(Wakeup { task: task.read(raw, endian)?, by: by(), is_new: *is_new })
+                let (task, by) = (task.read(raw, endian)?, self.ids.task(running, &sample.id));
+                events.push(time, cpu, Kind::Wakeup(Wakeup { task, by, is_new: *is_new }));
             }
-            Fields::Migration { task, from, to } => Kind::Migration(Migration {
-                task: task.read(raw, endian)?,
-                by: by(),
-                from: from.integer(raw, endian)? as u32,
-                to: to.integer(raw, endian)? as u32,
-            }),
+            Fields::Migration { task, from, to } => events.push(
+                time,
+                cpu,
+                Kind::Migration(Migration {
+                    task: task.read(raw, endian)?,
+                    by: self.ids.task(running, &sample.id),
+                    from: from.integer(raw, endian)? as u32,
+                    to: to.integer(raw, endian)? as u32,
+                }),
+            ),
             Fields::Runtime { .. }
-                if !self.wants_runtimes && (state.has_switched || running == 0) =>
-            {
-                return Some(());
-            }
-            Fields::Runtime { task, duration } => Kind::Runtime {
-                task: task.read(raw, endian)?,
-                duration: duration.integer(raw, endian)? as u64,
-            },
-            Fields::Fork { parent, child } => Kind::Fork {
-                parent: parent.integer(raw, endian)? as u32,
-                child: child.read(raw, endian)?,
-            },
-        };
-        events.push(Event { time, cpu, kind });
+                if !self.wants_runtimes && (state.has_switched || running == 0) => {}
+            Fields::Runtime { task, duration } => events.push(
+                time,
+                cpu,
+                Kind::Runtime {
+                    task: task.read(raw, endian)?,
+                    duration: duration.integer(raw, endian)? as u64,
+                },
+            ),
+            Fields::Fork { parent, child } => events.push(
+                time,
+                cpu,
+                Kind::Fork {
+                    parent: parent.integer(raw, endian)? as u32,
+                    child: child.read(raw, endian)?,
+                },
+            ),
+        }
         Some(())
     }
 
-    fn sideband(&mut self, record: &Record, events: &mut Sorter) -> Result<()> {
+    #[inline(never)]
+    fn sideband(&mut self, record: &Record, events: &mut Chunker) -> Result<()> {
         const DROPPED_BY_FILTER: u16 = 1 << 15;
         match record.kind {
             kind::COMM | kind::FORK | kind::LOST | kind::LOST_SAMPLES => {}
@@ -123,8 +157,8 @@ impl Decoder {
         let (id, body) = (record.sample_id()?, record.parse()?);
         // perf describes the tasks that already exist with time 0 or -1.
         let time = id.time.filter(|&time| time != u64::MAX).unwrap_or(0);
-        if let Some(stacks) = &mut self.stacks {
-            stacks.observe(time, &body);
+        if let Some(stacks) = &self.stacks {
+            stacks.lock().observe(time, &body);
         }
         let task = |tid: i32, pid: i32, name| Task::new(tid as u32, pid.try_into().ok(), name);
         let kind = match body {
@@ -135,9 +169,9 @@ impl Decoder {
             Body::Lost { count, .. } => {
                 self.lost[0] = self.lost[0].saturating_add(count);
                 let cpu = id.cpu.unwrap_or(0);
-                let start = self.cpus.get(cpu as usize).ok_or(record.damaged("CPU"))?.latest;
-                events.push(Event { time: start, cpu, kind: Kind::Gap { until: time } });
-                events.push(Event { time: time.max(start), cpu, kind: Kind::Lost { count } });
+                let start = cpu_state(&mut self.cpus, cpu).ok_or(record.damaged("CPU"))?.latest;
+                events.push(start, cpu, Kind::Gap { until: time });
+                events.push(time.max(start), cpu, Kind::Lost { count });
                 return Ok(());
             }
             Body::LostSamples { count } if record.misc & DROPPED_BY_FILTER == 0 => {
@@ -146,7 +180,15 @@ impl Decoder {
             }
             _ => return Ok(()),
         };
-        events.push(Event { time, cpu: SIDEBAND, kind });
+        events.push(time, SIDEBAND, kind);
         Ok(())
     }
+}
+
+#[inline]
+fn cpu_state(cpus: &mut Vec<Cpu>, cpu: u32) -> Option<&mut Cpu> {
+    if cpu as usize >= cpus.len() && cpu < MAX_CPUS {
+        cpus.resize(cpu as usize + 1, Cpu::default());
+    }
+    cpus.get_mut(cpu as usize)
 }

@@ -15,6 +15,8 @@ pub enum Error {
     Incomplete { event: String, what: &'static str },
     #[error("cannot sort events in a temporary file")]
     Sort(#[source] io::Error),
+    #[error("the thread that reads the recording failed")]
+    Thread(#[source] io::Error),
 }
 
 impl Error {

@@ -4,6 +4,7 @@
 //! recorder's namespace, where a task outside it is 0 and one that has exited is -1.
 
 use runlag_perfdata::SampleId;
+use runlag_sched::{Name, Task};
 use rustc_hash::FxHashMap;
 
 #[derive(Default)]
@@ -14,7 +15,14 @@ pub(crate) struct Ids {
 }
 
 impl Ids {
-    #[inline]
+    /// The running task, without its name. runlag's own recordings have -1 for an unknown one.
+    #[inline(always)]
+    pub fn task(&mut self, root_tid: u32, sample: &SampleId) -> Option<Task> {
+        let known = Some(root_tid).filter(|&tid| tid != u32::MAX)?;
+        Some(Task { tid: known, pid: self.pid(known, sample), name: Name::default() })
+    }
+
+    #[inline(always)]
     pub fn pid(&mut self, root_tid: u32, sample: &SampleId) -> Option<u32> {
         let (pid, tid) = sample.pid.zip(sample.tid)?;
         if root_tid == 0 || tid < 0 {
@@ -24,6 +32,11 @@ impl Ids {
             self.is_root = Some(true);
             return pid.try_into().ok();
         }
+        self.translate(root_tid, pid, tid)
+    }
+
+    #[cold]
+    fn translate(&mut self, root_tid: u32, pid: i32, tid: i32) -> Option<u32> {
         self.is_root = Some(false);
         if pid == tid && pid > 0 {
             self.root_pid_of.insert(pid, root_tid);

@@ -9,6 +9,7 @@ mod formats;
 mod ids;
 mod infer;
 mod recording;
+mod scan;
 mod sorter;
 mod stacks;
 mod tracepoints;
@@ -16,6 +17,6 @@ mod write;
 
 pub use error::{Error, Result};
 pub use recording::{Options, Recording};
-pub use sorter::Sorter;
-pub use stacks::{Frame, Mapping, Stacks};
+pub use sorter::{Chunker, Chunks, Sorter};
+pub use stacks::{Frame, Mapping, SharedStacks, Stacks};
 pub use write::EventWriter;

@@ -1,11 +1,15 @@
 //! A perf.data file as scheduler events in time order.
 
-use runlag_perfdata::{Header, Reader, SampleFormat, kind};
+use std::sync::mpsc::{self, Receiver};
+use std::{io, mem, thread};
+
+use runlag_perfdata::{Header, Reader, SampleFormat};
 use runlag_sched::Event;
 
 use crate::decode::{Decoder, SIDEBAND};
+use crate::scan::{Piece, Scanner, Status};
 use crate::tracepoints::{self, Fields};
-use crate::{Error, Result, Sorter, Stacks, infer};
+use crate::{Error, Result, SharedStacks, Sorter, infer};
 
 /// What is decoded beyond switches, wakeups, migrations, forks, names and losses.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,20 +21,20 @@ pub struct Options {
     pub stack_depth: Option<usize>,
 }
 
-pub struct Recording<'a> {
-    reader: Reader<'a>,
-    decoder: Decoder,
-    sorter: Sorter,
-    /// The latest times at the ends of the last three rounds. perf promises that no later record
-    /// is older than the second. Waiting for the first lets a gap be announced before it begins.
-    rounds: [Option<u64>; 3],
-    /// How reading ended, which is told after the last event.
-    end: Option<Result<()>>,
+/// One thread reads and decodes ahead, while the caller's merges and analyses.
+pub struct Recording {
+    header: Header,
+    stacks: Option<SharedStacks>,
     has_inferred_formats: bool,
+    pieces: Receiver<Piece>,
+    sorter: Sorter,
+    status: Status,
+    /// How reading ended, which is told after the last event.
+    end: Option<runlag_perfdata::Result<()>>,
 }
 
-impl<'a> Recording<'a> {
-    pub fn new(mut reader: Reader<'a>, options: Options) -> Result<Self> {
+impl Recording {
+    pub fn new(mut reader: Reader<'static>, options: Options) -> Result<Self> {
         let stored = reader.header().tracepoint_formats();
         let has_tracepoints =
             reader.header().attrs().iter().any(|attr| attr.tracepoint().is_some());
@@ -48,14 +52,21 @@ impl<'a> Recording<'a> {
             }
             tracepoints => tracepoints?,
         };
-        let has_stacks = attrs.iter().zip(&tracepoints).any(|(attr, tracepoint)| {
-            attr.sample_format.contains(SampleFormat::CALLCHAIN)
-                && tracepoint.as_ref().is_some_and(|it| matches!(it.fields, Fields::Switch(_)))
+        let switches = attrs.iter().zip(&tracepoints).find_map(|(attr, tracepoint)| {
+            matches!(tracepoint.as_ref()?.fields, Fields::Switch(_)).then_some(attr)
         });
-        let stacks = options.stack_depth.filter(|_| has_stacks).map(Stacks::new);
-        let decoder = Decoder::new(tracepoints, options, stacks);
-        let (sorter, rounds, end) = Default::default();
-        Ok(Self { reader, decoder, sorter, rounds, end, has_inferred_formats })
+        let has_stacks =
+            switches.is_some_and(|attr| attr.sample_format.contains(SampleFormat::CALLCHAIN));
+        let stacks = options.stack_depth.filter(|_| has_stacks).map(SharedStacks::new);
+        let rings = switches.map_or(0, |attr| attr.ids.len());
+        let decoder = Decoder::new(tracepoints, rings, options, stacks.clone());
+
+        let header = reader.header().clone();
+        let (sender, pieces) = mpsc::sync_channel(4);
+        let scanner = Scanner::new(reader, decoder);
+        thread::Builder::new().spawn(move || scanner.run(&sender)).map_err(Error::Thread)?;
+        let (sorter, status, end) = Default::default();
+        Ok(Self { header, stacks, has_inferred_formats, pieces, sorter, status, end })
     }
 
     /// Replaces `events` with the next few hundred, or with none while it reads ahead. False at
@@ -64,70 +75,46 @@ impl<'a> Recording<'a> {
     /// A recording that is cut short or damaged gives the events before the fault, then the error.
     pub fn read(&mut self, events: &mut Vec<Event>) -> Result<bool> {
         events.clear();
-        // Names and forks can be used only once the recorder's pid namespace is known.
-        let limit = self.rounds[0].filter(|_| self.decoder.ids.is_root.is_some());
-        if let Some(limit) = self.end.as_ref().map(|_| u64::MAX).or(limit) {
+        if let Some(limit) = self.status.complete {
             self.sorter.take(limit, events).map_err(Error::Sort)?;
         }
         match &mut self.end {
             _ if !events.is_empty() => self.settle_sideband(events),
-            Some(end) => return std::mem::replace(end, Ok(())).map(|()| false),
-            None => self.read_some()?,
+            Some(end) => return Ok(mem::replace(end, Ok(())).map(|()| false)?),
+            None => {
+                let piece =
+                    self.pieces.recv().map_err(|error| Error::Thread(io::Error::other(error)))?;
+                (self.status, self.end) = (piece.status, piece.end);
+                self.sorter.add(piece.chunks).map_err(Error::Sort)?;
+            }
         }
         Ok(true)
     }
 
-    /// Reads to the end of a round, or for a short while, so that progress can be shown.
-    fn read_some(&mut self) -> Result<()> {
-        let has_rounds = !self.reader.has_parts();
-        for _ in 0..1 << 16 {
-            let end = match self.reader.next_record() {
-                Ok(Some(record)) if record.kind == kind::FINISHED_ROUND && has_rounds => {
-                    self.rounds = [self.rounds[1], self.rounds[2], Some(self.sorter.seal())];
-                    break;
-                }
-                Ok(Some(record)) => match self.decoder.decode(&record, &mut self.sorter) {
-                    Ok(()) => continue,
-                    Err(error) => Err(error.into()),
-                },
-                Ok(None) => Ok(()),
-                Err(error) => Err(error.into()),
-            };
-            self.sorter.seal();
-            self.end = Some(end);
-            break;
-        }
-        self.sorter.check().map_err(Error::Sort)
-    }
-
     fn settle_sideband(&self, events: &mut Vec<Event>) {
-        let is_root = self.decoder.ids.is_root != Some(false);
-        events.retain_mut(|event| {
-            let is_sideband = event.cpu == SIDEBAND;
-            if is_sideband {
-                event.cpu = 0;
-            }
-            is_root || !is_sideband
-        });
+        if self.status.is_foreign {
+            events.retain(|event| event.cpu != SIDEBAND);
+        }
+        events.iter_mut().filter(|event| event.cpu == SIDEBAND).for_each(|event| event.cpu = 0);
     }
 
     pub fn header(&self) -> &Header {
-        self.reader.header()
+        &self.header
     }
 
     /// The bytes read so far, and the recording's size if that is known.
     pub fn progress(&self) -> (u64, Option<u64>) {
-        self.reader.progress()
+        self.status.progress
     }
 
     /// `None` unless call chains were asked for and recorded.
-    pub fn stacks(&self) -> Option<&Stacks> {
-        self.decoder.stacks.as_ref()
+    pub fn stacks(&self) -> Option<&SharedStacks> {
+        self.stacks.as_ref()
     }
 
     /// How many events the recorder dropped, of those read so far.
     pub fn lost(&self) -> u64 {
-        self.decoder.lost[0].max(self.decoder.lost[1])
+        self.status.lost
     }
 
     /// Whether the file had lost its formats, so that events were recognised by their shape.

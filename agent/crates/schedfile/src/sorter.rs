@@ -11,27 +11,60 @@ use std::io;
 use std::mem;
 use std::os::unix::fs::FileExt;
 
-use runlag_sched::Event;
+use runlag_sched::{Event, Kind};
 
 const CHUNK_EVENTS: usize = 512;
 const BUDGET_BYTES: usize = 32 << 20;
 /// Room in the file for a chunk of the largest events.
 const SLOT_BYTES: u64 = CHUNK_EVENTS as u64 * 128;
 
-pub struct Sorter {
+/// Cuts events into the sorted chunks that a [`Sorter`] takes.
+#[derive(Default)]
+pub struct Chunker {
     filling: Vec<Event>,
+    full: Vec<Vec<Event>>,
+    latest: u64,
+}
+
+impl Chunker {
+    #[inline(always)]
+    pub fn push(&mut self, time: u64, cpu: u32, kind: Kind) {
+        self.filling.push(Event { time, cpu, kind });
+        if self.filling.len() == CHUNK_EVENTS {
+            self.seal();
+        }
+    }
+
+    /// Ends the current chunk, and gives the latest time so far.
+    #[inline(never)]
+    pub fn seal(&mut self) -> u64 {
+        let mut events = mem::replace(&mut self.filling, Vec::with_capacity(CHUNK_EVENTS));
+        events.sort_by_key(|event| event.time);
+        if let Some(last) = events.last() {
+            self.latest = self.latest.max(last.time);
+            self.full.push(events);
+        }
+        self.latest
+    }
+
+    /// The chunks that have ended since the last call.
+    pub fn take(&mut self) -> Chunks {
+        Chunks(mem::take(&mut self.full))
+    }
+}
+
+pub struct Chunks(Vec<Vec<Event>>);
+
+pub struct Sorter {
     /// For each chunk: the time of its next event, its serial number, and its place in `chunks`.
     heap: BinaryHeap<Reverse<(u64, u64, usize)>>,
     chunks: Vec<Chunk>,
     vacant: Vec<usize>,
-    spare: Vec<Vec<Event>>,
     serial: u64,
+    /// How many chunks are in memory, and how many may be.
     resident: usize,
     budget: usize,
     file: Option<File>,
-    /// Why a chunk could not be written. It stayed in memory, so nothing is lost yet.
-    failure: Option<io::Error>,
-    latest: u64,
 }
 
 #[derive(Default)]
@@ -50,69 +83,30 @@ impl Default for Sorter {
 
 impl Sorter {
     fn with_budget(budget: usize) -> Self {
-        let (filling, heap, chunks, vacant, spare, file, failure) = Default::default();
-        let (serial, resident, latest) = (0, 0, 0);
-        Self {
-            filling,
-            heap,
-            chunks,
-            vacant,
-            spare,
-            serial,
-            resident,
-            budget,
-            file,
-            failure,
-            latest,
-        }
+        let (heap, chunks, vacant, serial, resident, file) = Default::default();
+        Self { heap, chunks, vacant, serial, resident, budget, file }
     }
 
-    #[inline]
-    pub fn push(&mut self, event: Event) {
-        self.filling.push(event);
-        if self.filling.len() == CHUNK_EVENTS {
-            self.seal();
+    pub fn add(&mut self, Chunks(chunks): Chunks) -> io::Result<()> {
+        for events in chunks {
+            let place = self.vacant.pop().unwrap_or_else(|| {
+                self.chunks.push(Chunk::default());
+                self.chunks.len() - 1
+            });
+            let first = events[0].time;
+            self.chunks[place] = if self.resident < self.budget {
+                self.resident += 1;
+                Chunk { events, ..Chunk::default() }
+            } else {
+                Chunk { spilled: Some(self.spill(&events, place)?), ..Chunk::default() }
+            };
+            self.serial += 1;
+            self.heap.push(Reverse((first, self.serial, place)));
         }
+        Ok(())
     }
 
-    /// Makes all events so far available to [`take`](Self::take), and gives their latest time.
-    pub fn seal(&mut self) -> u64 {
-        if self.filling.is_empty() {
-            return self.latest;
-        }
-        let empty = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(CHUNK_EVENTS));
-        let mut events = mem::replace(&mut self.filling, empty);
-        events.sort_by_key(|event| event.time);
-        let place = self.vacant.pop().unwrap_or_else(|| {
-            self.chunks.push(Chunk::default());
-            self.chunks.len() - 1
-        });
-        self.serial += 1;
-        self.heap.push(Reverse((events[0].time, self.serial, place)));
-        self.latest = self.latest.max(events[events.len() - 1].time);
-        if self.resident >= self.budget {
-            match self.spill(&events, place) {
-                Ok(size) => {
-                    self.chunks[place] = Chunk { spilled: Some(size), ..Chunk::default() };
-                    events.clear();
-                    self.spare.push(events);
-                    return self.latest;
-                }
-                Err(error) => self.failure = Some(error),
-            }
-        }
-        self.resident += 1;
-        self.chunks[place] = Chunk { events, ..Chunk::default() };
-        self.latest
-    }
-
-    /// Fails if memory can no longer be bounded.
-    #[inline]
-    pub fn check(&mut self) -> io::Result<()> {
-        self.failure.take().map_or(Ok(()), Err)
-    }
-
-    /// Appends the earliest sealed events up to the time `limit`: a few hundred, or none if there
+    /// Appends the earliest events up to the time `limit`: a few hundred, or none if there
     /// are none.
     pub fn take(&mut self, limit: u64, out: &mut Vec<Event>) -> io::Result<()> {
         while out.len() < CHUNK_EVENTS / 2
@@ -135,11 +129,7 @@ impl Sorter {
                 continue;
             }
             PeekMut::pop(top);
-            let mut events = mem::take(&mut chunk.events);
-            if self.resident + self.spare.len() <= self.budget {
-                events.clear();
-                self.spare.push(events);
-            }
+            chunk.events = Vec::new();
             self.resident -= 1;
             self.vacant.push(place);
         }
@@ -162,7 +152,7 @@ impl Sorter {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use runlag_sched::{Kind, State, Switch, Task};
+    use runlag_sched::{State, Switch, Task};
 
     use super::*;
 
@@ -195,10 +185,11 @@ mod tests {
                 (0..count).map(move |n| start + n * step)
             });
             let mut events: Vec<_> = times.zip(0..).map(|(t, n)| largest_event(t, n)).collect();
-            let mut sorter = Sorter::with_budget(budget);
-            events.iter().for_each(|&event| sorter.push(event));
-            sorter.seal();
-            prop_assert!(sorter.check().is_ok() && sorter.resident <= budget);
+            let (mut chunker, mut sorter) = (Chunker::default(), Sorter::with_budget(budget));
+            events.iter().for_each(|event| chunker.push(event.time, event.cpu, event.kind));
+            chunker.seal();
+            sorter.add(chunker.take()).unwrap();
+            prop_assert!(sorter.resident <= budget);
 
             let (mut sorted, mut batch) = (Vec::new(), Vec::new());
             while sorter.take(u64::MAX, &mut batch).is_ok() && !batch.is_empty() {

@@ -1,20 +1,35 @@
 //! The call chains of switches, each kept once, and the mappings that place their addresses.
 
-use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use runlag_perfdata::constants::{PERF_CONTEXT_KERNEL, PERF_CONTEXT_MAX, PERF_CONTEXT_USER};
-use runlag_perfdata::{Body, Cursor, Endianness, Sample};
+use runlag_perfdata::{Body, Cursor, Endianness};
 use rustc_hash::FxHashMap;
 
 /// perf's pid for the kernel's mappings.
 const KERNEL: i32 = -1;
 
+/// Filled by the thread that reads the file.
+#[derive(Clone)]
+pub struct SharedStacks(Arc<Mutex<Stacks>>);
+
+impl SharedStacks {
+    pub(crate) fn new(depth: usize) -> Self {
+        let (numbers, chains, key, histories) = Default::default();
+        Self(Arc::new(Mutex::new(Stacks { depth, numbers, chains, key, histories })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Stacks> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 pub struct Stacks {
     depth: usize,
     /// Each key is a pid, then addresses and context markers.
-    numbers: FxHashMap<Rc<[u64]>, u32>,
+    numbers: FxHashMap<Arc<[u64]>, u32>,
     /// Each chain, and when it was first seen.
-    chains: Vec<(Rc<[u64]>, u64)>,
+    chains: Vec<(Arc<[u64]>, u64)>,
     key: Vec<u64>,
     histories: FxHashMap<i32, Vec<(u64, Change)>>,
 }
@@ -43,11 +58,6 @@ pub struct Frame<'a> {
 }
 
 impl Stacks {
-    pub(crate) fn new(depth: usize) -> Self {
-        let (numbers, chains, key, histories) = Default::default();
-        Self { depth, numbers, chains, key, histories }
-    }
-
     /// The frames of a [`Switch::stack`](runlag_sched::Switch::stack), innermost first.
     pub fn frames(&self, number: u32) -> Vec<Frame<'_>> {
         let Some((chain, time)) = self.chains.get((number as usize).wrapping_sub(1)) else {
@@ -77,25 +87,31 @@ impl Stacks {
         })
     }
 
-    pub(crate) fn number(&mut self, sample: &Sample, endian: Endianness) -> u32 {
+    pub(crate) fn number(
+        &mut self,
+        callchain: &[u8],
+        pid: Option<i32>,
+        time: u64,
+        endian: Endianness,
+    ) -> u32 {
         self.key.clear();
         self.key.push(0);
         let mut room = self.depth;
-        for word in Cursor::new(sample.callchain, endian).words() {
+        for word in Cursor::new(callchain, endian).words() {
             if room == 0 {
                 break;
             }
             room -= usize::from(word < PERF_CONTEXT_MAX);
             if word == PERF_CONTEXT_USER {
-                self.key[0] = sample.id.pid.unwrap_or(0) as u64;
+                self.key[0] = pid.unwrap_or(0) as u64;
             }
             self.key.push(word);
         }
         if let Some(&number) = self.numbers.get(&self.key[..]) {
             return number;
         }
-        let chain: Rc<[u64]> = self.key[..].into();
-        self.chains.push((chain.clone(), sample.id.time.unwrap_or(0)));
+        let chain: Arc<[u64]> = self.key[..].into();
+        self.chains.push((chain.clone(), time));
         self.numbers.insert(chain, self.chains.len() as u32);
         self.chains.len() as u32
     }

@@ -25,7 +25,7 @@ pub(super) trait Put {
     /// What `write` appends, filled with spaces on the right to `width` bytes.
     fn column(&mut self, width: usize, write: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self;
 
-    #[inline]
+    #[inline(always)]
     fn spaces(&mut self, count: usize) -> &mut Self {
         for _ in 0..count / 32 {
             self.prefix(&[b' '; 32], 32);
@@ -33,13 +33,13 @@ pub(super) trait Put {
         self.prefix(&[b' '; 32], count % 32)
     }
 
-    #[inline]
+    #[inline(always)]
     fn number(&mut self, number: impl itoa::Integer) -> &mut Self {
         self.text(itoa::Buffer::new().format(number))
     }
 
     /// A number on the right of `width` columns.
-    #[inline]
+    #[inline(always)]
     fn aligned(&mut self, number: u64, width: usize) -> &mut Self {
         let (digits, length) = digits(number);
         match length {
@@ -49,18 +49,18 @@ pub(super) trait Put {
     }
 
     /// The last three digits.
-    #[inline]
+    #[inline(always)]
     fn triple(&mut self, number: u64) -> &mut Self {
         self.prefix(&TRIPLES[(number % 1000) as usize], 3)
     }
 
     /// perf's milliseconds: `width` columns, three decimals and a space.
-    #[inline]
+    #[inline(always)]
     fn milliseconds(&mut self, nanoseconds: u64, width: usize) -> &mut Self {
         self.aligned(nanoseconds / 1_000_000, width).text(".").triple(nanoseconds / 1000).text(" ")
     }
 
-    #[inline]
+    #[inline(always)]
     fn name(&mut self, name: &Name) -> &mut Self {
         if name.is_plain() {
             self.prefix(name.padded(), name.bytes().len())
@@ -71,7 +71,7 @@ pub(super) trait Put {
 }
 
 /// The digits of a number that has at most eight, and how many they are.
-#[inline]
+#[inline(always)]
 fn digits(number: u64) -> ([u8; 8], Option<usize>) {
     if number < 10 {
         return ((number | u64::from(b'0')).to_le_bytes(), Some(1));
@@ -88,13 +88,13 @@ fn digits(number: u64) -> ([u8; 8], Option<usize>) {
 }
 
 impl Put for Vec<u8> {
-    #[inline]
+    #[inline(always)]
     fn text(&mut self, text: &str) -> &mut Self {
         self.extend_from_slice(text.as_bytes());
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn prefix<const N: usize>(&mut self, bytes: &[u8; N], length: usize) -> &mut Self {
         let end = self.len() + length;
         self.extend_from_slice(bytes);
@@ -113,7 +113,7 @@ impl Put for Vec<u8> {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn column(&mut self, width: usize, write: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
         let end = self.len() + width;
         write(self);

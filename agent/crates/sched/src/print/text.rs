@@ -54,10 +54,10 @@ pub(super) fn row(layout: &Layout, out: &mut Vec<u8>, row: &Row, labels: Labels)
         out.text(" ").column(PRIO_WIDTH, |out| prio(out, row)).text(" ");
     }
     for time in [row.wait, row.delay, row.run] {
-        out.milliseconds(time.unwrap_or(0), 6);
+        duration(layout, out, time);
     }
     if layout.pre_migration {
-        out.milliseconds(row.pre_migration.unwrap_or(0), 6);
+        duration(layout, out, row.pre_migration);
     }
     if layout.state {
         out.prefix(&[b' ', b' ', b' ', b' ', b' ', row.state.0, b' '], 7);
@@ -126,6 +126,15 @@ pub(super) fn task<'a>(out: &'a mut Vec<u8>, task: Option<&Task>) -> &'a mut Vec
         out.text("/").aligned(pid.into(), 0);
     }
     out.text("]")
+}
+
+/// Scripts parse perf's layout, which has 0.000 for what is unknown.
+#[inline(always)]
+fn duration(layout: &Layout, out: &mut Vec<u8>, time: Option<u64>) {
+    match time {
+        None if layout.marks_unknown => out.text("         - "),
+        time => out.milliseconds(time.unwrap_or(0), 6),
+    };
 }
 
 #[inline]
