@@ -36,6 +36,7 @@ unsafe extern "C" {
     safe fn qemu_plugin_tb_get_insn(block: Handle, index: usize) -> Handle;
     safe fn qemu_plugin_insn_size(instruction: Handle) -> usize;
     safe fn qemu_plugin_insn_data(instruction: Handle) -> *const u8;
+    safe fn qemu_plugin_insn_vaddr(instruction: Handle) -> u64;
     safe fn qemu_plugin_insn_haddr(instruction: Handle) -> u64;
     safe fn gettid() -> u32;
     safe fn raise(signal: c_int) -> c_int;
@@ -111,9 +112,15 @@ extern "C" fn on_translate(_plugin: u64, block: Handle) {
     record.extend(offset.to_le_bytes());
     record.extend((path.len() as u32).to_le_bytes());
     record.extend(path.bytes());
-    for index in 0..qemu_plugin_tb_n_insns(block) {
+    let count = qemu_plugin_tb_n_insns(block);
+    for index in 0..count {
         let instruction = qemu_plugin_tb_get_insn(block, index);
-        let size = qemu_plugin_insn_size(instruction);
+        let mut size = qemu_plugin_insn_size(instruction);
+        // Near the end of a page, QEMU counts bytes that it only peeked at.
+        if index + 1 < count {
+            let next = qemu_plugin_insn_vaddr(qemu_plugin_tb_get_insn(block, index + 1));
+            size = size.min((next - qemu_plugin_insn_vaddr(instruction)) as usize);
+        }
         if size > 0 {
             record.push(size as u8);
             // SAFETY: QEMU holds that many bytes of the instruction until this callback returns.

@@ -53,6 +53,8 @@ impl Scenario {
             ("pt", Arch::X86_64, Tracer::Pt(pt::Settings::default())),
             ("etm4", Arch::Arm64, Tracer::CoreSight(framed(Protocol::Etm4))),
             ("ete", Arch::Arm64, Tracer::CoreSight(coresight::Settings::default())),
+            ("etm3", Arch::Arm32, Tracer::CoreSight(framed(Protocol::Etm3))),
+            ("ptm", Arch::Arm32, Tracer::CoreSight(framed(Protocol::Ptm))),
         ];
         let for_tracer = |(protocol, arch, tracer)| {
             PROGRAMS.iter().map(move |real| Self {
@@ -97,8 +99,8 @@ fn small_pt() -> Vec<Scenario> {
     use pt::Settings as S;
     let one = Tricks { arch: Arch::X86_64, build: Build::Dynamic, threads: 1, child: None };
     let three = Tricks { threads: 3, ..one };
-    let hardened = Tricks { build: Build::Hardened, ..three };
-    let forking = Tricks { threads: 2, child: Some(Build::Hardened), ..one };
+    let hardened = Tricks { build: Build::Special, ..three };
+    let forking = Tricks { threads: 2, child: Some(Build::Special), ..one };
     let i386 = Tricks { arch: Arch::I386, ..three };
     let usual = S { psb_period: 0, watermark: 4096, ..S::default() };
     let per_thread = S { scope: Scope::PerThread, ..usual };
@@ -154,9 +156,12 @@ fn small_coresight() -> Vec<Scenario> {
     use coresight::Settings as S;
     let one = Tricks { arch: Arch::Arm64, build: Build::Dynamic, threads: 1, child: None };
     let three = Tricks { threads: 3, ..one };
-    let forking = Tricks { threads: 2, child: Some(Build::Hardened), ..one };
+    let forking = Tricks { threads: 2, child: Some(Build::Special), ..one };
     let ete = S { watermark: 4096, ..S::default() };
     let etm4 = S { watermark: 4096, ..framed(Protocol::Etm4) };
+    let thumb = Tricks { arch: Arch::Arm32, ..three };
+    let a32 = Tricks { build: Build::Special, ..thumb };
+    let (etm3, ptm) = (framed(Protocol::Etm3), framed(Protocol::Ptm));
     let system = S { scope: Scope::SystemWide, ..etm4 };
     let timeless =
         S { scope: Scope::PerThread, timestamp_period: None, thread_id: ThreadId::Absent, ..etm4 };
@@ -167,7 +172,7 @@ fn small_coresight() -> Vec<Scenario> {
         ("ete-return-stack", three, BUSY, S { return_stack: true, ..ete }),
         (
             "ete-pointer-auth",
-            Tricks { build: Build::Hardened, ..three },
+            Tricks { build: Build::Special, ..three },
             BUSY,
             S { thread_id: ThreadId::InVmid, ..ete },
         ),
@@ -185,6 +190,18 @@ fn small_coresight() -> Vec<Scenario> {
         ("etm4-cycles", three, BUSY, S { counts_cycles: true, ..etm4 }),
         ("etm4-wrapped", three, CALM, S { sink_size: 10_000, ..etm4 }),
         ("etm4-snapshot", three, BUSY, S { sink_size: 40_000, is_snapshot: true, ..system }),
+        ("etm3-threads", thumb, BUSY, etm3),
+        ("etm3-a32-overflow", a32, BUSY, S { overflow_odds: 2000, ..etm3 }),
+        ("etm3-and-ptm", thumb, BUSY, S { protocols: [Protocol::Etm3, Protocol::Ptm], ..etm3 }),
+        (
+            "ptm-per-thread",
+            Tricks { threads: 1, ..thumb },
+            BUSY,
+            S { protocols: ptm.protocols, ..timeless },
+        ),
+        ("ptm-threads", thumb, BUSY, S { trace_ids: TraceIds::InHeader(0), ..ptm }),
+        ("ptm-a32-return-stack", a32, BUSY, S { return_stack: true, ..ptm }),
+        ("ptm-broadcast-overflow", thumb, BUSY, S { broadcasts: true, overflow_odds: 2000, ..ptm }),
     ];
     let scenario = |(name, tricks, machine, settings): (&str, _, _, _)| Scenario {
         name: name.to_owned(),

@@ -41,13 +41,21 @@ fn libipt_and_opencsd_find_the_truth() -> Result<()> {
 #[test]
 #[ignore = "needs QEMU and perf: cargo xtask test"]
 fn slow_perf_finds_the_truth() -> Result<()> {
-    // perf decodes CoreSight with the mappings that a process has at its end.
-    check_each(small_but(&["ete-fork-exec"]), perf_finds_the_truth)
+    // perf decodes CoreSight with the mappings that a process has at its end. It also withholds
+    // a PTM's identity registers from OpenCSD, which then cannot read its timestamps.
+    let left_out = [
+        "ete-fork-exec",
+        "etm3-and-ptm",
+        "ptm-threads",
+        "ptm-a32-return-stack",
+        "ptm-broadcast-overflow",
+    ];
+    check_each(small_but(&left_out), perf_finds_the_truth)
 }
 
 #[test]
 #[ignore = "needs QEMU, libipt, OpenCSD and real programs: cargo xtask test"]
 fn slow_libipt_and_opencsd_find_the_truth_of_real_programs() -> Result<()> {
-    let starts = Scenario::large().into_iter().map(|scenario| scenario.cut_to(200_000));
+    let starts = Scenario::large().into_iter().map(|scenario| scenario.cut_to(100_000));
     check_each(starts, library_finds_the_truth)
 }

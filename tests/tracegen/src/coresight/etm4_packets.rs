@@ -131,8 +131,7 @@ impl Packets {
 
     pub fn timestamp(&mut self, time: u64) {
         self.put(&[0x02]);
-        let changed = self.timestamp.replace(time).map_or(u64::MAX, |last| last ^ time);
-        super::put_timestamp(&mut self.bytes, time, changed);
+        super::put_timestamp(&mut self.bytes, time, &mut self.timestamp);
     }
 
     pub fn cycle_count(&mut self, cycles: u64) {

@@ -1,5 +1,6 @@
 //! Arm CoreSight, of user space only.
 
+mod etm3;
 mod etm4;
 mod etm4_packets;
 mod frames;
@@ -16,6 +17,8 @@ use crate::timeline::Timeline;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protocol {
+    Etm3,
+    Ptm,
     Etm4,
     Ete,
 }
@@ -102,12 +105,19 @@ impl Settings {
 
 impl Protocol {
     fn encoder(self, settings: Settings) -> Box<dyn Encoder> {
-        Box::new(etm4::Etm4::new(settings))
+        match self {
+            Protocol::Etm3 | Protocol::Ptm => {
+                Box::new(etm3::Etm3::new(settings, self == Protocol::Ptm))
+            }
+            Protocol::Etm4 | Protocol::Ete => Box::new(etm4::Etm4::new(settings)),
+        }
     }
 
     /// The name by which OpenCSD knows it, the magic number of perf's header, and the registers.
     fn describe(self, settings: &Settings, trace_id: u64) -> (&'static str, u8, Vec<u64>) {
         match self {
+            Protocol::Etm3 => ("ETMV3", 0x30, etm3::registers(settings, trace_id, false)),
+            Protocol::Ptm => ("PTM", 0x30, etm3::registers(settings, trace_id, true)),
             Protocol::Etm4 => ("ETMV4I", 0x40, etm4::registers(settings, trace_id, false)),
             Protocol::Ete => ("ETE", 0x50, etm4::registers(settings, trace_id, true)),
         }
@@ -198,8 +208,9 @@ fn bits(terms: impl IntoIterator<Item = (bool, u32)>) -> u64 {
     terms.into_iter().map(|(is_set, bit)| u64::from(is_set) << bit).sum()
 }
 
-/// As many seven-bit groups of `time` as cover the `changed` bits; a ninth byte has eight.
-fn put_timestamp(bytes: &mut Vec<u8>, time: u64, changed: u64) {
+/// As many seven-bit groups of `time` as cover what has changed since `last`; a ninth byte has eight.
+fn put_timestamp(bytes: &mut Vec<u8>, time: u64, last: &mut Option<u64>) {
+    let changed = last.replace(time).map_or(u64::MAX, |last| last ^ time);
     for shift in (0..56).step_by(7) {
         let has_more = changed >> (shift + 7) != 0;
         bytes.push((time >> shift) as u8 & 0x7f | u8::from(has_more) << 7);

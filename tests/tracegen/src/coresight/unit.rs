@@ -7,13 +7,13 @@ use fastrand::Rng;
 
 use super::Settings;
 use crate::recording::Seen;
-use crate::run::Exit;
+use crate::run::{Arch, Exit};
 use crate::timeline::{Stretch, Timeline};
 
 const SYNC_PERIOD: usize = 4096;
 const RETURN_STACK_DEPTH: usize = 12;
 
-/// One protocol's packets.
+/// One protocol's packets. Addresses of T32 code have bit 0 set.
 pub trait Encoder {
     fn bytes(&mut self) -> &mut Vec<u8>;
     /// Writes what is pending.
@@ -21,6 +21,8 @@ pub trait Encoder {
     fn synchronise(&mut self);
     /// Gives the whole address and context.
     fn locate(&mut self, address: u64, tid: u32, is_after_gap: bool);
+    /// Instructions that are not branches, and the address of the last.
+    fn straight(&mut self, _instructions: u16, _last: u64) {}
     fn branch(&mut self, branch: Branch);
     fn exception(&mut self, returns_to: u64, is_call: bool);
     fn timestamp(&mut self, time: u64);
@@ -116,12 +118,25 @@ impl<'a> Unit<'a> {
             let (exit, to) = (timeline.exit(piece), timeline.after(stretch, index));
             seen[index] = Seen::Yes;
             index += 1;
-            if matches!(exit, Exit::Plain | Exit::Far) {
+            let is_branch = !matches!(exit, Exit::Plain | Exit::Far);
+            let (block, straight) = (timeline.block(piece), piece.end - u16::from(is_branch));
+            let thumb_bit = u64::from(block.is_thumb);
+            if straight > piece.first {
+                self.encoder
+                    .straight(straight - piece.first, block.address(straight - 1) | thumb_bit);
+            }
+            if !is_branch {
                 continue;
             }
-            let follows = timeline.block(piece).end();
-            let is_taken = !matches!(exit, Exit::Conditional(_)) || to != follows;
-            self.encoder.branch(Branch { exit, is_taken, end: follows, to, time: piece.time });
+            let may_fall = matches!(exit, Exit::Conditional(_)) || timeline.run.arch == Arch::Arm32;
+            let is_taken = to != block.end() || !may_fall || exit == Exit::Barrier;
+            let target = match timeline.pieces[..end].get(index) {
+                Some(next) => Some(timeline.block(next)),
+                None => timeline.run.blocks.iter().find(|block| block.start == to),
+            };
+            let to = to | u64::from(target.is_some_and(|block| block.is_thumb));
+            let (follows, time) = (block.end() | thumb_bit, piece.time);
+            self.encoder.branch(Branch { exit, is_taken, end: follows, to, time });
             self.pass_time(piece.time);
             let odds = self.settings.overflow_odds;
             if odds != 0 && self.random.u32(..odds) == 0 && index + 1 < end {
@@ -160,7 +175,9 @@ impl<'a> Unit<'a> {
         }
         let (timeline, is_first) = (self.timeline, index == stretch.pieces.start);
         let tid = timeline.stays[stretch.stay].task.tid;
-        self.encoder.locate(timeline.start_of(&timeline.pieces[index]), tid, is_after_gap);
+        let piece = &timeline.pieces[index];
+        let address = timeline.start_of(piece) | u64::from(timeline.block(piece).is_thumb);
+        self.encoder.locate(address, tid, is_after_gap);
         self.next_timestamp = 0;
         self.pass_time(if is_first { stretch.start } else { timeline.pieces[index - 1].time });
     }

@@ -84,6 +84,7 @@ fn header(recording: &Recording) -> perf::Header {
     let arch = match timeline.run.arch {
         Arch::X86_64 | Arch::I386 => "x86_64",
         Arch::Arm64 => "aarch64",
+        Arch::Arm32 => "armv7l",
     };
     header.set_string(Feature::ARCH, arch.as_bytes());
     header.set_string(Feature::HOSTNAME, b"generated");

@@ -1,11 +1,14 @@
 //! Blocks of code and how they end. QEMU finds instruction boundaries, so telling branches apart
 //! takes only their opcodes, and nothing here is shared with a decoder.
 
+use super::arm32;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Arch {
     X86_64,
     I386,
     Arm64,
+    Arm32,
 }
 
 /// The last instruction of a block.
@@ -33,6 +36,7 @@ pub struct Block {
     /// Each instruction's offset from `start`, and then the block's size.
     pub offsets: Vec<u16>,
     pub exit: Exit,
+    pub is_thumb: bool,
     /// Index into [`super::Run::mappings`]; none for the kernel.
     pub mapping: Option<usize>,
 }
@@ -45,11 +49,14 @@ impl Block {
         }
         let end = start + u64::from(offsets[instructions.len()]);
         let last = instructions[instructions.len() - 1];
+        let is_thumb = arch == Arch::Arm32 && arm32::is_thumb(start, instructions);
         let exit = match arch {
             Arch::X86_64 | Arch::I386 => x86_exit(arch, last, end),
             Arch::Arm64 => a64_exit(last, end - 4),
+            Arch::Arm32 if is_thumb => arm32::t32_exit(last, end - last.len() as u64),
+            Arch::Arm32 => arm32::a32_exit(last, end - 4),
         };
-        Self { start, offsets, exit, mapping }
+        Self { start, offsets, exit, is_thumb, mapping }
     }
 
     pub fn instructions(&self) -> u16 {
@@ -68,8 +75,9 @@ impl Block {
         self.address(self.instructions())
     }
 
-    pub fn can_lead_to(&self, address: u64) -> bool {
+    pub fn can_lead_to(&self, arch: Arch, address: u64) -> bool {
         match self.exit {
+            _ if arch == Arch::Arm32 && address == self.end() => true,
             Exit::Plain | Exit::Repeat | Exit::Barrier => address == self.end(),
             Exit::Conditional(target) => address == target || address == self.end(),
             Exit::Jump(target) | Exit::Call(target) => address == target,

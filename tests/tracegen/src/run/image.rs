@@ -34,6 +34,7 @@ impl Mapping {
             .find(|(_, (first, size))| (*first..first + size).contains(&offset))
             .with_context(|| format!("no segment of {path:?} holds offset {offset:#x}"))?;
         let bias = address - (offset - first) - segment;
+        let thumb_bit = u64::from(elf.architecture() == object::Architecture::Arm);
         let handlers = elf
             .symbols()
             .filter(|symbol| symbol.name().is_ok_and(|name| name.starts_with(HANDLER_PREFIX)));
@@ -43,7 +44,7 @@ impl Mapping {
             len: (first % PAGE + size).next_multiple_of(PAGE),
             offset: first - first % PAGE,
             build_id: elf.build_id()?.unwrap_or_default().to_vec(),
-            handlers: handlers.map(|symbol| bias + symbol.address()).collect(),
+            handlers: handlers.map(|symbol| bias + (symbol.address() & !thumb_bit)).collect(),
         })
     }
 

@@ -64,7 +64,7 @@ impl Reader {
         self.run.threads[thread].pid = self.run.threads[process].tid;
         let (spawns, signal_returns): (&[u64], &[u64]) = match self.run.arch {
             Arch::X86_64 => (&[56, 57, 58], &[15]),
-            Arch::I386 => (&[2, 120, 190], &[119, 173]),
+            Arch::I386 | Arch::Arm32 => (&[2, 120, 190], &[119, 173]),
             Arch::Arm64 => (&[220], &[139]),
         };
         match kind {
@@ -146,10 +146,21 @@ impl Reader {
                 if previous.last() == start && previous.exit == Exit::Repeat {
                     continue;
                 }
+                // QEMU handles 32-bit Arm's private system calls without telling the plugin.
+                if previous.exit == Exit::Far {
+                    let blocks = std::mem::take(&mut follower.blocks);
+                    legs.push(Leg { blocks, end: LegEnd::Syscall });
+                }
                 // QEMU lists an instruction that it then leaves to the next block, because it
                 // crosses a page.
                 if previous.last() == start && previous.exit == Exit::Plain {
                     previous.offsets.pop();
+                }
+                // In T32 it adds half of such an instruction to the one before.
+                let is_peeked = previous.end() == start + 2 && start % 4096 == 4094;
+                if is_peeked && self.run.arch == Arch::Arm32 {
+                    *previous.offsets.last_mut().expect("a block has a size") -= 2;
+                    (previous.is_thumb, previous.exit) = (true, Exit::Plain);
                 }
             }
             follower.blocks.push(id);
@@ -164,23 +175,22 @@ impl Reader {
             }
         }
         for leg in self.run.threads.iter().flat_map(|thread| &thread.legs) {
-            check(&self.run.blocks, leg)?;
+            check(self.run.arch, &self.run.blocks, leg)?;
         }
         Ok(self.run)
     }
 }
 
 /// Refuses a leg that the code could not have taken, as when QEMU leaves a block half way.
-fn check(blocks: &[Block], leg: &Leg) -> Result<()> {
+fn check(arch: Arch, blocks: &[Block], leg: &Leg) -> Result<()> {
     let mut path = leg.blocks.iter().map(|&id| &blocks[id as usize]);
     let mut from = path.next().context("an empty leg")?;
     for to in path {
-        let follows = from.exit != Exit::Far && from.can_lead_to(to.start);
-        ensure!(follows, "{from:x?} cannot lead to {:#x}", to.start);
+        ensure!(from.can_lead_to(arch, to.start), "{from:x?} cannot lead to {:#x}", to.start);
         from = to;
     }
     let ends_well = match leg.end {
-        LegEnd::Interrupted(next) => next != 0 && from.can_lead_to(next),
+        LegEnd::Interrupted(next) => next != 0 && from.can_lead_to(arch, next),
         _ => from.exit == Exit::Far,
     };
     ensure!(ends_well, "{from:x?} cannot end in {:x?}", leg.end);

@@ -1,5 +1,6 @@
 //! What a real program executed under QEMU's user mode.
 
+mod arm32;
 mod code;
 mod image;
 mod log;

@@ -29,6 +29,7 @@ impl Arch {
             Arch::X86_64 => "/usr/bin/qemu-x86_64",
             Arch::I386 => "/usr/bin/qemu-i386",
             Arch::Arm64 => "/usr/bin/qemu-aarch64",
+            Arch::Arm32 => "/usr/bin/qemu-arm",
         }
     }
 
@@ -39,6 +40,7 @@ impl Arch {
             Arch::I386 => "max,xsave=off",
             // The default computes pointer authentication codes with a slow cipher.
             Arch::Arm64 => "max,pauth-impdef=on,sve=off",
+            Arch::Arm32 => "cortex-a15",
         }
     }
 }

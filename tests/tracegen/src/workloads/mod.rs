@@ -25,6 +25,9 @@ pub(crate) fn compile(
         Arch::Arm64 => {
             ("aarch64-linux-gnu-gcc", ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])
         }
+        Arch::Arm32 => {
+            ("arm-linux-gnueabihf-gcc", ["gcc-arm-linux-gnueabihf", "libc6-dev-armhf-cross"])
+        }
     };
     tools::apt_install(&packages)?;
     let folder = tools::cached(&versioned(name, (compiler, sources, flags)), |sh| {
@@ -50,5 +53,6 @@ fn cross_sysroot(arch: Arch) -> Option<&'static Path> {
         Arch::X86_64 => None,
         Arch::I386 => Some("/usr/i686-linux-gnu".as_ref()),
         Arch::Arm64 => Some("/usr/aarch64-linux-gnu".as_ref()),
+        Arch::Arm32 => Some("/usr/arm-linux-gnueabihf".as_ref()),
     }
 }

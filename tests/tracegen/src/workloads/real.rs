@@ -17,7 +17,7 @@ pub struct Real {
     pub is_held_out: bool,
     /// Enough blocks for 5 MB of PT. CoreSight takes half as many.
     pub blocks: i32,
-    /// With `*` for the architecture's name.
+    /// With `*` for the architecture's triple.
     path: &'static str,
     /// A word that starts with `@` names a file of the inputs.
     arguments: &'static [&'static str],
@@ -37,7 +37,7 @@ pub const PROGRAMS: &[Real] = &[
     real("perl", 14, "usr/bin/perl", &["@index.pl", "@words.txt"]),
     real("sqlite", 10, "usr/bin/sqlite3", &["-init", "@orders.sql", ":memory:", ".quit"]),
     real("sort", 32, "usr/bin/sort", &["--parallel=1", "-f", "-k3,5", "-k1", "@words.txt"]),
-    real("cc1", 24, "usr/lib/gcc/*-linux-gnu/12/cc1", &["-quiet", "-O2", "@tricks.i", "-o-"]),
+    real("cc1", 24, "usr/lib/gcc/*/12/cc1", &["-quiet", "-O2", "@tricks.i", "-o-"]),
     Real { is_held_out: true, ..real("lua", 14, "usr/bin/lua5.4", &["@chains.lua", "@words.txt"]) },
     Real {
         is_held_out: true,
@@ -58,13 +58,16 @@ const SCRIPTS: [(&str, &str); 5] = [
 ];
 
 impl Real {
-    /// The program for x86-64 or arm64, which stops after `block_limit` blocks.
+    /// The program, which stops after `block_limit` blocks.
     pub fn program(&self, arch: Arch, block_limit: i32) -> Result<Program> {
-        let (sysroot, triple) = if arch == Arch::Arm64 {
-            (Some(arm64_sysroot()?), "aarch64")
-        } else {
-            tools::apt_install(&Vec::from_iter(PACKAGES.split(' ')))?;
-            (None, "x86_64")
+        let (sysroot, triple) = match arch {
+            Arch::Arm64 => (Some(sysroot("arm64")?), "aarch64-linux-gnu"),
+            Arch::Arm32 => (Some(sysroot("armhf")?), "arm-linux-gnueabihf"),
+            Arch::I386 => (Some(sysroot("i386")?), "i686-linux-gnu"),
+            Arch::X86_64 => {
+                tools::apt_install(&Vec::from_iter(PACKAGES.split(' ')))?;
+                (None, "x86_64-linux-gnu")
+            }
         };
         let path = sysroot.clone().unwrap_or("/".into()).join(self.path.replace('*', triple));
         let inputs = inputs()?;
@@ -77,9 +80,9 @@ impl Real {
     }
 }
 
-fn arm64_sysroot() -> Result<PathBuf> {
-    tools::cached(&versioned("arm64", PACKAGES), |sh| {
-        let archive = Archive::open(sh, "bookworm", "arm64")?;
+fn sysroot(architecture: &str) -> Result<PathBuf> {
+    tools::cached(&versioned(architecture, PACKAGES), |sh| {
+        let archive = Archive::open(sh, "bookworm", architecture)?;
         for package in PACKAGES.split(' ') {
             let files = archive.unpack(package)?;
             cmd!(sh, "cp -a {files}/. .").quiet().run()?;

@@ -13,8 +13,9 @@ pub enum Build {
     Dynamic,
     /// At other addresses than the rest. It reports no stacks: its unwinder is slow to start.
     Static,
-    /// Dynamic, with retpolines and return thunks on x86, or pointer authentication on Arm.
-    Hardened,
+    /// Dynamic, with retpolines and return thunks on x86, pointer authentication on arm64, and
+    /// A32 in place of T32 on 32-bit Arm.
+    Special,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,13 +37,14 @@ impl Tricks {
             arguments.extend(child.arguments);
         }
         let (name, flags): (_, &[&str]) = match (self.build, self.arch) {
-            (Build::Dynamic, _) => ("tricks", &[]),
+            (Build::Dynamic, _) => ("tricks", &["-funwind-tables"]),
+            (Build::Special, Arch::Arm32) => ("tricks-special", &["-funwind-tables", "-marm"]),
             (Build::Static, _) => ("tricks-static", &["-static", "-DNO_UNWINDER"]),
-            (Build::Hardened, Arch::Arm64) => {
-                ("tricks-hardened", &["-march=armv8.3-a", "-mbranch-protection=pac-ret"])
+            (Build::Special, Arch::Arm64) => {
+                ("tricks-special", &["-march=armv8.3-a", "-mbranch-protection=pac-ret"])
             }
-            (Build::Hardened, _) => {
-                ("tricks-hardened", &["-mindirect-branch=thunk", "-mfunction-return=thunk"])
+            (Build::Special, _) => {
+                ("tricks-special", &["-mindirect-branch=thunk", "-mfunction-return=thunk"])
             }
         };
         let path = compile(self.arch, name, &[("tricks.c", SOURCE)], flags)?;
