@@ -1,0 +1,242 @@
+//! Decodes pieces on several threads, and replays them in time order.
+//!
+//! Where streams are cut does not depend on the number of threads, so neither does the output.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::io;
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+use crate::{Batch, Detail, Profile, Replay, Sideband, Sink, Source, Stream, Totals, Walker};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub detail: Detail,
+    /// Whether the sink gets a line for each packet.
+    pub log: bool,
+    pub threads: NonZeroUsize,
+    /// The times to decode.
+    pub window: Option<RangeInclusive<u64>>,
+    /// The bytes in a piece, if not the size that suits the detail.
+    pub piece_size: Option<usize>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let (detail, threads) = (Detail::default(), NonZeroUsize::MIN);
+        Self { detail, log: false, threads, window: None, piece_size: None }
+    }
+}
+
+pub struct Summary {
+    pub totals: Totals,
+    pub profile: Profile,
+}
+
+/// A decoded piece and its size; `None` at the end of the stream.
+type Outcome = io::Result<Option<(Batch, u64)>>;
+
+/// One stream's pieces that are being decoded or are waiting for the replay.
+#[derive(Default)]
+struct Queue {
+    slots: VecDeque<Option<Outcome>>,
+    /// How many slots the replay has taken.
+    taken: usize,
+    /// How far the stream's decoded pieces reach in time.
+    horizon: u64,
+    is_being_cut: bool,
+    has_ended: bool,
+}
+
+struct Board {
+    queues: Vec<Queue>,
+    /// The slots of all queues.
+    ahead: usize,
+    is_closed: bool,
+}
+
+struct Shared<'a> {
+    streams: Vec<Mutex<Box<dyn Stream>>>,
+    sources: &'a [Source],
+    board: Mutex<Board>,
+    changed: Condvar,
+    window: RangeInclusive<u64>,
+    piece_size: usize,
+    most_ahead: usize,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Decodes all of `streams` into `sink`. Only reading a stream can fail; bad trace makes gaps.
+pub fn decode(
+    sideband: &Sideband,
+    streams: Vec<Box<dyn Stream>>,
+    options: &Options,
+    sink: &mut impl Sink,
+) -> io::Result<Summary> {
+    let sources: Vec<_> = streams.iter().map(|stream| stream.source()).collect();
+    // Only the replay knows of the window, so it has to see every call.
+    let is_cut = options.window.is_some() && options.detail == Detail::Profile;
+    let detail = if is_cut { Detail::Calls } else { options.detail };
+    let shared = Shared {
+        board: Mutex::new(Board {
+            queues: sources.iter().map(|_| Queue::default()).collect(),
+            ahead: 0,
+            is_closed: false,
+        }),
+        streams: streams.into_iter().map(Mutex::new).collect(),
+        sources: &sources,
+        changed: Condvar::new(),
+        window: options.window.clone().unwrap_or(0..=u64::MAX),
+        piece_size: options.piece_size.unwrap_or(match detail {
+            Detail::Profile => 64 << 10,
+            _ => 8 << 10,
+        }),
+        most_ahead: 4 * options.threads.get(),
+    };
+    let new_walker = || Walker::new(sideband, detail, options.log);
+    let mut replay = Replay::new(sideband, &sources, shared.window.clone());
+    std::thread::scope(|scope| {
+        let helpers: Vec<_> =
+            (1..options.threads.get()).map(|_| scope.spawn(|| shared.help(new_walker))).collect();
+        let mut walker = new_walker();
+        let closer = Closer(&shared);
+        let outcome = shared.replay(&mut replay, &mut walker, sink);
+        drop(closer);
+        replay.finish(sink);
+        replay.profile.merge(walker.profile());
+        for helper in helpers {
+            let profile = helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            replay.profile.merge(&profile);
+        }
+        outcome
+    })?;
+    Ok(Summary { totals: replay.totals, profile: replay.profile })
+}
+
+/// Lets no thread wait for one that has finished or panicked.
+struct Closer<'a>(&'a Shared<'a>);
+
+impl Drop for Closer<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.board).is_closed = true;
+        self.0.changed.notify_all();
+    }
+}
+
+impl Shared<'_> {
+    fn replay(
+        &self,
+        replay: &mut Replay,
+        walker: &mut Walker,
+        sink: &mut impl Sink,
+    ) -> io::Result<()> {
+        let mut waiting: BinaryHeap<_> =
+            (0..self.sources.len()).map(|it| Reverse((0, it))).collect();
+        while let Some(Reverse((time, source))) = waiting.pop() {
+            if time > *self.window.end() || sink.is_done() {
+                break;
+            }
+            // At equal times the lower stream goes first.
+            let limit = waiting.peek().map_or(u64::MAX, |&Reverse((time, other))| {
+                if source < other { time } else { time.saturating_sub(1) }
+            });
+            if let Some(next) = replay.play(source, limit.min(*self.window.end()), sink) {
+                waiting.push(Reverse((next, source)));
+            } else if let Some((batch, bytes)) = self.next_batch(source, walker)? {
+                replay.totals.bytes += bytes;
+                replay.load(source, batch);
+                waiting.push(Reverse((replay.time(source), source)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the next batch of `source`, decoding whatever is useful meanwhile.
+    fn next_batch(&self, source: usize, walker: &mut Walker) -> Outcome {
+        let mut board = lock(&self.board);
+        while !board.is_closed {
+            let queue = &mut board.queues[source];
+            if let Some(outcome) = queue.slots.pop_front_if(|slot| slot.is_some()).flatten() {
+                queue.taken += 1;
+                board.ahead -= 1;
+                self.changed.notify_all();
+                return outcome;
+            }
+            let chosen = if queue.slots.is_empty() { Some(source) } else { self.choose(&board) };
+            board = match chosen {
+                Some(chosen) => self.work(board, chosen, walker),
+                None => self.changed.wait(board).unwrap_or_else(PoisonError::into_inner),
+            };
+        }
+        Ok(None)
+    }
+
+    fn help<'a>(&self, new_walker: impl Fn() -> Walker<'a>) -> Profile {
+        let _closer = Closer(self);
+        let mut walker = None;
+        let mut board = lock(&self.board);
+        while !board.is_closed {
+            board = match self.choose(&board) {
+                Some(source) => self.work(board, source, walker.get_or_insert_with(&new_walker)),
+                None => self.changed.wait(board).unwrap_or_else(PoisonError::into_inner),
+            };
+        }
+        drop(board);
+        walker.map(Walker::into_profile).unwrap_or_default()
+    }
+
+    /// The stream whose next piece the replay is likely to need first.
+    fn choose(&self, board: &Board) -> Option<usize> {
+        let ready =
+            board.queues.iter().enumerate().filter(|(_, it)| !it.has_ended && !it.is_being_cut);
+        let (source, _) = ready.min_by_key(|(_, queue)| (queue.horizon, queue.slots.len()))?;
+        (board.ahead < self.most_ahead).then_some(source)
+    }
+
+    /// Cuts and decodes one piece, with the board unlocked meanwhile.
+    fn work<'a>(
+        &'a self,
+        mut board: MutexGuard<'a, Board>,
+        source: usize,
+        walker: &mut Walker,
+    ) -> MutexGuard<'a, Board> {
+        board.ahead += 1;
+        let queue = &mut board.queues[source];
+        let number = queue.taken + queue.slots.len();
+        queue.slots.push_back(None);
+        queue.is_being_cut = true;
+        drop(board);
+
+        let mut stream = lock(&self.streams[source]);
+        let piece = loop {
+            match stream.next_piece(self.piece_size) {
+                Ok(Some(it)) if it.times().is_some_and(|(_, end)| end < *self.window.start()) => {}
+                piece => break piece,
+            }
+        };
+        drop(stream);
+        let mut board = lock(&self.board);
+        board.queues[source].is_being_cut = false;
+        board.queues[source].has_ended = !matches!(piece, Ok(Some(_)));
+        drop(board);
+        self.changed.notify_all();
+
+        let outcome = piece.map(|piece| {
+            let piece = piece?;
+            walker.start(&self.sources[source]);
+            piece.decode(walker);
+            Some((walker.take_batch(), piece.bytes()))
+        });
+        let mut board = lock(&self.board);
+        let queue = &mut board.queues[source];
+        queue.horizon = queue.horizon.max(walker.time());
+        queue.slots[number - queue.taken] = Some(outcome);
+        self.changed.notify_all();
+        board
+    }
+}

@@ -1,0 +1,293 @@
+//! Turns batches, taken in time order, into calls on each thread's stack.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use rustc_hash::FxHashMap;
+
+use crate::event::Event;
+use crate::stack::{Observer, ThreadStack};
+use crate::{
+    Batch, Call, Cause, Clock, Gap, Profile, Range, Sideband, Source, Space, Taken, Thread,
+};
+
+/// Where and when something happened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Context {
+    /// The index of the stream.
+    pub source: usize,
+    pub thread: Option<Thread>,
+    pub space: Space,
+    /// 0 until the stream has given a time.
+    pub time: u64,
+}
+
+/// Receives the decoded trace in time order, in as much [`Detail`](crate::Detail) as was asked for.
+pub trait Sink {
+    fn range(&mut self, _: &Context, _: &Range) {}
+    fn branch(&mut self, _: &Context, _: &Taken) {}
+    /// An address that a quick decode came across.
+    fn sample(&mut self, _: &Context, _address: u64) {}
+    /// Only the function, depth and start of the call are known yet.
+    fn enter(&mut self, _: &Context, _: &Call) {}
+    fn exit(&mut self, _: &Context, _: &Call) {}
+    /// `depth` is that of the thread's stack.
+    fn gap(&mut self, _: &Context, _: Gap, _address: Option<u64>, _depth: usize) {}
+    fn log(&mut self, _: &Context, _line: &str) {}
+    /// Whether to stop decoding, as when nobody reads the output any more.
+    fn is_done(&self) -> bool {
+        false
+    }
+}
+
+impl Sink for () {}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub bytes: u64,
+    pub packets: u64,
+    pub instructions: u64,
+    /// Call instructions.
+    pub calls: u64,
+    /// Gaps that are errors.
+    pub errors: u64,
+    /// The gaps of each cause, and the bytes of trace that they cost.
+    pub losses: BTreeMap<Cause, (u64, u64)>,
+    /// The first and last time in the trace.
+    pub times: Option<(u64, u64)>,
+}
+
+/// One stream's progress.
+struct Lane {
+    source: Source,
+    context: Context,
+    /// The stack of `context.thread`, from the first event that needs it.
+    stack: Option<usize>,
+    is_tracing: bool,
+    /// Why the flow was last lost, and whether it still is.
+    cause: Option<Cause>,
+    is_lost: bool,
+    batch: Batch,
+    next_event: usize,
+    next_text: usize,
+}
+
+pub struct Replay<'a> {
+    sideband: &'a Sideband,
+    window: RangeInclusive<u64>,
+    lanes: Vec<Lane>,
+    /// Each stack, and where it was last seen.
+    stacks: Vec<(ThreadStack, Context)>,
+    stack_numbers: FxHashMap<(Option<u32>, Option<usize>), usize>,
+    pub totals: Totals,
+    /// The calls that the batches told of.
+    pub profile: Profile,
+}
+
+/// Passes on the calls that overlap the window, cut to it.
+struct Watcher<'a, S> {
+    sink: &'a mut S,
+    profile: &'a mut Profile,
+    context: &'a Context,
+    is_open: bool,
+}
+
+impl<S: Sink> Observer for Watcher<'_, S> {
+    fn enter(&mut self, call: &Call) {
+        if self.is_open {
+            self.sink.enter(self.context, call);
+        }
+    }
+
+    fn exit(&mut self, call: &Call) {
+        if self.is_open {
+            self.profile.add(call);
+            self.sink.exit(self.context, call);
+        }
+    }
+}
+
+impl<'a> Replay<'a> {
+    /// Whatever happens outside `window` is left out.
+    pub fn new(sideband: &'a Sideband, sources: &[Source], window: RangeInclusive<u64>) -> Self {
+        let lane = |(index, source): (usize, &Source)| Lane {
+            source: source.clone(),
+            context: Context { source: index, thread: source.thread, ..Context::default() },
+            stack: None,
+            is_tracing: false,
+            cause: None,
+            is_lost: false,
+            batch: Batch::default(),
+            next_event: 0,
+            next_text: 0,
+        };
+        Self {
+            sideband,
+            window,
+            lanes: sources.iter().enumerate().map(lane).collect(),
+            stacks: Vec::new(),
+            stack_numbers: FxHashMap::default(),
+            totals: Totals::default(),
+            profile: Profile::default(),
+        }
+    }
+
+    /// Queues the next batch of a source whose previous one has been played.
+    pub fn load(&mut self, source: usize, batch: Batch) {
+        let lane = &mut self.lanes[source];
+        self.totals.packets += batch.packets;
+        for &(cause, bytes) in &batch.skipped {
+            if let Some(cause) = cause.or(lane.cause) {
+                self.totals.losses.entry(cause).or_default().1 += bytes;
+            }
+        }
+        (lane.batch, lane.next_event, lane.next_text) = (batch, 0, 0);
+    }
+
+    /// Plays the batch of `source` up to and including the time `limit`.
+    ///
+    /// Returns the time of its next event, or `None` at the end of the batch.
+    pub fn play(&mut self, source: usize, limit: u64, sink: &mut impl Sink) -> Option<u64> {
+        loop {
+            let lane = &mut self.lanes[source];
+            let event = *lane.batch.events.get(lane.next_event)?;
+            match event {
+                Event::Time(time) if time > limit => return Some(time),
+                Event::Time(time) => {
+                    lane.context.time = lane.context.time.max(time);
+                    let (first, last) = self.totals.times.unwrap_or((time, time));
+                    self.totals.times = Some((first.min(time), last.max(time)));
+                }
+                event => self.apply(source, event, sink),
+            }
+            self.lanes[source].next_event += 1;
+        }
+    }
+
+    /// The time that `source` has reached.
+    pub fn time(&self, source: usize) -> u64 {
+        self.lanes[source].context.time
+    }
+
+    #[inline(always)]
+    fn apply(&mut self, source: usize, event: Event, sink: &mut impl Sink) {
+        let lane = &mut self.lanes[source];
+        let is_open = self.window.contains(&lane.context.time);
+        match event {
+            Event::Range(range) if is_open => sink.range(&lane.context, &range),
+            Event::Branch(taken) if is_open => sink.branch(&lane.context, &taken),
+            Event::Sample(address) if is_open => sink.sample(&lane.context, address),
+            Event::Progress { instructions, calls } if is_open => {
+                self.totals.instructions += instructions;
+                self.totals.calls += calls;
+            }
+            Event::Log(len) => {
+                lane.next_text += len;
+                if is_open {
+                    sink.log(&lane.context, &lane.batch.text[lane.next_text - len..lane.next_text]);
+                }
+            }
+            Event::Thread(thread) if thread != lane.context.thread => {
+                self.catch_up(source);
+                let lane = &mut self.lanes[source];
+                (lane.context.thread, lane.stack) = (thread, None);
+            }
+            Event::Space(space) => lane.context.space = space,
+            Event::Begin { .. }
+            | Event::End
+            | Event::Gap { .. }
+            | Event::Move { .. }
+            | Event::Open { .. }
+            | Event::Folded(_) => self.apply_to_stack(source, event, is_open, sink),
+            _ => {}
+        }
+    }
+
+    fn apply_to_stack(&mut self, source: usize, event: Event, is_open: bool, sink: &mut impl Sink) {
+        let number = self.stack_of(source);
+        let (lane, (stack, seen)) = (&mut self.lanes[source], &mut self.stacks[number]);
+        let context = &lane.context;
+        let mut watcher = Watcher { sink, profile: &mut self.profile, context, is_open };
+        if seen.space.program != context.space.program && seen.thread.is_some() {
+            stack.replace_program(&mut watcher);
+        }
+        *seen = *context;
+        if let (Event::Begin { .. }, Some(thread), Clock::Kernel) =
+            (event, context.thread, lane.source.clock)
+        {
+            stack.come_back(context.time, self.sideband.time_off_cpu(thread.tid, context.time));
+        }
+        stack.advance(context.time);
+        match event {
+            Event::Begin { at, resumes } => {
+                if is_open && !(resumes && lane.is_tracing) {
+                    let begin = Taken { to: at.address, begins_trace: true, ..Taken::default() };
+                    watcher.sink.branch(context, &begin);
+                }
+                (lane.is_tracing, lane.is_lost) = (true, false);
+                stack.begin(at, &mut watcher);
+            }
+            Event::End => {
+                lane.is_tracing = false;
+                stack.end();
+            }
+            Event::Gap { gap, address } => {
+                let place = address.and_then(|it| self.sideband.place(context.space, it));
+                let own_cause = Cause::new(gap, place.map(|place| place.image));
+                let cause = lane.cause.filter(|_| gap == Gap::UnknownReturn).unwrap_or(own_cause);
+                let goes_on = lane.is_lost && gap == Gap::NoCode && lane.cause == Some(cause);
+                (lane.is_tracing, lane.is_lost, lane.cause) = (false, true, Some(cause));
+                stack.gap(&mut watcher);
+                if is_open && !goes_on {
+                    self.totals.errors += u64::from(gap.is_error());
+                    self.totals.losses.entry(cause).or_default().0 += 1;
+                    watcher.sink.gap(context, gap, address, stack.depth());
+                }
+            }
+            Event::Move { role, to, return_to } => stack.branch(role, to, return_to, &mut watcher),
+            Event::Open { function, link, return_to } => {
+                stack.push(function, link, return_to, &mut watcher);
+            }
+            Event::Folded(time) => stack.spend_elsewhere(time),
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    fn stack_of(&mut self, source: usize) -> usize {
+        let lane = &mut self.lanes[source];
+        *lane.stack.get_or_insert_with(|| {
+            let Context { thread, time, .. } = lane.context;
+            // Idle tasks share an id, and without a clock a thread cannot be followed across CPUs.
+            let tid = thread.map(|thread| thread.tid);
+            let is_local = tid.is_none_or(|tid| tid == 0) || lane.source.clock == Clock::None;
+            let key = (tid, is_local.then_some(source));
+            let number = *self.stack_numbers.entry(key).or_insert(self.stacks.len());
+            if number == self.stacks.len() {
+                self.stacks.push((ThreadStack::default(), lane.context));
+            }
+            if let (Some(tid), Clock::Kernel) = (tid, lane.source.clock) {
+                self.stacks[number].0.come_back(time, self.sideband.time_off_cpu(tid, time));
+            }
+            number
+        })
+    }
+
+    /// Brings the stack of the thread that `source` is tracing up to the source's time.
+    fn catch_up(&mut self, source: usize) {
+        let lane = &self.lanes[source];
+        if let Some(number) = lane.stack.filter(|_| lane.is_tracing) {
+            self.stacks[number].0.advance(lane.context.time.min(*self.window.end()));
+        }
+    }
+
+    /// Ends the calls that are still open, as partial ones.
+    pub fn finish(&mut self, sink: &mut impl Sink) {
+        (0..self.lanes.len()).for_each(|source| self.catch_up(source));
+        for (stack, seen) in &mut self.stacks {
+            let context = &Context { time: stack.now(), ..*seen };
+            let is_open = self.window.contains(&context.time);
+            stack.abandon(&mut Watcher { sink, profile: &mut self.profile, context, is_open });
+        }
+    }
+}

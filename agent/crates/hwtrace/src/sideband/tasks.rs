@@ -1,0 +1,122 @@
+//! Which thread ran where and when, and what it was called.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Sideband, in_force};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Thread {
+    pub pid: u32,
+    pub tid: u32,
+}
+
+/// A thread's arrival on a CPU, which the trace shows somewhere between two records.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Switch {
+    pub thread: Thread,
+    pub earliest: u64,
+    pub latest: u64,
+}
+
+#[derive(Default)]
+struct Task {
+    pids: Vec<(u64, u32)>,
+    names: Vec<(u64, Arc<str>)>,
+    left_at: Option<u64>,
+    /// The time spent off any CPU, summed up to the end of the absence that began at each time.
+    absences: Vec<(u64, u64)>,
+}
+
+#[derive(Default)]
+pub(super) struct Tasks {
+    tasks: FxHashMap<u32, Task>,
+    switches: FxHashMap<u32, Vec<Switch>>,
+}
+
+impl Tasks {
+    fn task(&mut self, thread: Thread, time: u64) -> &mut Task {
+        let task = self.tasks.entry(thread.tid).or_default();
+        if task.pids.last().is_none_or(|&(_, pid)| pid != thread.pid) {
+            task.pids.push((time, thread.pid));
+        }
+        task
+    }
+}
+
+impl Sideband {
+    /// `name` must be printable.
+    pub fn name_thread(&mut self, thread: Thread, time: u64, name: &str) {
+        self.tasks.task(thread, time).names.push((time, name.into()));
+    }
+
+    pub(super) fn inherit_name(&mut self, parent: Thread, child: Thread, time: u64) {
+        let name = self.tasks.tasks.get(&parent.tid).and_then(|task| task.names.last());
+        let name = name.map(|(_, name)| (time, name.clone()));
+        let task = self.tasks.task(child, time);
+        task.names.extend(name);
+        task.left_at = None;
+    }
+
+    /// `thread` is about to leave `cpu`, to `next` if the record says so.
+    pub fn switch_out(
+        &mut self,
+        cpu: Option<u32>,
+        time: u64,
+        thread: Thread,
+        next: Option<Thread>,
+    ) {
+        self.tasks.task(thread, time).left_at = Some(time);
+        let Some(cpu) = cpu else { return };
+        let switches = self.tasks.switches.entry(cpu).or_default();
+        if switches.is_empty() {
+            switches.push(Switch { thread, earliest: 0, latest: 0 });
+        }
+        if let Some(next) = next
+            && switches.last().is_none_or(|last| last.thread != next)
+        {
+            switches.push(Switch { thread: next, earliest: time, latest: u64::MAX });
+            self.has_every_switch = true;
+        }
+    }
+
+    /// `thread` is running, on `cpu` if the record says so.
+    pub fn switch_in(&mut self, cpu: Option<u32>, time: u64, thread: Thread) {
+        let task = self.tasks.task(thread, time);
+        // Every CPU has an idle task with this id.
+        if let Some(left_at) = task.left_at.take().filter(|_| thread.tid != 0) {
+            let before = task.absences.last().map_or(0, |&(_, sum)| sum);
+            task.absences.push((left_at, before.saturating_add(time.saturating_sub(left_at))));
+        }
+        let Some(cpu) = cpu else { return };
+        let switches = self.tasks.switches.entry(cpu).or_default();
+        match switches.last_mut() {
+            Some(last) if last.thread == thread => last.latest = last.latest.min(time),
+            _ => switches.push(Switch { thread, earliest: time, latest: time }),
+        }
+    }
+
+    /// The thread `tid` with its process, if any record names it.
+    pub fn thread(&self, tid: u32, time: u64) -> Option<Thread> {
+        let (&pid, _) = in_force(&self.tasks.tasks.get(&tid)?.pids, time)?;
+        Some(Thread { pid, tid })
+    }
+
+    /// A thread's name at `time`, and when it next changes.
+    pub fn thread_name(&self, tid: u32, time: u64) -> Option<(&str, u64)> {
+        let (name, until) = in_force(&self.tasks.tasks.get(&tid)?.names, time)?;
+        Some((name, until))
+    }
+
+    pub(crate) fn switches(&self, cpu: u32) -> &[Switch] {
+        self.tasks.switches.get(&cpu).map_or(&[], Vec::as_slice)
+    }
+
+    /// How long `tid` has been off any CPU, in the absences that began before `time`.
+    pub(crate) fn time_off_cpu(&self, tid: u32, time: u64) -> u64 {
+        let Some(task) = self.tasks.tasks.get(&tid) else { return 0 };
+        let begun = task.absences.partition_point(|&(left_at, _)| left_at < time);
+        task.absences[..begun].last().map_or(0, |&(_, sum)| sum)
+    }
+}

@@ -1,0 +1,51 @@
+//! How a protocol plugs in: as streams that are cut into independent pieces.
+
+use std::{fmt, io};
+
+use crate::{Thread, Walker};
+
+/// What a stream's times mean.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Clock {
+    /// Nanoseconds on the clock of the recording's other events.
+    Kernel,
+    /// Ticks of the trace's own clock.
+    Relative,
+    #[default]
+    None,
+}
+
+/// Where a stream came from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Source {
+    /// One word.
+    pub name: String,
+    pub cpu: Option<u32>,
+    /// The one thread that the stream follows, if it does.
+    pub thread: Option<Thread>,
+    pub clock: Clock,
+}
+
+/// The trace of one CPU or thread.
+pub trait Stream: Send {
+    fn source(&self) -> Source;
+
+    /// The next `size` bytes or so, cut at a sync point.
+    fn next_piece(&mut self, size: usize) -> io::Result<Option<Box<dyn Piece>>>;
+}
+
+/// A part of a stream that can be decoded without the parts before it.
+pub trait Piece: Send {
+    fn bytes(&self) -> u64;
+
+    /// Tells `walker`, which knows nothing of earlier pieces, what the packets say.
+    fn decode(&self, walker: &mut Walker);
+
+    /// Calls `line` with the offset and description of each packet.
+    fn dump(&self, line: &mut dyn FnMut(u64, fmt::Arguments));
+
+    /// The times of the piece's start and end, if they are known without decoding it.
+    fn times(&self) -> Option<(u64, u64)> {
+        None
+    }
+}

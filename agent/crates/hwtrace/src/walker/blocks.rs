@@ -1,0 +1,291 @@
+//! Code, classified once and kept as a graph of blocks.
+
+use rustc_hash::FxHashMap;
+
+use crate::sideband::Region;
+use crate::stack::{Landing, Spot};
+use crate::{Branch, BranchKind, Extent, Function, ImageId, Mode, Range, Sideband, Space, isa};
+
+/// An index into [`Blocks`].
+pub(super) type NodeId = u32;
+/// Stands for no block: the position is unknown, or a link has not been followed yet.
+pub(super) const NOWHERE: NodeId = 0;
+/// The position between a branch and the packet that says where it went.
+pub(super) const PENDING: NodeId = 1;
+
+const MAX_INSTRUCTIONS: u16 = 255;
+const LONGEST_INSTRUCTION: usize = 16;
+const RECENT_BITS: u32 = 13;
+
+/// Instructions up to and including the first branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub start: u64,
+    pub end: u64,
+    /// 0 where there is no code.
+    pub instructions: u32,
+    /// `None` when the block is very long, or the image or the valid code ends.
+    pub branch: Option<Branch>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Node {
+    pub range: Range,
+    pub branch: Option<Branch>,
+    /// The blocks behind this one and at its branch's target.
+    links: [NodeId; 2],
+    region: u32,
+    /// For unnamed code, unknown until something enters there.
+    pub function: Function,
+    pub spot: Spot,
+    pub last_len: u8,
+    /// The trace has a bit for the branch: on Arm for any, on x86 for a conditional one.
+    pub takes_bit: bool,
+}
+
+impl Node {
+    const EMPTY: Self = Self {
+        range: Range {
+            start: 0,
+            len: 0,
+            instructions: 0,
+            mode: Mode { isa: crate::Isa::X86_64, options: 0 },
+        },
+        branch: None,
+        links: [NOWHERE; 2],
+        region: 0,
+        function: Function::UNKNOWN,
+        spot: Spot::Unnamed,
+        last_len: 0,
+        takes_bit: false,
+    };
+
+    pub fn last_address(&self) -> u64 {
+        self.range.end().wrapping_sub(self.last_len.into())
+    }
+
+    /// Whether falling through the block's end would contradict the code.
+    pub fn must_branch(&self) -> bool {
+        self.branch.is_some_and(|branch| {
+            !branch.is_conditional
+                && branch.kind != BranchKind::Waypoint
+                && branch.target.is_none_or(|(target, _)| target != self.range.end())
+        })
+    }
+
+    /// Whether the code alone says what runs after this block.
+    pub fn is_automatic(&self) -> bool {
+        let is_direct = self.branch.is_none_or(|branch| branch.target.is_some());
+        self.range.instructions > 0 && !self.takes_bit && is_direct
+    }
+}
+
+/// A recent answer of [`Blocks::find`]. Tags start at 1.
+#[derive(Clone, Copy, Default)]
+struct Recent {
+    address: u64,
+    tag: u32,
+    node: NodeId,
+}
+
+/// Blocks belong to regions, not to processes, so threads, forks and the kernel share them.
+pub(super) struct Blocks<'a> {
+    sideband: &'a Sideband,
+    nodes: Vec<Node>,
+    /// Region 0 is all that is not mapped.
+    regions: Vec<Option<Region>>,
+    region_numbers: FxHashMap<Region, u32>,
+    by_address: FxHashMap<(u64, u32, Mode), NodeId>,
+    space: Space,
+    space_tag: u32,
+    space_tags: FxHashMap<Space, u32>,
+    recent: Box<[Recent; 1 << RECENT_BITS]>,
+    last_region: u32,
+    last_function: Option<(ImageId, Extent, Function)>,
+}
+
+impl<'a> Blocks<'a> {
+    pub fn new(sideband: &'a Sideband, space: Space) -> Self {
+        let mut blocks = Self {
+            sideband,
+            nodes: vec![Node::EMPTY; 2],
+            regions: vec![None],
+            region_numbers: FxHashMap::default(),
+            by_address: FxHashMap::default(),
+            space,
+            space_tag: 0,
+            space_tags: FxHashMap::default(),
+            recent: super::table(),
+            last_region: 0,
+            last_function: None,
+        };
+        blocks.set_space(space);
+        blocks
+    }
+
+    /// Whether it is time to start afresh, to bound memory.
+    pub fn is_full(&self) -> bool {
+        self.nodes.len() + self.space_tags.len() > 1 << 20
+    }
+
+    pub fn space(&self) -> Space {
+        self.space
+    }
+
+    pub fn set_space(&mut self, space: Space) {
+        let next = self.space_tags.len() as u32 + 1;
+        self.space_tag = *self.space_tags.entry(space).or_insert(next) << 11;
+        self.space = space;
+        self.last_region = 0;
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    pub fn image(&self, id: NodeId) -> Option<ImageId> {
+        Some(self.regions[self.get(id).region as usize]?.image)
+    }
+
+    /// The block that starts at `address` in the current space.
+    #[inline(always)]
+    pub fn find(&mut self, address: u64, mode: Mode) -> NodeId {
+        let tag = self.space_tag | (mode.isa as u32) << 8 | u32::from(mode.options);
+        let slot =
+            ((address as u32 ^ tag).wrapping_mul(0x9e37_79b1) >> (32 - RECENT_BITS)) as usize;
+        let recent = self.recent[slot];
+        if recent.address == address && recent.tag == tag {
+            return recent.node;
+        }
+        let node = self.look_up(address, mode);
+        self.recent[slot] = Recent { address, tag, node };
+        node
+    }
+
+    /// The block behind `from`, or at its direct branch's target; and whether that holds in every
+    /// space that has `from`.
+    #[inline]
+    pub fn follow(&mut self, from: NodeId, is_taken: bool) -> (NodeId, bool) {
+        match self.get(from).links[usize::from(is_taken)] {
+            NOWHERE => self.link(from, is_taken),
+            linked => (linked, true),
+        }
+    }
+
+    fn link(&mut self, from: NodeId, is_taken: bool) -> (NodeId, bool) {
+        let node = *self.get(from);
+        let target = node.branch.and_then(|branch| branch.target).filter(|_| is_taken);
+        let (address, isa) = target.unwrap_or((node.range.end(), node.range.mode.isa));
+        let to = self.look_up(address, Mode { isa, ..node.range.mode });
+        let regions = [node.region, self.get(to).region];
+        let is_fixed = match regions.map(|number| &self.regions[number as usize]) {
+            [Some(from), Some(to)] => from == to || from.shared.is_some() && to.shared.is_some(),
+            _ => false,
+        };
+        if is_fixed {
+            self.nodes[from as usize].links[usize::from(is_taken)] = to;
+        }
+        (to, is_fixed)
+    }
+
+    /// Whether a jump between these blocks goes to another function, as far as anyone can tell.
+    #[inline]
+    pub fn is_crossing(&self, from: NodeId, to: NodeId) -> bool {
+        let (source, target) = (self.get(from), self.get(to));
+        match (source.spot, target.spot) {
+            (Spot::Unnamed, Spot::Unnamed) => {
+                source.region != target.region && self.image(from) != self.image(to)
+            }
+            (Spot::Unnamed, _) => true,
+            (_, Spot::Unnamed) => source.function.is_stub() || self.image(from) != self.image(to),
+            _ => source.function != target.function,
+        }
+    }
+
+    /// The start of a block, as the call stacks see it.
+    #[inline]
+    pub fn landing(&mut self, id: NodeId) -> Landing {
+        if self.get(id).function == Function::UNKNOWN {
+            self.number_unnamed(id);
+        }
+        let node = self.get(id);
+        Landing { address: node.range.start, function: node.function, spot: node.spot }
+    }
+
+    #[cold]
+    fn number_unnamed(&mut self, id: NodeId) {
+        let node = &mut self.nodes[id as usize];
+        let entry = match self.regions[node.region as usize] {
+            Some(region) => (Some(region.image), node.range.start.wrapping_sub(region.bias)),
+            None => (None, node.range.start),
+        };
+        node.function = self.sideband.functions.number(entry, false);
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, address: u64, mode: Mode) -> NodeId {
+        let region = self.region_of(address);
+        let next = self.nodes.len() as NodeId;
+        let id = *self.by_address.entry((address, region, mode)).or_insert(next);
+        if id == next {
+            let node = self.build(address, mode, region);
+            self.nodes.push(node);
+        }
+        id
+    }
+
+    fn region_of(&mut self, address: u64) -> u32 {
+        let last = self.regions[self.last_region as usize];
+        if !last.is_some_and(|region| (region.start..region.end).contains(&address)) {
+            let Some(region) = self.sideband.region(self.space, address) else { return 0 };
+            self.last_region = *self.region_numbers.entry(region).or_insert_with(|| {
+                self.regions.push(Some(region));
+                self.regions.len() as u32 - 1
+            });
+        }
+        self.last_region
+    }
+
+    fn build(&mut self, start: u64, mode: Mode, number: u32) -> Node {
+        let range = Range { start, mode, ..Node::EMPTY.range };
+        let mut node = Node { range, region: number, ..Node::EMPTY };
+        let Some(region) = self.regions[number as usize] else { return node };
+        let limit = usize::from(MAX_INSTRUCTIONS) * LONGEST_INSTRUCTION;
+        classify(&mut node, &self.sideband.code(&region, start, limit), MAX_INSTRUCTIONS);
+        if node.range.instructions == 0 {
+            // The instruction may straddle two mappings.
+            classify(&mut node, &self.sideband.read(self.space, start, LONGEST_INSTRUCTION), 1);
+        }
+        node.takes_bit = node.branch.is_some_and(|it| it.is_conditional || !mode.isa.is_x86());
+        let offset = start.wrapping_sub(region.bias);
+        if let Some((extent, function)) = self.function_at(region.image, offset) {
+            node.function = function;
+            node.spot = if offset == extent.entry { Spot::Entry } else { Spot::Inside };
+        }
+        node
+    }
+
+    fn function_at(&mut self, image: ImageId, offset: u64) -> Option<(Extent, Function)> {
+        if let Some((last_image, extent, function)) = self.last_function
+            && last_image == image
+            && (extent.start..extent.end).contains(&offset)
+        {
+            return Some((extent, function));
+        }
+        let extent = self.sideband.image(image).contents()?.extent(offset)?;
+        let function = self.sideband.functions.number((Some(image), extent.entry), extent.is_stub);
+        self.last_function = Some((image, extent, function));
+        Some((extent, function))
+    }
+}
+
+fn classify(node: &mut Node, code: &[u8], most: u16) {
+    isa::scan(node.range.mode, node.range.start, code, |instruction| {
+        node.range.len += u16::from(instruction.len);
+        node.range.instructions += 1;
+        node.last_len = instruction.len;
+        node.branch = instruction.branch;
+        instruction.branch.is_none() && node.range.instructions < most
+    });
+}

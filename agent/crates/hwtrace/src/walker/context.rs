@@ -1,0 +1,167 @@
+//! Time, and the thread and address space that depend on it.
+
+use super::{Detail, Walker};
+use crate::event::Event;
+use crate::sideband::Switch;
+use crate::{Clock, Source, Thread};
+
+#[derive(Default)]
+pub(super) struct Whereabouts<'a> {
+    thread: Option<Thread>,
+    /// The arrivals on the stream's CPU.
+    switches: &'a [Switch],
+    /// How many of them have happened, once the walker follows them.
+    arrived: Option<usize>,
+    /// Whether trace time can be compared with the sideband's.
+    has_kernel_time: bool,
+    /// Whether the address space has been looked up in this piece.
+    has_space: bool,
+    /// Stands in for trace time where that is not the kernel's.
+    sideband_time: Option<u64>,
+    pub switch_address: Option<u64>,
+}
+
+impl Whereabouts<'_> {
+    /// When the next thread is on the CPU, whether or not the trace has shown the switch.
+    fn next_switch(&self) -> u64 {
+        match self.arrived.and_then(|arrived| self.switches.get(arrived..)) {
+            Some([next, after @ ..]) if self.switch_address.is_some() => {
+                next.latest.min(after.first().map_or(u64::MAX, |after| after.earliest))
+            }
+            Some([next, ..]) => next.earliest,
+            _ => u64::MAX,
+        }
+    }
+}
+
+impl Walker<'_> {
+    pub(super) fn enter_source(&mut self, source: &Source) {
+        let cpu = source.cpu.filter(|_| source.thread.is_none());
+        self.whereabouts = Whereabouts {
+            thread: source.thread,
+            switches: cpu.map_or(&[], |cpu| self.sideband.switches(cpu)),
+            arrived: None,
+            has_kernel_time: source.clock == Clock::Kernel,
+            has_space: false,
+            sideband_time: None,
+            switch_address: self.sideband.switch_address(),
+        };
+        self.deadline = 0;
+    }
+
+    /// Where trace time is not the kernel's, says when on the kernel's clock the trace was made.
+    pub fn set_sideband_time(&mut self, time: u64) {
+        self.whereabouts.sideband_time = Some(time);
+        self.refresh_space();
+    }
+
+    fn sideband_time(&self) -> Option<u64> {
+        if self.whereabouts.has_kernel_time {
+            Some(self.due)
+        } else {
+            self.whereabouts.sideband_time
+        }
+    }
+
+    pub fn time(&self) -> u64 {
+        self.time
+    }
+
+    /// Times that would go backwards are ignored.
+    #[inline]
+    pub fn set_time(&mut self, time: u64) {
+        self.set_time_of_next_decision(time);
+        self.catch_up();
+    }
+
+    /// Like [`set_time`](Self::set_time), but direct jumps and calls on the way to the next branch
+    /// that the trace decides keep the old time.
+    #[inline(always)]
+    pub fn set_time_of_next_decision(&mut self, time: u64) {
+        self.due = self.due.max(time);
+        if self.due >= self.deadline {
+            self.pass_deadline();
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn catch_up(&mut self) {
+        if self.detail > Detail::Profile && self.time != self.due {
+            self.tell_progress();
+        }
+        self.time = self.due;
+    }
+
+    #[cold]
+    fn pass_deadline(&mut self) {
+        // No switch happens in user code, whatever the clocks say.
+        let is_in_kernel = self.is_following() && self.blocks.get(self.at).range.start >> 63 == 1;
+        if is_in_kernel && self.due >= self.whereabouts.next_switch() {
+            self.catch_up();
+            self.follow_cpu();
+        } else {
+            self.refresh_space();
+        }
+    }
+
+    pub fn thread(&self) -> Option<Thread> {
+        self.whereabouts.thread
+    }
+
+    /// The trace itself says which thread runs.
+    pub fn set_thread(&mut self, thread: Thread) {
+        self.whereabouts.arrived = None;
+        self.change_thread(thread);
+    }
+
+    /// Takes the thread from the CPU's switch records, now and as time passes.
+    pub fn follow_cpu(&mut self) {
+        let whereabouts = &self.whereabouts;
+        let time = self.sideband_time().unwrap_or(0);
+        let arrived = whereabouts.switches.partition_point(|switch| switch.earliest <= time);
+        self.arrive(arrived.max(1));
+    }
+
+    /// The kernel is changing stacks, so the next record's thread runs from here.
+    pub(super) fn pass_switch(&mut self) {
+        if let Some(arrived) = self.whereabouts.arrived {
+            self.arrive((arrived + 1).min(self.whereabouts.switches.len()));
+        }
+    }
+
+    fn arrive(&mut self, arrived: usize) {
+        if let Some(switch) = self.whereabouts.switches.get(arrived - 1) {
+            self.whereabouts.arrived = Some(arrived);
+            self.change_thread(switch.thread);
+        }
+    }
+
+    fn change_thread(&mut self, thread: Thread) {
+        if self.whereabouts.thread.replace(thread) != Some(thread) {
+            self.tell(Event::Thread(Some(thread)));
+        }
+        self.refresh_space();
+    }
+
+    pub(super) fn refresh_space(&mut self) {
+        let whereabouts = &self.whereabouts;
+        // Without a common clock, a process's last program is the best guess.
+        let time = self.sideband_time().unwrap_or(u64::MAX);
+        let (space, until) = self.sideband.space(whereabouts.thread.map(|it| it.pid), time);
+        self.deadline = match whereabouts.has_kernel_time {
+            true => until.min(whereabouts.next_switch()),
+            false => u64::MAX,
+        };
+        if std::mem::replace(&mut self.whereabouts.has_space, true) && space == self.blocks.space()
+        {
+            return;
+        }
+        self.tell(Event::Space(space));
+        self.blocks.set_space(space);
+        let here = self.is_following().then_some(&mut self.at);
+        for node in self.returns.entries().chain(here) {
+            let range = self.blocks.get(*node).range;
+            *node = self.blocks.find(range.start, range.mode);
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Settles regular calls on the spot, so that the replay need not see them.
+//!
+//! Whatever else is told, the open calls are told first. The replay's stacks therefore end up as
+//! if it had seen everything.
+
+use super::blocks::NodeId;
+use super::{Detail, Walker};
+use crate::event::Event;
+use crate::stack::{Frame, Frames, Jump, Landing, Link};
+use crate::{Function, Role};
+
+const MAX_OPEN_CALLS: usize = 1024;
+
+impl Walker<'_> {
+    /// Applies a branch that matters to the call stack. `next` is the address behind the branch.
+    pub(super) fn cross(&mut self, role: Role, to: NodeId, next: u64) {
+        let landing = self.blocks.landing(to);
+        let is_settled = match role {
+            Role::Return => self.fold_return(to),
+            Role::Jump => self.fold_jump(landing),
+            _ => false,
+        };
+        if !is_settled {
+            self.tell(Event::Move { role, to: landing, return_to: next });
+        }
+    }
+
+    #[inline]
+    pub(super) fn call(&mut self, to: NodeId, returns_to: NodeId) {
+        let to = self.blocks.landing(to);
+        if self.detail == Detail::Profile {
+            self.fold_call(to.function, returns_to);
+        } else {
+            let return_to = self.blocks.get(returns_to).range.start;
+            self.tell(Event::Move { role: Role::Call, to, return_to });
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn fold_call(&mut self, function: Function, returns_to: NodeId) {
+        if self.frames.len() >= MAX_OPEN_CALLS {
+            self.tell_open_calls();
+        }
+        self.frames.push(Frame::new(function, Link::Call, returns_to.into(), self.time));
+    }
+
+    #[inline(always)]
+    pub(super) fn fold_return(&mut self, to: NodeId) -> bool {
+        match self.frames.last() {
+            Some(top) if top.return_to == u64::from(to) => self.end_call(),
+            _ => match self.frames.base() {
+                Some(base) if self.frames[base].return_to == u64::from(to) => self.end_calls(base),
+                _ => return false,
+            },
+        }
+        true
+    }
+
+    fn fold_jump(&mut self, to: Landing) -> bool {
+        match (self.frames.jump(to), self.frames.last_mut()) {
+            (Some(Jump::Resolve), Some(top)) => top.function = to.function,
+            (Some(Jump::Unwind(kept)), _) => self.end_calls(kept),
+            (Some(Jump::Tail(kept)), _) => {
+                self.end_calls(kept);
+                self.frames.push(Frame::new(to.function, Link::Tail, 0, self.time));
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn end_calls(&mut self, kept: usize) {
+        while self.frames.len() > kept {
+            self.end_call();
+        }
+    }
+
+    #[inline(always)]
+    fn end_call(&mut self) {
+        let Some(frame) = self.frames.pop() else { return };
+        let duration = self.time - frame.start;
+        *self.frames.last_mut().map_or(&mut self.folded, |caller| &mut caller.elsewhere) +=
+            duration;
+        self.profile.add_plain(frame.function, duration, frame.elsewhere);
+    }
+
+    #[inline]
+    pub(super) fn tell_open_calls(&mut self) {
+        if self.folded > 0 {
+            self.batch.events.push(Event::Folded(std::mem::take(&mut self.folded)));
+        }
+        for index in 0..self.frames.len() {
+            let Frame { function, link, return_to, start, elsewhere } = self.frames[index];
+            let return_to = self.blocks.get(return_to as NodeId).range.start;
+            self.tell_time(start);
+            self.batch.events.push(Event::Open { function, link, return_to });
+            if elsewhere > 0 {
+                self.batch.events.push(Event::Folded(elsewhere));
+            }
+        }
+        self.frames.clear();
+    }
+}

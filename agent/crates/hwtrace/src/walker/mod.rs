@@ -1,0 +1,337 @@
+//! Follows the code as a protocol's packets direct.
+//!
+//! The walker stands at the start of a block that has not run yet. It never goes further than the
+//! packets prove, because an interrupt may come at any instruction.
+
+mod blocks;
+mod context;
+mod fold;
+mod returns;
+mod runs;
+mod steps;
+
+use std::fmt::{self, Write};
+
+pub use self::blocks::Block;
+use self::blocks::{Blocks, NOWHERE, NodeId, PENDING};
+use self::context::Whereabouts;
+use self::returns::Returns;
+use self::runs::Runs;
+use crate::event::Event;
+use crate::stack::Frame;
+use crate::{Batch, Gap, ImageId, Mode, Profile, Sideband, Source, Space};
+
+/// How much a walker tells. Less is faster.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    /// Addresses that the packets give away, with no code walked.
+    Quick,
+    /// Totals and a [`Profile`]. Most calls never reach the sink.
+    #[default]
+    Profile,
+    /// Every call and return.
+    Calls,
+    /// Every range and branch as well.
+    Blocks,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Position {
+    /// Tracing is off, or the flow has been lost.
+    Unknown,
+    /// The instruction at this address is the next to run.
+    At(u64),
+    /// A branch or interrupt was taken, and the trace has yet to say where to.
+    Pending,
+}
+
+/// What a stretch of undecodable trace is blamed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Cause {
+    pub gap: Gap,
+    /// For missing or disagreeing code, its image, if one is mapped there.
+    pub image: Option<ImageId>,
+}
+
+/// What led to [`Position::Pending`].
+#[derive(Clone, Copy)]
+enum Departure {
+    Branch(NodeId),
+    Interrupt { from: u64, why: Async },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Async {
+    Interrupt,
+    SystemCall,
+    Abort,
+}
+
+pub struct Walker<'a> {
+    at: NodeId,
+    departure: Departure,
+    mode: Mode,
+    time: u64,
+    /// What `time` becomes at the next branch that the trace decides.
+    due: u64,
+    /// When the thread or its address space may next change.
+    deadline: u64,
+    instructions: u64,
+    calls: u64,
+    in_transaction: bool,
+    returns: Returns,
+    runs: Runs,
+    blocks: Blocks<'a>,
+
+    /// Calls that may yet end without the replay hearing of them. They return to [`NodeId`]s.
+    frames: Vec<Frame>,
+    /// Time in finished calls that were made with `frames` empty.
+    folded: u64,
+    profile: Profile,
+
+    sideband: &'a Sideband,
+    whereabouts: Whereabouts<'a>,
+    detail: Detail,
+    is_logging: bool,
+    batch: Batch,
+    /// The time, instructions and calls that the batch has told of.
+    told: (u64, u64, u64),
+    /// Why the flow was last lost.
+    cause: Option<Cause>,
+    is_lost: bool,
+    is_tolerant: bool,
+}
+
+/// A table too large for the stack.
+fn table<T: Clone + Default, const N: usize>() -> Box<[T; N]> {
+    vec![T::default(); N].try_into().unwrap_or_else(|_| unreachable!("the length is N"))
+}
+
+impl<'a> Walker<'a> {
+    pub fn new(sideband: &'a Sideband, detail: Detail, is_logging: bool) -> Self {
+        Self {
+            at: NOWHERE,
+            departure: Departure::Branch(NOWHERE),
+            mode: Mode::default(),
+            time: 0,
+            due: 0,
+            deadline: 0,
+            instructions: 0,
+            calls: 0,
+            in_transaction: false,
+            returns: Returns::EMPTY,
+            runs: Runs::default(),
+            blocks: Blocks::new(sideband, Space::default()),
+            frames: Vec::new(),
+            folded: 0,
+            profile: Profile::default(),
+            sideband,
+            whereabouts: Whereabouts::default(),
+            detail,
+            is_logging,
+            batch: Batch::default(),
+            told: (0, 0, 0),
+            cause: None,
+            is_lost: false,
+            is_tolerant: false,
+        }
+    }
+
+    /// Gets ready for a piece of `source`, keeping only what it has learnt of the code.
+    pub fn start(&mut self, source: &Source) {
+        self.take_batch();
+        (self.at, self.time, self.due, self.told.0) = (NOWHERE, 0, 0, 0);
+        (self.cause, self.is_lost, self.in_transaction) = (None, false, false);
+        (self.mode, self.is_tolerant) = (Mode::default(), false);
+        self.clear_returns();
+        self.enter_source(source);
+    }
+
+    /// Hands over what was seen since the last time. Decoding can go on afterwards.
+    pub fn take_batch(&mut self) -> Batch {
+        self.tell_progress();
+        self.tell_open_calls();
+        self.tell_time(self.time);
+        std::mem::take(&mut self.batch)
+    }
+
+    /// The calls that no batch tells of.
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    pub fn into_profile(self) -> Profile {
+        self.profile
+    }
+
+    pub fn sideband(&self) -> &'a Sideband {
+        self.sideband
+    }
+
+    #[inline]
+    pub fn position(&self) -> Position {
+        match self.at {
+            NOWHERE => Position::Unknown,
+            PENDING => Position::Pending,
+            at => Position::At(self.blocks.get(at).range.start),
+        }
+    }
+
+    /// Whether the position is [`Position::At`].
+    #[inline(always)]
+    pub fn is_following(&self) -> bool {
+        self.at > PENDING
+    }
+
+    /// The mode of the next instruction, or else of the last.
+    pub fn mode(&self) -> Mode {
+        if self.is_following() { self.blocks.get(self.at).range.mode } else { self.mode }
+    }
+
+    /// The block that runs next.
+    #[inline]
+    pub fn block(&self) -> Option<Block> {
+        let node = self.is_following().then(|| self.blocks.get(self.at))?;
+        let (start, end) = (node.range.start, node.range.end());
+        Some(Block {
+            start,
+            end,
+            instructions: node.range.instructions.into(),
+            branch: node.branch,
+        })
+    }
+
+    /// How many instructions this walker has walked, in all its pieces.
+    #[inline(always)]
+    pub fn instructions(&self) -> u64 {
+        self.instructions
+    }
+
+    pub fn set_in_transaction(&mut self, in_transaction: bool) {
+        self.in_transaction = in_transaction;
+    }
+
+    /// Empties the hardware's return stack, as a sync point does.
+    pub fn clear_returns(&mut self) {
+        self.returns.entries().for_each(|node| *node = NOWHERE);
+        if self.blocks.is_full() && self.at != PENDING {
+            self.tell_open_calls();
+            let here = self.is_following().then(|| self.blocks.get(self.at).range);
+            self.blocks = Blocks::new(self.sideband, self.blocks.space());
+            self.runs = Runs::default();
+            self.at = here.map_or(NOWHERE, |range| self.blocks.find(range.start, range.mode));
+        }
+    }
+
+    /// The flow is lost until the next [`goto`](Self::goto).
+    #[cold]
+    pub fn gap(&mut self, gap: Gap) {
+        let node = match (self.at, self.departure) {
+            (PENDING, Departure::Branch(from)) => from,
+            (PENDING, _) => NOWHERE,
+            (at, _) => at,
+        };
+        self.lose_at(node, gap);
+    }
+
+    fn lose_at(&mut self, node: NodeId, gap: Gap) {
+        self.catch_up();
+        self.mode = self.mode();
+        let address = (node != NOWHERE).then(|| self.blocks.get(node).range.start);
+        let cause = Cause::new(gap, self.blocks.image(node));
+        if !(self.is_lost && gap == Gap::NoCode && self.cause == Some(cause)) {
+            self.tell(Event::Gap { gap, address });
+        }
+        if gap != Gap::UnknownReturn {
+            self.cause = Some(cause);
+        }
+        (self.at, self.is_lost) = (NOWHERE, true);
+        if self.mode.isa.is_x86() {
+            self.returns.entries().for_each(|node| *node = NOWHERE);
+        }
+    }
+
+    /// Reports that trace and code disagree here, but carries on.
+    pub fn mismatch(&mut self) {
+        if self.is_following() {
+            let at = self.blocks.landing(self.at);
+            self.tell(Event::Gap { gap: Gap::Mismatch, address: Some(at.address) });
+            self.tell(Event::Begin { at, resumes: true });
+        }
+    }
+
+    /// Whether an unconditional branch that is traced as not taken falls through, once reported.
+    pub fn tolerate(&mut self, is_tolerant: bool) {
+        self.is_tolerant = is_tolerant;
+    }
+
+    /// Whether there has been a gap since the flow was last followed.
+    pub fn is_lost(&self) -> bool {
+        self.is_lost
+    }
+
+    /// Charges trace that is thrown away to whatever lost the flow.
+    #[inline]
+    pub fn skip(&mut self, bytes: u64) {
+        match self.batch.skipped.last_mut() {
+            Some((cause, sum)) if *cause == self.cause => *sum += bytes,
+            _ => self.batch.skipped.push((self.cause, bytes)),
+        }
+    }
+
+    #[inline]
+    pub fn count_packets(&mut self, packets: u64) {
+        self.batch.packets += packets;
+    }
+
+    /// Whether only [`sample`](Self::sample) is wanted, and no walk through the code.
+    pub fn quick(&self) -> bool {
+        self.detail == Detail::Quick
+    }
+
+    /// The instruction at `address` ran.
+    pub fn sample(&mut self, address: u64) {
+        self.catch_up();
+        self.tell(Event::Sample(address));
+    }
+
+    #[inline]
+    pub fn logging(&self) -> bool {
+        self.is_logging
+    }
+
+    /// Adds a line to the decoder's log, among the instructions.
+    pub fn log(&mut self, line: fmt::Arguments) {
+        let before = self.batch.text.len();
+        let _ = self.batch.text.write_fmt(line);
+        self.tell(Event::Log(self.batch.text.len() - before));
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.tell_open_calls();
+        self.tell_time(self.time);
+        self.batch.events.push(event);
+    }
+
+    fn tell_time(&mut self, time: u64) {
+        if time != self.told.0 {
+            self.told.0 = time;
+            self.batch.events.push(Event::Time(time));
+        }
+    }
+
+    fn tell_progress(&mut self) {
+        let (instructions, calls) = (self.instructions - self.told.1, self.calls - self.told.2);
+        (self.told.1, self.told.2) = (self.instructions, self.calls);
+        if instructions + calls > 0 {
+            self.tell(Event::Progress { instructions, calls });
+        }
+    }
+}
+
+impl Cause {
+    pub(crate) fn new(gap: Gap, image: Option<ImageId>) -> Self {
+        let is_about_code = matches!(gap, Gap::NoCode | Gap::Mismatch | Gap::Loop);
+        Self { gap, image: image.filter(|_| is_about_code) }
+    }
+}
