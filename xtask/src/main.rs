@@ -1,5 +1,8 @@
 //! Builds, runs and tests runlag, installing what each task needs.
 
+mod ebpf;
+mod rust;
+
 use anyhow::Result;
 use clap::Parser;
 use runlag_testkit::{paths, tools};
@@ -13,6 +16,12 @@ enum Task {
         /// Run the slow cases too
         #[arg(long)]
         full: bool,
+    },
+    /// Rebuild the committed eBPF object
+    Ebpf {
+        /// Change nothing: lint the source, and compare what it builds with the object
+        #[arg(long)]
+        check: bool,
     },
     /// Measure runlag beside its peers
     Bench {
@@ -30,6 +39,8 @@ fn main() -> Result<()> {
             let skip: &[&str] = if full { &[] } else { &["--skip", "slow_"] };
             Ok(cmd!(sh, "cargo test --workspace -- --include-ignored {skip...}").run()?)
         }
+        Task::Ebpf { check: true } => ebpf::check(&sh),
+        Task::Ebpf { check: false } => ebpf::update(&sh),
         Task::Bench { filter } => {
             cmd!(sh, "cargo build --release -p runlag -p runlag-bench").run()?;
             Ok(cmd!(sh, "cargo run --release -q -p runlag-bench -- {filter...}").run()?)

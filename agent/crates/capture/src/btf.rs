@@ -1,0 +1,115 @@
+//! Asks the running kernel's BTF where its fields are. Versions are never compared, because
+//! distributions backport these changes.
+
+use btf_rs::{Btf, BtfType, Struct, Type};
+use runlag_layout::Offsets;
+
+use crate::Error;
+use crate::host::BTF_PATH;
+
+pub struct KernelTypes(Btf);
+
+impl KernelTypes {
+    pub fn read() -> Result<Self, Error> {
+        Btf::from_file(BTF_PATH).map(Self).map_err(|error| Error::NoBtf(error.to_string()))
+    }
+
+    pub fn offsets(&self, is_cgroup_v1: bool) -> Result<Offsets, Error> {
+        let task = |paths| self.offset("task_struct", paths);
+        Ok(Offsets {
+            task_state: task("__state state")?,
+            task_exit_state: task("exit_state")?,
+            task_tid: task("pid")?,
+            task_pid: task("tgid")?,
+            task_prio: task("prio")?,
+            task_comm: task("comm")?,
+            task_cpu: task("cpu thread_info.cpu")?,
+            task_on_cpu: task("on_cpu")?,
+            task_css_set: task("cgroups")?,
+            task_thread_pid: task("thread_pid")?,
+            pid_level: self.offset("pid", "level")?,
+            pid_numbers: self.offset("pid", "numbers")?,
+            upid_size: self.structure("upid")?.size() as u32,
+            upid_nr: self.offset("upid", "nr")?,
+            upid_namespace: self.offset("upid", "ns")?,
+            namespace_inode: self.offset("pid_namespace", "ns.inum")?,
+            css_set_member: if is_cgroup_v1 {
+                self.offset("css_set", "subsys")? + 8 * self.cpu_controller()?
+            } else {
+                self.offset("css_set", "dfl_cgrp")?
+            },
+            css_cgroup: self.offset("cgroup_subsys_state", "cgroup")?,
+            cgroup_flags: self.offset("cgroup", "self.flags")?,
+            cgroup_node: self.offset("cgroup", "kn")?,
+            cgroup_root: self.offset("cgroup", "root")?,
+            root_hierarchy: self.offset("cgroup_root", "hierarchy_id")?,
+            node_id: self.offset("kernfs_node", "id")?,
+            node_name: self.offset("kernfs_node", "name")?,
+            node_parent: self.offset("kernfs_node", "__parent parent")?,
+            padding: 0,
+        })
+    }
+
+    /// Whether `sched_switch` passes `prev_state` after its two tasks.
+    pub fn switch_has_prev_state(&self) -> Result<bool, Error> {
+        let prototype = self.named("btf_trace_sched_switch").find_map(|named| {
+            self.0.chained_type_iter(named.as_btf_type()?).find_map(|link| match link {
+                Type::FuncProto(prototype) => Some(prototype),
+                _ => None,
+            })
+        });
+        let prototype = prototype.ok_or(Error::KernelLacks("sched_switch tracepoint".into()))?;
+        // The first parameter is the tracepoint's own.
+        Ok(prototype.parameters.len() > 4)
+    }
+
+    fn named(&self, name: &str) -> impl Iterator<Item = Type> {
+        self.0.resolve_types_by_name(name).unwrap_or_default().into_iter()
+    }
+
+    fn structure(&self, name: &str) -> Result<Struct, Error> {
+        let found = self.named(name).find_map(|named| match named {
+            Type::Struct(structure) => Some(structure),
+            _ => None,
+        });
+        found.ok_or_else(|| Error::KernelLacks(format!("struct {name}")))
+    }
+
+    /// The offset of the first of the space-separated `paths` that exists.
+    fn offset(&self, structure: &str, paths: &str) -> Result<u32, Error> {
+        let outer = self.structure(structure)?;
+        let found = paths.split(' ').find_map(|path| self.member_offset(&outer, path));
+        found.ok_or_else(|| Error::KernelLacks(format!("field `{paths}` in struct {structure}")))
+    }
+
+    fn member_offset(&self, outer: &Struct, path: &str) -> Option<u32> {
+        let (first, rest) = path.split_once('.').unwrap_or((path, ""));
+        outer.members.iter().find_map(|member| {
+            let name = self.0.resolve_name(member).unwrap_or_default();
+            let within = match name.as_str() {
+                "" => self.member_offset(&self.aggregate(member)?, path)?,
+                name if name != first => return None,
+                _ if rest.is_empty() => 0,
+                _ => self.member_offset(&self.aggregate(member)?, rest)?,
+            };
+            Some(member.bit_offset() / 8 + within)
+        })
+    }
+
+    fn aggregate(&self, member: &dyn BtfType) -> Option<Struct> {
+        self.0.chained_type_iter(member).find_map(|link| match link {
+            Type::Struct(inner) | Type::Union(inner) => Some(inner),
+            _ => None,
+        })
+    }
+
+    fn cpu_controller(&self) -> Result<u32, Error> {
+        let id = self.named("cgroup_subsys_id").find_map(|named| {
+            let Type::Enum(ids) = named else { return None };
+            let is_cpu =
+                |id: &dyn BtfType| self.0.resolve_name(id).is_ok_and(|name| name == "cpu_cgrp_id");
+            ids.members.iter().find(|id| is_cpu(*id)).map(|id| id.val())
+        });
+        id.ok_or(Error::KernelLacks("cpu controller in enum cgroup_subsys_id".into()))
+    }
+}

@@ -1,0 +1,41 @@
+//! Lists the tasks that are visible from this process's pid namespace.
+
+use std::io::Read;
+
+use aya::Ebpf;
+use aya::programs::Iter;
+use runlag_layout::CensusEntry;
+
+use crate::error::During;
+use crate::loader::program;
+use crate::{Capture, Error, host, lock};
+
+pub(crate) fn take(programs: &mut Ebpf) -> Result<Vec<CensusEntry>, Error> {
+    const ACTION: &str = "list the tasks";
+    let census = program::<Iter>(programs, "census")?;
+    let link = census.attach().during(ACTION)?;
+    let mut output = census.take_link(link).during(ACTION)?.into_file().during(ACTION)?;
+    let mut bytes = Vec::new();
+    output.read_to_end(&mut bytes).during(ACTION)?;
+    let entries = bytes.chunks_exact(size_of::<CensusEntry>());
+    // SAFETY: each chunk is as long as an entry, which is all integers.
+    Ok(entries
+        .map(|entry| unsafe { entry.as_ptr().cast::<CensusEntry>().read_unaligned() })
+        .collect())
+}
+
+impl Capture {
+    /// The host's ids for pids or tids of the pid namespace with inode `namespace`.
+    /// `None` for each that no task has.
+    pub fn host_ids(&self, namespace: u32, ids: &[u32]) -> Result<Vec<Option<u32>>, Error> {
+        if namespace == host::HOST_PID_NAMESPACE || ids.is_empty() {
+            return Ok(ids.iter().copied().map(Some).collect());
+        }
+        let in_namespace: rustc_hash::FxHashMap<_, _> = take(&mut lock(&self.programs))?
+            .into_iter()
+            .filter(|task| task.namespace_inode == namespace)
+            .map(|task| (task.tid_in_namespace, task.tid))
+            .collect();
+        Ok(ids.iter().map(|id| in_namespace.get(id).copied()).collect())
+    }
+}

@@ -1,0 +1,101 @@
+//! Facts about this host that decide how the programs are loaded.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::thread::CapabilitySet;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::Error;
+use crate::error::During;
+
+pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+
+/// The inode of the initial pid namespace, which the kernel fixes.
+pub const HOST_PID_NAMESPACE: u32 = 0xEFFF_FFFC;
+
+fn read(path: &'static str) -> Result<String, Error> {
+    let bytes = fs::read(path).map_err(|error| Error::Host { path, error })?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+pub fn check_privileges() -> Result<(), Error> {
+    let held = rustix::thread::capabilities(None).during("read capabilities")?.effective;
+    let missing: Vec<_> =
+        [(CapabilitySet::BPF, "CAP_BPF"), (CapabilitySet::PERFMON, "CAP_PERFMON")]
+            .into_iter()
+            .filter(|&(needed, _)| !held.intersects(needed | CapabilitySet::SYS_ADMIN))
+            .map(|(_, name)| name)
+            .collect();
+    if missing.is_empty() { Ok(()) } else { Err(Error::Privileges(missing.join(", "))) }
+}
+
+pub fn check_btf() -> Result<(), Error> {
+    fs::File::open(BTF_PATH).map(drop).map_err(|error| Error::NoBtf(error.to_string()))
+}
+
+/// One more than the highest CPU number of each kind; numbers can be sparse.
+#[derive(Clone, Copy, Debug)]
+pub struct Cpus {
+    pub present: u32,
+    pub possible: u32,
+}
+
+impl Cpus {
+    pub fn read() -> Result<Self, Error> {
+        let count = |path| {
+            let list = read(path)?;
+            let last = list.trim().rsplit([',', '-']).next().unwrap_or_default();
+            let invalid = |error| Error::Host { path, error: std::io::Error::other(error) };
+            Ok::<_, Error>(last.parse::<u32>().map_err(invalid)? + 1)
+        };
+        Ok(Self {
+            present: count("/sys/devices/system/cpu/present")?,
+            possible: count("/sys/devices/system/cpu/possible")?,
+        })
+    }
+
+    /// The CPUs that get a ring and cgroup counters. Some hypervisors declare hundreds that never
+    /// come, so there is room for the host to double and no more.
+    pub fn recorded(self) -> u32 {
+        self.possible.min(self.present * 2)
+    }
+}
+
+/// The cgroup v1 hierarchy that holds the cpu controller, or 0 where cgroup v2 applies.
+pub fn cpu_hierarchy() -> Result<u32, Error> {
+    let memberships = read("/proc/self/cgroup")?;
+    let hierarchy = memberships.lines().find_map(|line| {
+        let mut fields = line.split(':');
+        let (id, controllers) = (fields.next()?, fields.next()?);
+        controllers.split(',').any(|name| name == "cpu").then(|| id.parse().ok())?
+    });
+    Ok(hierarchy.unwrap_or(0))
+}
+
+/// The inode of this process's pid namespace.
+pub fn pid_namespace() -> u32 {
+    fs::metadata("/proc/self/ns/pid").map_or(HOST_PID_NAMESPACE, |link| link.ino() as u32)
+}
+
+/// The host's `CLOCK_MONOTONIC`, which eBPF reads whatever our time namespace is.
+pub(crate) struct Clock {
+    namespace_offset: i64,
+}
+
+impl Clock {
+    pub fn new() -> Self {
+        let offsets = read("/proc/self/timens_offsets").unwrap_or_default();
+        let offset = offsets.lines().find_map(|line| {
+            let mut fields = line.strip_prefix("monotonic")?.split_whitespace();
+            let mut number = || fields.next()?.parse::<i64>().ok();
+            Some(number()? * 1_000_000_000 + number()?)
+        });
+        Self { namespace_offset: offset.unwrap_or(0) }
+    }
+
+    pub fn now(&self) -> u64 {
+        let time = clock_gettime(ClockId::Monotonic);
+        (time.tv_sec * 1_000_000_000 + time.tv_nsec - self.namespace_offset) as u64
+    }
+}

@@ -1,0 +1,75 @@
+//! runlag's kernel edge: loads the eBPF programs and reads what they write.
+//!
+//! Histograms, the task table and the flight recorder's rings are arrays mapped into this process,
+//! so reading them takes no system call and never delays the scheduler.
+
+#![allow(unsafe_code)]
+
+mod btf;
+mod census;
+mod cgroup_names;
+mod cgroups;
+mod error;
+mod event;
+pub mod host;
+mod loader;
+mod mapped;
+mod pending;
+mod ring;
+mod settings;
+mod stream;
+mod totals;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use aya::Ebpf;
+use aya_log::EbpfLogger;
+use runlag_layout::TaskSlot;
+
+pub use cgroups::{CgroupUsage, Collect};
+pub use error::Error;
+pub use event::{Arrival, Event, Migration, Stay, Switch, Task, TaskState, Waker};
+pub use settings::{MAX_BOUNDS, MAX_CGROUP_BOUNDS, Settings};
+pub use stream::Stream;
+pub use totals::{Distribution, Totals};
+
+use crate::mapped::Mapped;
+
+/// The attached programs. Dropping this detaches them.
+pub struct Capture {
+    programs: Mutex<Ebpf>,
+    warnings: Mutex<EbpfLogger<&'static dyn log::Log>>,
+    clock: host::Clock,
+    rings: ring::Rings,
+    tasks: Mapped<TaskSlot>,
+    cgroups: Mutex<cgroups::Cgroups>,
+    totals: Mutex<totals::Accumulator>,
+    at_start: pending::AtStart,
+    armed_at: u64,
+    map_bytes: u64,
+}
+
+impl Capture {
+    /// The time on the events' clock, the host's `CLOCK_MONOTONIC`.
+    pub fn now(&self) -> u64 {
+        self.clock.now()
+    }
+
+    /// How often [`Self::collect_cgroups`] and [`Self::forward_warnings`] want to be called.
+    pub const UPKEEP_INTERVAL: std::time::Duration = std::time::Duration::from_millis(250);
+
+    /// Passes the eBPF programs' warnings to the `log` crate.
+    pub fn forward_warnings(&self) {
+        lock(&self.warnings).flush();
+    }
+
+    /// The size of the arrays shared with the kernel. They count as this process's resident memory.
+    pub fn map_bytes(&self) -> u64 {
+        self.map_bytes
+    }
+}
+
+/// Counters stay usable after a panic elsewhere.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,135 @@
+//! Configures, loads and attaches the eBPF programs.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering;
+
+use aya::programs::{BtfTracePoint, Iter, Program};
+use aya::{Btf, Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use runlag_layout::{Config, Control};
+
+use crate::btf::KernelTypes;
+use crate::cgroups::Cgroups;
+use crate::error::During;
+use crate::mapped::Mapped;
+use crate::pending::AtStart;
+use crate::ring::Rings;
+use crate::settings::{Sizes, padded};
+use crate::{Capture, Error, Settings, census, host};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/runlag.o");
+
+/// In the order of attachment. Removals come before the switch hook gives out cgroup slots, and
+/// wakeups after it: a wakeup whose switch was missed would look like a wait without end.
+const HOOKS: [&str; 7] = [
+    "cgroup_rmdir",
+    "cgroup_rename",
+    "sched_process_exec",
+    "sched_switch",
+    "sched_waking",
+    "sched_wakeup_new",
+    "sched_migrate_task",
+];
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Global(Config);
+
+// SAFETY: the configuration is integers, without padding between them.
+unsafe impl aya::Pod for Global {}
+
+impl Capture {
+    /// Starts tracing the scheduler.
+    pub fn attach(settings: &Settings) -> Result<Self, Error> {
+        host::check_privileges()?;
+        host::check_btf()?;
+        let sizes = settings.sizes(host::Cpus::read()?)?;
+        let mut programs = load(&config(settings, sizes)?, sizes)?;
+        // Parsing BTF took tens of megabytes, which the allocator would keep.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: the call has no preconditions.
+        unsafe {
+            libc::malloc_trim(0);
+        }
+
+        let warnings = EbpfLogger::init(&mut programs).during("open the eBPF log")?;
+        let cgroups = Cgroups::new(&mut programs)?;
+        let rings = Rings::new(
+            Mapped::new(&programs, "CPUS")?,
+            Mapped::new(&programs, "RINGS")?,
+            sizes.ring_records,
+        );
+        let tasks = Mapped::new(&programs, "TASKS")?;
+        let control = Mapped::<Control>::new(&programs, "CONTROL")?;
+
+        for hook in HOOKS {
+            program::<BtfTracePoint>(&mut programs, hook)?
+                .attach()
+                .during(&format!("attach to {hook}"))?;
+        }
+        let clock = host::Clock::new();
+        let armed_at = clock.now();
+        control.word(0, 0).store(armed_at, Ordering::Relaxed);
+
+        Ok(Self {
+            at_start: AtStart::new(&census::take(&mut programs)?, clock.now()),
+            map_bytes: rings.bytes() + tasks.bytes() + cgroups.bytes(),
+            programs: Mutex::new(programs),
+            warnings: Mutex::new(warnings),
+            cgroups: Mutex::new(cgroups),
+            totals: Mutex::default(),
+            clock,
+            rings,
+            tasks,
+            armed_at,
+        })
+    }
+}
+
+fn config(settings: &Settings, sizes: Sizes) -> Result<Config, Error> {
+    let types = KernelTypes::read()?;
+    let hierarchy = host::cpu_hierarchy()?;
+    Ok(Config {
+        bounds: padded(&settings.bounds),
+        cgroup_bounds: padded(&settings.cgroup_bounds),
+        has_prev_state: types.switch_has_prev_state()?.into(),
+        offsets: types.offsets(hierarchy != 0)?,
+        task_mask: sizes.task_slots - 1,
+        ring_mask: sizes.ring_records - 1,
+        cgroup_slots: sizes.cgroup_slots,
+        hierarchy,
+        padding: 0,
+    })
+}
+
+fn load(config: &Config, sizes: Sizes) -> Result<Ebpf, Error> {
+    let recorded = sizes.cpus.recorded();
+    let mut programs = EbpfLoader::new()
+        .btf(None)
+        .override_global("CONFIG", &Global(*config), true)
+        .map_max_entries("CPUS", sizes.cpus.possible)
+        .map_max_entries("TASKS", sizes.task_slots)
+        .map_max_entries("RINGS", recorded * sizes.ring_records)
+        .map_max_entries("CGROUP_COUNTERS", recorded * sizes.cgroup_slots)
+        .map_max_entries("CGROUP_SLOTS", sizes.cgroup_slots)
+        .map_max_entries("CGROUP_FREE", sizes.cgroup_slots)
+        .map_max_entries("CGROUP_REMOVED", sizes.cgroup_slots)
+        .load(OBJECT)
+        .during("create the eBPF maps")?;
+    let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf(error.to_string()))?;
+    for hook in HOOKS {
+        program::<BtfTracePoint>(&mut programs, hook)?
+            .load(hook, &btf)
+            .during(&format!("load the {hook} program"))?;
+    }
+    program::<Iter>(&mut programs, "census")?.load("task", &btf).during("load the census")?;
+    Ok(programs)
+}
+
+pub(crate) fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> Result<&'a mut P, Error>
+where
+    &'a mut P: TryFrom<&'a mut Program>,
+{
+    let found = programs.program_mut(name).and_then(|program| program.try_into().ok());
+    found.ok_or("the eBPF object has no such program").during(&format!("find {name}"))
+}

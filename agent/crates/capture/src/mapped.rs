@@ -1,0 +1,90 @@
+//! BPF arrays mapped into this process, and read while the kernel writes them.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use aya::Ebpf;
+use aya::maps::Map;
+use memmap2::{MmapOptions, MmapRaw};
+use runlag_layout::{CgroupCounters, Current, Record, TaskSlot, Totals};
+
+use crate::Error;
+use crate::error::During;
+
+/// # Safety
+/// The type is a whole number of words, and any bits are a valid value of it.
+pub unsafe trait Plain: Copy {}
+
+macro_rules! plain {
+    ($($name:ty),*) => {$(
+        // SAFETY: these hold only integers, and are aligned to at least a word.
+        unsafe impl Plain for $name {}
+    )*};
+}
+plain!(u64, CgroupCounters, Current, Record, TaskSlot, Totals);
+
+pub struct Mapped<T> {
+    memory: MmapRaw,
+    entry: PhantomData<T>,
+}
+
+impl<T> Mapped<T> {
+    pub fn new(programs: &Ebpf, name: &str) -> Result<Self, Error> {
+        let action = format!("map the array {name}");
+        let Some(Map::Array(array)) = programs.map(name) else {
+            return Err("the eBPF object has no such array").during(&action);
+        };
+        let entries = array.info().during(&action)?.max_entries() as usize;
+        let descriptor = array.fd().as_fd().as_raw_fd();
+        let memory = MmapOptions::new().len(entries * size_of::<T>()).map_raw(descriptor);
+        Ok(Self { memory: memory.during(&action)?, entry: PhantomData })
+    }
+
+    /// Zeroed memory that no kernel writes.
+    #[cfg(test)]
+    pub fn anonymous(entries: usize) -> Self {
+        let memory = memmap2::MmapMut::map_anon(entries * size_of::<T>()).unwrap();
+        Self { memory: memory.into(), entry: PhantomData }
+    }
+
+    pub fn len(&self) -> usize {
+        self.memory.len() / size_of::<T>()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.memory.len() as u64
+    }
+
+    /// The word `offset` bytes into entry `index`.
+    pub fn word(&self, index: usize, offset: usize) -> &AtomicU64 {
+        &self.words()[(index * size_of::<T>() + offset) / 8]
+    }
+
+    /// A copy of the part of entry `index` that starts at `offset`. Each word is read whole, but
+    /// the words may come from different moments.
+    pub fn part<P: Plain>(&self, index: usize, offset: usize) -> P {
+        let words = &self.words()[(index * size_of::<T>() + offset) / 8..][..size_of::<P>() / 8];
+        let mut copy = MaybeUninit::<P>::uninit();
+        // SAFETY: every word of the copy is written, and any bits are a valid `P`.
+        unsafe {
+            for (at, word) in words.iter().enumerate() {
+                copy.as_mut_ptr().cast::<u64>().add(at).write(word.load(Ordering::Relaxed));
+            }
+            copy.assume_init()
+        }
+    }
+
+    pub fn get(&self, index: usize) -> T
+    where
+        T: Plain,
+    {
+        self.part(index, 0)
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is page-aligned, lives as long as `self`, and is only used atomically.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / 8) }
+    }
+}

@@ -1,0 +1,111 @@
+//! The per-CPU rings, which the kernel overwrites without regard to their readers.
+
+use std::mem::offset_of;
+use std::sync::atomic::{Ordering, fence};
+
+use runlag_layout::{Body, Cpu, Current, Record, Subject, Totals};
+
+use crate::mapped::Mapped;
+
+/// A hook takes a fraction of a microsecond, unless the hypervisor stops its CPU.
+const PATIENCE: u32 = 200;
+
+pub(crate) struct Rings {
+    pub(crate) cpus: Mapped<Cpu>,
+    pub(crate) records: Mapped<Record>,
+    length: u64,
+}
+
+pub(crate) type Entry = (u64, Subject, Body);
+
+pub(crate) struct Head {
+    /// The position of the next record.
+    pub position: u64,
+    /// A hook has read the clock, and not yet written that record.
+    pub is_writing: bool,
+}
+
+impl Rings {
+    pub fn new(cpus: Mapped<Cpu>, records: Mapped<Record>, length: u32) -> Self {
+        Self { cpus, records, length: length.into() }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.cpus.bytes() + self.records.bytes()
+    }
+
+    pub fn count(&self) -> usize {
+        self.records.len() / self.length as usize
+    }
+
+    fn sequence(&self, cpu: usize) -> u64 {
+        self.cpus.word(cpu, offset_of!(Cpu, current.sequence)).load(Ordering::Acquire)
+    }
+
+    pub fn head(&self, cpu: usize) -> Head {
+        let first = self.sequence(cpu);
+        let is_writing =
+            first & 1 == 1 && patiently(|| (self.sequence(cpu) != first).then_some(())).is_none();
+        Head { position: (first + u64::from(!is_writing)) >> 1, is_writing }
+    }
+
+    /// The oldest position that is worth reading: the very oldest are about to be overwritten.
+    pub fn tail(&self, cpu: usize) -> u64 {
+        (self.sequence(cpu) >> 1).saturating_sub(self.length - self.length / 32)
+    }
+
+    /// The record at a position before the head. `None` if it has been overwritten.
+    pub fn read(&self, cpu: usize, position: u64) -> Option<Entry> {
+        let index = cpu * self.length as usize + (position & (self.length - 1)) as usize;
+        let whole = || self.records.get(index).unpack(position);
+        // On arm64 the head can become visible before the record does.
+        whole().or_else(|| (position >= self.tail(cpu)).then(|| patiently(whole))?)
+    }
+
+    /// The time from which a CPU's ring is complete, if it has begun to overwrite itself.
+    pub fn complete_since(&self, cpu: usize) -> Option<u64> {
+        let oldest = || match self.tail(cpu) {
+            0 => Some(None),
+            tail => self.read(cpu, tail).map(|(time, ..)| Some(time)),
+        };
+        patiently(oldest)?
+    }
+
+    /// The first position, from the tail on, whose record is not before `time`.
+    pub fn seek(&self, cpu: usize, time: u64) -> u64 {
+        let (mut low, mut high) = (self.tail(cpu), self.head(cpu).position);
+        while low < high {
+            let middle = low.midpoint(high);
+            match self.read(cpu, middle) {
+                Some((found, ..)) if found >= time => high = middle,
+                _ => low = middle + 1,
+            }
+        }
+        low
+    }
+
+    pub fn totals(&self) -> impl Iterator<Item = Totals> {
+        let used = (0..self.cpus.len()).filter(|&cpu| self.sequence(cpu) != 0);
+        used.map(|cpu| self.cpus.part(cpu, offset_of!(Cpu, totals)))
+    }
+
+    /// Each CPU that is running a task, and is not in the middle of a switch.
+    pub fn running(&self) -> impl Iterator<Item = Current> {
+        (0..self.count()).filter_map(|cpu| {
+            let before = self.sequence(cpu);
+            let current: Current = self.cpus.part(cpu, offset_of!(Cpu, current));
+            fence(Ordering::Acquire);
+            (before & 1 == 0 && self.sequence(cpu) == before && current.tid != 0).then_some(current)
+        })
+    }
+}
+
+fn patiently<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
+    (0..PATIENCE).find_map(|_| {
+        let outcome = attempt();
+        if outcome.is_none() {
+            std::hint::spin_loop();
+        }
+        outcome
+    })
+}

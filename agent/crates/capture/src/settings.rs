@@ -1,0 +1,91 @@
+//! What the caller chooses, and the table sizes that follow from it.
+
+use runlag_layout::{BUCKETS, CGROUP_BUCKETS, NO_BOUND, Record};
+
+use crate::Error;
+use crate::host::Cpus;
+
+pub const MAX_BOUNDS: usize = BUCKETS - 1;
+pub const MAX_CGROUP_BOUNDS: usize = CGROUP_BUCKETS - 1;
+
+const MIB: u64 = 1 << 20;
+const MIN_RING_BYTES: u64 = 64 << 10;
+const MAX_ARRAY_BYTES: u64 = 2048 * MIB;
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// Upper bounds of the histograms' buckets in nanoseconds, ascending.
+    pub bounds: Vec<u64>,
+    pub cgroup_bounds: Vec<u64>,
+    /// `None` scales with the number of CPUs.
+    pub recorder_bytes: Option<u64>,
+    pub max_tasks: Option<u32>,
+    pub max_cgroups: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    pub cpus: Cpus,
+    pub ring_records: u32,
+    pub task_slots: u32,
+    pub cgroup_slots: u32,
+}
+
+impl Settings {
+    pub(crate) fn sizes(&self, cpus: Cpus) -> Result<Sizes, Error> {
+        let recorded = u64::from(cpus.recorded());
+        let recorder = self.recorder_bytes.unwrap_or((recorded * 4 * MIB).min(256 * MIB));
+        if !(recorded * MIN_RING_BYTES..=MAX_ARRAY_BYTES).contains(&recorder) {
+            return Err(Error::Settings(format!(
+                "recorder-memory must be between {} KiB and 2 GiB on this host",
+                recorded * MIN_RING_BYTES / 1024
+            )));
+        }
+        let cgroup_slots = self.max_cgroups.unwrap_or(4095) + 1;
+        let per_slot = recorded * size_of::<runlag_layout::CgroupCounters>() as u64;
+        if u64::from(cgroup_slots) * per_slot > MAX_ARRAY_BYTES {
+            let most = MAX_ARRAY_BYTES / per_slot - 1;
+            return Err(Error::Settings(format!("max-cgroups can be at most {most} on this host")));
+        }
+        let tasks = self.max_tasks.unwrap_or((cpus.present * 1024).max(65536));
+        Ok(Sizes {
+            cpus,
+            ring_records: 1 << (recorder / recorded / size_of::<Record>() as u64).ilog2(),
+            // Half empty, a table turns away fewer than one task in a billion.
+            task_slots: (tasks * 2).next_power_of_two(),
+            cgroup_slots,
+        })
+    }
+}
+
+pub(crate) fn padded<const N: usize>(bounds: &[u64]) -> [u64; N] {
+    std::array::from_fn(|at| bounds.get(at).copied().filter(|_| at < N - 1).unwrap_or(NO_BOUND))
+}
+
+#[cfg(test)]
+mod tests {
+    use runlag_layout::{CgroupCounters, Cpu, TaskSlot};
+
+    use super::*;
+
+    fn default_mib(present: u32, possible: u32) -> u64 {
+        let sizes = Settings::default().sizes(Cpus { present, possible }).unwrap();
+        let per_cpu = sizes.ring_records as usize * size_of::<Record>()
+            + sizes.cgroup_slots as usize * size_of::<CgroupCounters>();
+        let bytes = per_cpu * sizes.cpus.recorded() as usize
+            + possible as usize * size_of::<Cpu>()
+            + sizes.task_slots as usize * size_of::<TaskSlot>();
+        bytes as u64 / MIB
+    }
+
+    #[test]
+    fn default_tables_leave_room_for_the_agent() {
+        assert!(default_mib(2, 2) <= 24);
+        assert!(default_mib(256, 256) <= 480);
+    }
+
+    #[test]
+    fn cpus_that_may_never_come_cost_little() {
+        assert!(default_mib(2, 240) <= 36);
+    }
+}

@@ -1,0 +1,156 @@
+//! Merges the CPUs' rings into one stream in time order. Each reader has its own position, so a
+//! slow one loses records, is told so, and affects nobody else.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+
+use runlag_layout::Body;
+
+use crate::ring::{Entry, Rings};
+use crate::{Arrival, Capture, Event, Migration, Stay, Switch, TaskState};
+
+/// Covers a hook's mark that is still in its CPU's store buffer, and skew between CPUs' clocks.
+const SETTLE_NS: u64 = 200_000;
+
+/// How far back to look, past migrations, for the switch that began a CPU's first stay.
+const LOOK_BACK: u64 = 256;
+
+pub struct Stream<'a> {
+    rings: &'a Rings,
+    cursors: Vec<Cursor>,
+}
+
+#[derive(Default)]
+struct Cursor {
+    cpu: usize,
+    position: u64,
+    head: u64,
+    /// The record before `position`, read and not yet delivered.
+    ahead: Option<Entry>,
+    lost: u64,
+    stay: Option<Stay>,
+}
+
+impl Capture {
+    /// The time from which the flight recorder holds every CPU's events.
+    pub fn recorded_since(&self) -> u64 {
+        let rings = (0..self.rings.count()).filter_map(|cpu| self.rings.complete_since(cpu));
+        rings.fold(self.armed_at, u64::max)
+    }
+
+    /// The number of CPUs that have a ring.
+    pub fn recorded_cpus(&self) -> u32 {
+        self.rings.count() as u32
+    }
+
+    /// The events from `time` on.
+    pub fn stream(&self, time: u64) -> Stream<'_> {
+        Stream::new(&self.rings, time)
+    }
+}
+
+impl<'a> Stream<'a> {
+    fn new(rings: &'a Rings, time: u64) -> Self {
+        let cursor = |cpu| {
+            let position = rings.seek(cpu, time);
+            let earlier = (position.saturating_sub(LOOK_BACK)..position).rev();
+            let stay = earlier.map_while(|at| rings.read(cpu, at)).find_map(|entry| match entry {
+                (since, _, Body::Switch { next, .. }) => {
+                    Some(Stay { since, arrival: Arrival::new(since, next) })
+                }
+                _ => None,
+            });
+            Cursor { cpu, position, stay, ..Cursor::default() }
+        };
+        Self { rings, cursors: (0..rings.count()).map(cursor).collect() }
+    }
+
+    /// Delivers, in time order, about `limit` events at most, none later than `end`.
+    ///
+    /// `now` is a reading of the clock. Returns the time up to which all has now been delivered,
+    /// or `None` if the limit came first.
+    pub fn read(
+        &mut self,
+        now: u64,
+        end: u64,
+        limit: usize,
+        mut deliver: impl FnMut(Event),
+    ) -> Option<u64> {
+        let rings = self.rings;
+        let mut horizon = end.min(now.saturating_sub(SETTLE_NS));
+        let mut earliest = BinaryHeap::with_capacity(self.cursors.len());
+        for cursor in &mut self.cursors {
+            let head = rings.head(cursor.cpu);
+            if head.is_writing {
+                let last = head.position.checked_sub(1).and_then(|at| rings.read(cursor.cpu, at));
+                horizon = horizon.min(last.map_or(0, |(time, ..)| time));
+            }
+            cursor.head = head.position;
+            earliest.extend(cursor.peek(rings).map(|time| Reverse((time, cursor.cpu))));
+        }
+        for _ in 0..limit {
+            let Some(mut first) = earliest.peek_mut().filter(|first| first.0.0 <= horizon) else {
+                if horizon == end {
+                    self.cursors
+                        .iter_mut()
+                        .for_each(|cursor| cursor.report_loss(end, &mut deliver));
+                }
+                return Some(horizon);
+            };
+            let cursor = &mut self.cursors[first.0.1];
+            cursor.deliver(&mut deliver);
+            match cursor.peek(rings) {
+                Some(time) => first.0.0 = time,
+                None => drop(PeekMut::pop(first)),
+            }
+        }
+        None
+    }
+}
+
+impl Cursor {
+    /// The time of the next record before the head.
+    fn peek(&mut self, rings: &Rings) -> Option<u64> {
+        while self.ahead.is_none() && self.position < self.head {
+            self.ahead = rings.read(self.cpu, self.position);
+            if self.ahead.is_some() {
+                self.position += 1;
+            } else {
+                let resume = rings.tail(self.cpu).max(self.position + 1);
+                self.lost += resume - self.position;
+                self.position = resume;
+            }
+        }
+        self.ahead.map(|(time, ..)| time)
+    }
+
+    fn report_loss(&mut self, time: u64, deliver: &mut impl FnMut(Event)) {
+        if self.lost > 0 {
+            self.stay = None;
+            let count = std::mem::take(&mut self.lost);
+            deliver(Event::Lost { time, cpu: self.cpu as u32, count });
+        }
+    }
+
+    fn deliver(&mut self, deliver: &mut impl FnMut(Event)) {
+        let Some((time, subject, body)) = self.ahead.take() else { return };
+        let (cpu, task) = (self.cpu as u32, subject.into());
+        self.report_loss(time, deliver);
+        deliver(match body {
+            Body::Migration { from, to, by_tid } => {
+                let (from, to) = (from.into(), to.into());
+                Event::Migration(Migration { time, cpu, task, from, to, by_tid })
+            }
+            Body::Switch { state, cgroup_id, next } => {
+                let next = Arrival::new(time, next);
+                let stay = self.stay.replace(Stay { since: time, arrival: next });
+                let state = TaskState::of(state).unwrap_or(TaskState::Runnable);
+                Event::Switch(Switch { time, cpu, task, state, cgroup: cgroup_id, stay, next })
+            }
+        });
+    }
+}

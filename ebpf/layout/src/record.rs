@@ -1,0 +1,102 @@
+//! The flight recorder's records: one cache line each, in a ring per CPU.
+//!
+//! The writer never waits and issues no fence. A record ends in a checksum over its words and its
+//! position, so a reader on any architecture can tell one that is unfinished or overwritten.
+
+/// A wait or delay that was not measured.
+pub const UNKNOWN: u64 = (1 << 48) - 1;
+
+const TID_MASK: u64 = (1 << 22) - 1;
+const IS_MIGRATION: u64 = 1 << 63;
+
+/// The task that a record is about: the one that left the CPU, or the one that moved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subject {
+    pub tid: u32,
+    pub pid: u32,
+    /// The kernel's priority, plus one so that deadline tasks have 0.
+    pub prio: u8,
+    pub comm: [u64; 2],
+}
+
+/// The task that got the CPU, and how it came to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arrival {
+    pub tid: u32,
+    pub prio: u8,
+    /// When the task last left a CPU, or 0 if that was not seen.
+    pub left_at: u64,
+    /// Nanoseconds since it became ready, or [`UNKNOWN`].
+    pub delay: u64,
+    /// See [`crate::waker`].
+    pub waker: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body {
+    Switch { state: u8, cgroup_id: u32, next: Arrival },
+    Migration { from: u16, to: u16, by_tid: u32 },
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub struct Record(pub [u64; 8]);
+
+impl Record {
+    #[inline(always)]
+    pub fn pack(position: u64, time: u64, subject: Subject, body: Body) -> Self {
+        let task = u64::from(subject.tid) | u64::from(subject.pid) << 22;
+        let task = task | u64::from(subject.prio) << 44;
+        let (task, [a, b, c], last) = match body {
+            Body::Switch { state, cgroup_id, next } => {
+                let tids = next.waker << 32 | u64::from(next.tid) << 8 | u64::from(next.prio);
+                let delay = next.waker >> 32 << 48 | next.delay;
+                (task | u64::from(state) << 52, [next.left_at, tids, delay], cgroup_id)
+            }
+            Body::Migration { from, to, by_tid } => {
+                (task | IS_MIGRATION, [from.into(), to.into(), 0], by_tid)
+            }
+        };
+        let mut words = [time, task, subject.comm[0], subject.comm[1], a, b, c, last.into()];
+        words[7] |= checksum(position, &words) << 32;
+        Self(words)
+    }
+
+    /// The time, subject and body, if this is the whole of the record written at `position`.
+    pub fn unpack(&self, position: u64) -> Option<(u64, Subject, Body)> {
+        let mut words = self.0;
+        words[7] &= u64::from(u32::MAX);
+        if checksum(position, &words) != self.0[7] >> 32 {
+            return None;
+        }
+        let [time, task, comm_low, comm_high, a, b, c, last] = words;
+        let subject = Subject {
+            tid: (task & TID_MASK) as u32,
+            pid: (task >> 22 & TID_MASK) as u32,
+            prio: (task >> 44) as u8,
+            comm: [comm_low, comm_high],
+        };
+        let body = if task & IS_MIGRATION == 0 {
+            let next = Arrival {
+                tid: b as u32 >> 8,
+                prio: b as u8,
+                left_at: a,
+                delay: c & UNKNOWN,
+                waker: c >> 48 << 32 | b >> 32,
+            };
+            Body::Switch { state: (task >> 52) as u8, cgroup_id: last as u32, next }
+        } else {
+            Body::Migration { from: a as u16, to: b as u16, by_tid: last as u32 }
+        };
+        Some((time, subject, body))
+    }
+}
+
+#[inline(always)]
+fn checksum(position: u64, words: &[u64; 8]) -> u64 {
+    let [time, rest @ ..] = *words;
+    // Records a lap apart differ by similar amounts in several words; a plain sum could cancel.
+    let mixed = (time ^ position).wrapping_mul(0x2545_f491);
+    let sum = rest.iter().fold(mixed, |sum, word| sum.wrapping_add(*word));
+    !sum.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32
+}

@@ -1,0 +1,118 @@
+//! Per-task state.
+
+/// How a task last left a CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum State {
+    /// No switch of this task has been seen.
+    Unseen,
+    OnCpu,
+    Runnable,
+    /// Runnable, and switched out inside the kernel.
+    Preempted,
+    /// Went to sleep, and was already being woken.
+    Waking,
+    Sleeping,
+    Uninterruptible,
+    /// A kernel thread with nothing to do.
+    Idle,
+    Stopped,
+    Traced,
+    Parked,
+    Zombie,
+    Dead,
+}
+
+impl State {
+    pub const COUNT: usize = 16;
+    pub const ALL: [Self; 13] = [
+        Self::Unseen,
+        Self::OnCpu,
+        Self::Runnable,
+        Self::Preempted,
+        Self::Waking,
+        Self::Sleeping,
+        Self::Uninterruptible,
+        Self::Idle,
+        Self::Stopped,
+        Self::Traced,
+        Self::Parked,
+        Self::Zombie,
+        Self::Dead,
+    ];
+}
+
+/// A time and a [`State`] in one word, so that no reader sees one without the other.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Stamp(u64);
+
+impl Stamp {
+    pub const fn new(time: u64, state: State) -> Self {
+        Self(time << 4 | state as u64)
+    }
+
+    pub const fn time(self) -> u64 {
+        self.0 >> 4
+    }
+
+    pub const fn state(self) -> u64 {
+        self.0 & 15
+    }
+
+    /// Whether the task left a CPU; false while it runs and before its first switch.
+    pub const fn has_left(self) -> bool {
+        self.state() >= State::Runnable as u64
+    }
+
+    pub const fn left_runnable(self) -> bool {
+        self.state().wrapping_sub(State::Runnable as u64) < 2
+    }
+}
+
+/// A task's entry in the table that the low bits of its tid index.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub struct TaskSlot {
+    /// The owner, or 0.
+    pub tid: u32,
+
+    // Written when the task is switched, under the run queue's lock.
+    pub cgroup_id: u32,
+    pub cgroup_slot: u32,
+    pub switched: Stamp,
+    /// `woken` as it stood when the task last got a CPU.
+    pub woken_before: u64,
+
+    // Written when the task is woken, under its `pi_lock`.
+    pub woken: u64,
+    /// See [`waker`].
+    pub waker: u64,
+}
+
+/// How many slots a tid may try before it goes without.
+pub const TASK_PROBES: u32 = 32;
+
+/// The slot that `tid` tries after `probe` others, before masking.
+pub const fn task_probe(tid: u32, probe: u32) -> u32 {
+    // Tids come in runs, so a fixed step would land on the neighbours that took the first choice.
+    let step = tid.wrapping_mul(0x9e37_79b9) >> 8 | 1;
+    tid.wrapping_add(probe.wrapping_mul(step))
+}
+
+/// Packs who woke a task and where. Never 0, which stands for no wakeup.
+pub const fn waker(tid: u32, cpu: u32) -> u64 {
+    (cpu as u64 + 1) << 32 | tid as u64
+}
+
+/// One task, as the census program reports it.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct CensusEntry {
+    pub tid: u32,
+    pub is_runnable: u32,
+    pub is_on_cpu: u32,
+    /// The task has an entry for each pid namespace that it is visible in.
+    pub namespace_inode: u32,
+    pub tid_in_namespace: u32,
+}

@@ -1,0 +1,141 @@
+//! Gives each cgroup a slot of counters when its first task runs, and tells user space its path.
+//!
+//! Paths come from the kernel's own tree, so they do not depend on the agent's mounts or cgroup
+//! namespace, and a cgroup that lives for a millisecond still has a name.
+
+use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::{bpf_ktime_get_ns, generated::bpf_probe_read_kernel_str};
+use runlag_layout::{
+    CGROUP_LEVELS, CGROUP_NOTICE_BYTES, CgroupCounters, Cpu, Loss, OTHER_CGROUP, RENAMED_CGROUP,
+    TaskSlot,
+};
+
+use crate::kernel::{Cgroup, Node, Task, config, load};
+use crate::maps::{
+    CGROUP_COUNTERS, CGROUP_DRAFT, CGROUP_FREE, CGROUP_NOTICES, CGROUP_REMOVED, CGROUP_SLOTS, entry,
+};
+
+const NAME_BYTES: usize = 256;
+const RETRY_NS: u64 = 100_000_000;
+
+/// Brings the cgroup in a task's slot up to date, and returns its id.
+#[inline(always)]
+pub fn follow(task: Task, slot: &mut TaskSlot, cpu: &mut Cpu) -> u32 {
+    let cgroup = task.cgroup();
+    let id = cgroup.node().id();
+    if id != slot.cgroup_id {
+        assign(cgroup, slot, cpu);
+    }
+    id
+}
+
+#[inline(always)]
+pub fn counters(cpu: u32, slot: u32) -> Option<&'static mut CgroupCounters> {
+    entry(&CGROUP_COUNTERS, cpu * config!(cgroup_slots) + slot)
+}
+
+#[cold]
+#[inline(never)]
+#[unsafe(export_name = "assign_cgroup")]
+fn assign(cgroup: Cgroup, task: &mut TaskSlot, cpu: &mut Cpu) {
+    let id = cgroup.node().id();
+    // An exiting task can outlive its cgroup, which must not get a slot again.
+    let slot = known_slot(id)
+        .or_else(|| if cgroup.is_online() { admit(cgroup, id, cpu) } else { Some(OTHER_CGROUP) });
+    task.cgroup_slot = slot.unwrap_or(OTHER_CGROUP);
+    task.cgroup_id = if slot.is_some() { id } else { 0 };
+    cpu.totals.lost[Loss::CgroupTable as usize] += u64::from(slot.is_none());
+}
+
+#[inline(always)]
+fn known_slot(id: u32) -> Option<u32> {
+    // SAFETY: the value is copied at once, and entries are never updated in place.
+    unsafe { CGROUP_SLOTS.get(id).copied() }
+}
+
+#[inline(always)]
+fn admit(cgroup: Cgroup, id: u32, cpu: &mut Cpu) -> Option<u32> {
+    // SAFETY: the helper has no preconditions.
+    let now = unsafe { bpf_ktime_get_ns() };
+    // The queue has one lock for all CPUs, which a host with too many cgroups must not fight over.
+    if now < cpu.cgroups_full_until {
+        return None;
+    }
+    if let Ok(Some(slot)) = CGROUP_FREE.pop() {
+        if CGROUP_SLOTS.insert(id, slot, BPF_NOEXIST.into()).is_ok() {
+            if announce(cgroup.node(), slot).is_some() {
+                // A removal just before the insertion found no slot to mark.
+                if !cgroup.is_online() {
+                    mark_removed(id);
+                }
+                return Some(slot);
+            }
+            let _ = CGROUP_SLOTS.remove(id);
+        }
+        let _ = CGROUP_FREE.push(slot, 0);
+    }
+    let admitted_elsewhere = known_slot(id);
+    if admitted_elsewhere.is_none() {
+        cpu.cgroups_full_until = now + RETRY_NS;
+    }
+    admitted_elsewhere
+}
+
+#[inline(never)]
+#[unsafe(export_name = "announce_cgroup")]
+fn announce(mut node: Node, slot: u32) -> Option<()> {
+    // SAFETY: interrupts are off in the switch hook, so nothing else uses this CPU's draft.
+    let draft = unsafe { &mut *CGROUP_DRAFT.get_ptr_mut(0)? };
+    draft[..4].copy_from_slice(&slot.to_ne_bytes());
+    // Kept in the map, where the verifier does not track it, so that each level is one state.
+    let length = draft[CGROUP_NOTICE_BYTES + 504..].as_mut_ptr().cast::<usize>();
+    // SAFETY: the draft's last word is aligned, and beyond the reach of any level.
+    let length = unsafe { &mut *length };
+    *length = 4;
+    for _ in 0..CGROUP_LEVELS {
+        let start = load(length);
+        if start >= CGROUP_NOTICE_BYTES || node.id() == 0 {
+            break;
+        }
+        // SAFETY: a level that starts inside the notice ends inside the draft.
+        *length = start + unsafe { write_level(node, draft.as_mut_ptr().add(start)) };
+        node = node.parent();
+    }
+    send(&draft[..load(length).min(CGROUP_NOTICE_BYTES)])
+}
+
+/// Writes a node's id and name, and returns their length.
+///
+/// # Safety
+/// `to` must have room for `4 + NAME_BYTES` bytes.
+#[inline(always)]
+unsafe fn write_level(node: Node, to: *mut u8) -> usize {
+    // SAFETY: the caller provides the room; the helper checks its source.
+    let copied = unsafe {
+        to.cast::<u32>().write_unaligned(node.id());
+        bpf_probe_read_kernel_str(to.add(4).cast(), NAME_BYTES as u32, node.name().cast())
+    };
+    4 + copied as usize % (2 * NAME_BYTES)
+}
+
+#[inline(always)]
+fn send(notice: &[u8]) -> Option<()> {
+    CGROUP_NOTICES.output::<[u8]>(notice, BPF_RB_NO_WAKEUP.into()).ok()
+}
+
+#[inline(always)]
+pub fn mark_removed(id: u32) {
+    if let Some(removed) = known_slot(id).and_then(|slot| entry(&CGROUP_REMOVED, slot)) {
+        *removed = 1;
+    }
+}
+
+/// Sends a cgroup's new name. `None` if there was no room.
+#[inline(always)]
+pub fn announce_rename(node: Node) -> Option<()> {
+    let mut notice = [0u32; 2 + NAME_BYTES / 4];
+    notice[0] = RENAMED_CGROUP;
+    // SAFETY: the notice has room for one level after its first word.
+    unsafe { write_level(node, notice[1..].as_mut_ptr().cast()) };
+    CGROUP_NOTICES.output::<[u32]>(&notice[..], BPF_RB_NO_WAKEUP.into()).ok()
+}

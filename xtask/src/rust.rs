@@ -1,0 +1,41 @@
+//! What building for other targets needs beyond stable Rust.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use runlag_testkit::tools;
+use xshell::{Cmd, Shell, cmd};
+
+/// The toolchain that builds the committed eBPF object. Its LLVM must match the linker's.
+pub const EBPF_TOOLCHAIN: &str = "1.95.0";
+
+/// `rustc`'s version, such as "1.95.0".
+pub fn version(sh: &Shell) -> Result<String> {
+    let banner = cmd!(sh, "rustc --version").read()?;
+    Ok(banner.split(' ').nth(1).context("rustc printed no version")?.to_owned())
+}
+
+/// The standard library's source: from rustup or, where it cannot download, from conda-forge.
+pub fn library_source(sh: &Shell) -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let installed = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?).join(LIBRARY);
+    if installed.exists() {
+        return Ok(installed);
+    }
+    let version = version(sh)?;
+    let cached = tools::cached(&format!("rust-src-{version}"), |draft| {
+        if cmd!(sh, "rustup component add rust-src").ignore_stderr().run().is_ok() {
+            return Ok(());
+        }
+        cmd!(draft, "micromamba create -qy -p ./env -c conda-forge --no-deps rust-src={version}")
+            .run()
+            .context("neither rustup nor micromamba could install rust-src")
+    })?;
+    Ok(if installed.exists() { installed } else { cached.join("env").join(LIBRARY) })
+}
+
+/// `cargo`, set up to build the standard library from source on a stable toolchain.
+pub fn cargo_with_build_std(sh: &Shell) -> Result<Cmd<'_>> {
+    let source = library_source(sh)?;
+    Ok(cmd!(sh, "cargo").env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", source))
+}
