@@ -1,8 +1,14 @@
 //! The `runlag` command.
 
 mod commands;
+mod daemon;
 mod exit;
+mod interrupt;
+mod live;
+mod logging;
+mod metrics;
 mod sched;
+mod settings;
 
 use std::process::ExitCode;
 
@@ -17,5 +23,6 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    logging::start();
     exit::report(Cli::parse().command.run())
 }

@@ -81,8 +81,7 @@ fn admit(cgroup: Cgroup, id: u32, cpu: &mut Cpu) -> Option<u32> {
     admitted_elsewhere
 }
 
-#[inline(never)]
-#[unsafe(export_name = "announce_cgroup")]
+#[inline(always)]
 fn announce(mut node: Node, slot: u32) -> Option<()> {
     // SAFETY: interrupts are off in the switch hook, so nothing else uses this CPU's draft.
     let draft = unsafe { &mut *CGROUP_DRAFT.get_ptr_mut(0)? };

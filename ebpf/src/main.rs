@@ -15,7 +15,7 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext as Context;
 use aya_log_ebpf::warn;
-use runlag_layout::{Body, State, TaskSlot, waker};
+use runlag_layout::{Body, Stamp, State, TaskSlot, waker};
 
 use crate::kernel::{Cgroup, Pointer, Task, config};
 use crate::maps::publish;
@@ -50,6 +50,7 @@ pub fn sched_wakeup_new(context: Context) {
     if let Some(slot) = tasks::slot(task(&context, 0).tid()) {
         // The tid's last owner may not have made its final switch yet.
         tasks::clear(slot);
+        publish(&mut slot.switched, Stamp::new(0, State::New));
         wake(slot);
     }
 }

@@ -49,7 +49,8 @@ fn leave(event: &mut Recorder, task: Task, tid: u32, state: State) -> u32 {
 #[inline(always)]
 fn arrive(event: &mut Recorder, task: Task) -> Arrival {
     let (cpu, now, tid) = (&mut *event.cpu, event.now, task.tid());
-    let mut arrival = Arrival { tid, prio: task.prio(), left_at: 0, delay: UNKNOWN, waker: 0 };
+    let mut arrival =
+        Arrival { tid, prio: task.prio(), left: Stamp::default(), delay: UNKNOWN, waker: 0 };
     cpu.current.tid = tid;
     if tid == 0 {
         return arrival;
@@ -62,8 +63,8 @@ fn arrive(event: &mut Recorder, task: Task) -> Arrival {
     let was_woken = woken != slot.woken_before;
     slot.woken_before = woken;
     publish(&mut slot.switched, Stamp::new(now, State::OnCpu));
+    arrival.left = left;
     if left.has_left() {
-        arrival.left_at = left.time();
         let wait = &mut cpu.totals.wait[left.state() as usize];
         observe(wait, &CONFIG.bounds, now.saturating_sub(left.time()));
     }

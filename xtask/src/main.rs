@@ -2,21 +2,34 @@
 
 mod ebpf;
 mod rust;
+mod vm;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use anyhow::Result;
 use clap::Parser;
 use runlag_testkit::{paths, tools};
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Install what the tests need, and run them all
+    /// Build the agent, and start it as root
+    Run {
+        /// Flags for `runlag agent`
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        flags: Vec<OsString>,
+    },
+    /// Install what the tests need, and run them all, here and in guests
     Test {
         /// Run the slow cases too
         #[arg(long)]
         full: bool,
     },
+    /// Run the live tests in guests
+    Vm(vm::Options),
     /// Rebuild the committed eBPF object
     Ebpf {
         /// Change nothing: lint the source, and compare what it builds with the object
@@ -34,16 +47,36 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(paths::workspace());
     match Task::parse() {
+        Task::Run { flags } => {
+            let mut agent = Command::from(cargo_as_root(&sh, "run --release --package runlag")?);
+            // Replaces this process, so that signals reach the agent.
+            Err(agent.args(["--", "agent"]).args(flags).current_dir(".").exec().into())
+        }
         Task::Test { full } => {
             tools::perf()?;
             let skip: &[&str] = if full { &[] } else { &["--skip", "slow_"] };
-            Ok(cmd!(sh, "cargo test --workspace -- --include-ignored {skip...}").run()?)
+            cargo_as_root(&sh, "test --workspace --lib --bins --tests")?
+                .args(["--", "--include-ignored", "--skip", "guest_only"])
+                .args(skip)
+                .run()?;
+            vm::run(&sh, &vm::Options { full, ..Default::default() })
         }
+        Task::Vm(options) => vm::run(&sh, &options),
         Task::Ebpf { check: true } => ebpf::check(&sh),
         Task::Ebpf { check: false } => ebpf::update(&sh),
         Task::Bench { filter } => {
-            cmd!(sh, "cargo build --release -p runlag -p runlag-bench").run()?;
-            Ok(cmd!(sh, "cargo run --release -q -p runlag-bench -- {filter...}").run()?)
+            cmd!(sh, "cargo build --release --package runlag").run()?;
+            Ok(cargo_as_root(&sh, "run --release --package runlag-bench")?
+                .arg("--")
+                .args(filter)
+                .run()?)
         }
     }
+}
+
+/// A cargo command that builds as the user, and runs what it built as root.
+fn cargo_as_root<'a>(sh: &'a Shell, action: &str) -> Result<Cmd<'a>> {
+    let cargo = cmd!(sh, "cargo").args(action.split(' '));
+    let runner = "target.'cfg(unix)'.runner = 'sudo --preserve-env'";
+    Ok(if tools::is_root()? { cargo } else { cargo.args(["--config", runner]) })
 }

@@ -39,3 +39,11 @@ pub fn cargo_with_build_std(sh: &Shell) -> Result<Cmd<'_>> {
     let source = library_source(sh)?;
     Ok(cmd!(sh, "cargo").env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", source))
 }
+
+/// `cargo`, able to build for `target` even where rustup cannot add it.
+pub fn cargo_for<'a>(sh: &'a Shell, target: &str) -> Result<Cmd<'a>> {
+    if cmd!(sh, "rustup target add {target}").quiet().ignore_stderr().run().is_ok() {
+        return Ok(cmd!(sh, "cargo"));
+    }
+    Ok(cargo_with_build_std(sh)?.arg("-Zbuild-std=std"))
+}

@@ -1,14 +1,23 @@
 //! One module per subcommand.
 
+mod agent;
+mod doctor;
 mod latency;
+mod tail;
 mod timehist;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Trace the scheduler, and serve metrics and live events
+    Agent(crate::settings::Layered),
+    /// Show each task's wait, delay and run time as it leaves a CPU
+    Tail(tail::Args),
     /// Show each stay on a CPU with the wait before it, as `perf sched timehist` does
     Timehist(timehist::Args),
     /// Show each task's scheduling delays, as `perf sched latency` does, with percentiles
     Latency(latency::Args),
+    /// Check what this host supports, and how to fix what is missing
+    Doctor(doctor::Args),
 }
 
 impl Command {
@@ -16,6 +25,9 @@ impl Command {
         match self {
             Self::Timehist(args) => timehist::run(args),
             Self::Latency(args) => latency::run(args),
+            Self::Agent(args) => agent::run(&args),
+            Self::Tail(args) => tail::run(args),
+            Self::Doctor(args) => doctor::run(&args),
         }
     }
 }

@@ -3,7 +3,9 @@
 //! The writer never waits and issues no fence. A record ends in a checksum over its words and its
 //! position, so a reader on any architecture can tell one that is unfinished or overwritten.
 
-/// A wait or delay that was not measured.
+use crate::Stamp;
+
+/// A delay that was not measured.
 pub const UNKNOWN: u64 = (1 << 48) - 1;
 
 const TID_MASK: u64 = (1 << 22) - 1;
@@ -24,8 +26,8 @@ pub struct Subject {
 pub struct Arrival {
     pub tid: u32,
     pub prio: u8,
-    /// When the task last left a CPU, or 0 if that was not seen.
-    pub left_at: u64,
+    /// When and how the task last left a CPU.
+    pub left: Stamp,
     /// Nanoseconds since it became ready, or [`UNKNOWN`].
     pub delay: u64,
     /// See [`crate::waker`].
@@ -51,7 +53,7 @@ impl Record {
             Body::Switch { state, cgroup_id, next } => {
                 let tids = next.waker << 32 | u64::from(next.tid) << 8 | u64::from(next.prio);
                 let delay = next.waker >> 32 << 48 | next.delay;
-                (task | u64::from(state) << 52, [next.left_at, tids, delay], cgroup_id)
+                (task | u64::from(state) << 52, [next.left.0, tids, delay], cgroup_id)
             }
             Body::Migration { from, to, by_tid } => {
                 (task | IS_MIGRATION, [from.into(), to.into(), 0], by_tid)
@@ -80,7 +82,7 @@ impl Record {
             let next = Arrival {
                 tid: b as u32 >> 8,
                 prio: b as u8,
-                left_at: a,
+                left: Stamp(a),
                 delay: c & UNKNOWN,
                 waker: c >> 48 << 32 | b >> 32,
             };

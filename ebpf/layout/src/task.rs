@@ -6,6 +6,8 @@
 pub enum State {
     /// No switch of this task has been seen.
     Unseen,
+    /// Just created.
+    New,
     OnCpu,
     Runnable,
     /// Runnable, and switched out inside the kernel.
@@ -25,8 +27,9 @@ pub enum State {
 
 impl State {
     pub const COUNT: usize = 16;
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Unseen,
+        Self::New,
         Self::OnCpu,
         Self::Runnable,
         Self::Preempted,
@@ -43,9 +46,9 @@ impl State {
 }
 
 /// A time and a [`State`] in one word, so that no reader sees one without the other.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
-pub struct Stamp(u64);
+pub struct Stamp(pub u64);
 
 impl Stamp {
     pub const fn new(time: u64, state: State) -> Self {

@@ -1,6 +1,10 @@
 //! What runlag's tests and benchmarks share.
 
+pub mod agent;
+pub mod cgroup;
 pub mod ebpf_sources;
 pub mod guest;
+pub mod metrics;
 pub mod paths;
 pub mod tools;
+pub mod workload;

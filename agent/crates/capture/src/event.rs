@@ -53,6 +53,10 @@ pub struct Arrival {
     pub prio: i16,
     /// Since it last left a CPU.
     pub wait: Option<u64>,
+    /// The state in which it left then.
+    pub left_as: Option<TaskState>,
+    /// This is its first time on a CPU.
+    pub is_new: bool,
     /// Since it became ready. Its wakeup, if it had one, was this long ago.
     pub delay: Option<u64>,
     /// `None` when it had stayed runnable.
@@ -116,7 +120,7 @@ pub enum TaskState {
 impl TaskState {
     pub(crate) fn of(code: u8) -> Option<Self> {
         Some(match State::ALL.get(usize::from(code))? {
-            State::Unseen | State::OnCpu => return None,
+            State::Unseen | State::New | State::OnCpu => return None,
             State::Runnable => Self::Runnable,
             State::Preempted => Self::Preempted,
             State::Waking => Self::Waking,
@@ -168,7 +172,9 @@ impl Arrival {
         Self {
             tid: next.tid,
             prio: i16::from(next.prio) - 1,
-            wait: (next.left_at != 0).then(|| time.saturating_sub(next.left_at)),
+            wait: next.left.has_left().then(|| time.saturating_sub(next.left.time())),
+            left_as: TaskState::of(next.left.state() as u8),
+            is_new: next.left.state() == State::New as u64,
             delay: (next.delay != layout::UNKNOWN).then_some(next.delay),
             waker: cpu.map(|cpu| Waker { tid: next.waker as u32, cpu }),
         }

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
-use aya::programs::{BtfTracePoint, Iter, Program};
+use aya::programs::{BtfTracePoint, Iter, Program, ProgramError};
 use aya::{Btf, Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use runlag_layout::{Config, Control};
@@ -120,10 +120,29 @@ fn load(config: &Config, sizes: Sizes) -> Result<Ebpf, Error> {
     for hook in HOOKS {
         program::<BtfTracePoint>(&mut programs, hook)?
             .load(hook, &btf)
+            .map_err(shortened)
             .during(&format!("load the {hook} program"))?;
     }
-    program::<Iter>(&mut programs, "census")?.load("task", &btf).during("load the census")?;
+    program::<Iter>(&mut programs, "census")?
+        .load("task", &btf)
+        .map_err(shortened)
+        .during("load the census")?;
     Ok(programs)
+}
+
+/// The verifier's log runs to megabytes, and says why in its last lines.
+fn shortened(error: ProgramError) -> Box<dyn std::error::Error + Send + Sync> {
+    match error {
+        ProgramError::LoadError { io_error, verifier_log } => {
+            let log = verifier_log.to_string();
+            log::debug!("{log}");
+            match log.trim_end().rmatch_indices('\n').nth(15) {
+                Some((start, _)) => format!("the verifier rejected it:{}", &log[start..]).into(),
+                None => io_error.into(),
+            }
+        }
+        other => other.into(),
+    }
 }
 
 pub(crate) fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> Result<&'a mut P, Error>

@@ -48,7 +48,8 @@ impl Capture {
             left.time()
         } else if left.state() == State::OnCpu as u64 || slot.woken <= left.time() {
             return None;
-        } else if !left.has_left() && self.at_start.running.contains(&slot.tid) {
+        } else if left.state() == State::Unseen as u64 && self.at_start.running.contains(&slot.tid)
+        {
             // Still on its first CPU: the wakeup only cancelled a sleep.
             return None;
         } else {

@@ -35,7 +35,7 @@ impl Filter {
 }
 
 /// Numbers and ranges, written `0,4-7`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct NumberList(Vec<RangeInclusive<u32>>);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

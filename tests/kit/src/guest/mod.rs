@@ -115,7 +115,10 @@ impl Guest {
             .args("-accel tcg -m 3G -nodefaults -nic none -display none -no-reboot".split(' '))
             .args("-serial stdio -chardev file,id=files,path=files -initrd initramfs".split(' '))
             .args(["-smp", &self.cpus.to_string()])
-            .args(["-append", &format!("{ports} quiet panic=-1 mitigations=off cryptomgr.notests")])
+            .args([
+                "-append",
+                &format!("{ports} quiet panic=-1 mitigations=off preempt=full cryptomgr.notests"),
+            ])
             .arg("-kernel")
             .arg(boot_files.join("vmlinuz"))
             .stdin(Stdio::null());

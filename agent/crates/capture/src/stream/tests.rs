@@ -2,7 +2,7 @@ use std::sync::atomic::Ordering;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use runlag_layout::{self as layout, Record, State, Subject};
+use runlag_layout::{self as layout, Record, Stamp, State, Subject};
 
 use super::*;
 use crate::mapped::Mapped;
@@ -19,7 +19,7 @@ fn rings() -> Rings {
 fn write(rings: &Rings, cpu: usize, time: u64) {
     let position = rings.cpus.word(cpu, 0).load(Ordering::Relaxed) >> 1;
     let tid = position as u32;
-    let next = layout::Arrival { tid: tid + 1, prio: 121, left_at: 0, delay: 7, waker: 0 };
+    let next = layout::Arrival { tid: tid + 1, prio: 121, left: Stamp(0), delay: 7, waker: 0 };
     let body = Body::Switch { state: State::Sleeping as u8, cgroup_id: 1, next };
     let record =
         Record::pack(position, time, Subject { tid, pid: 1, prio: 121, comm: [0; 2] }, body);
@@ -75,10 +75,10 @@ fn bodies() -> impl Strategy<Value = Body> {
         (0..1u32 << 22, 0..8192u32).prop_map(|(tid, cpu)| layout::waker(tid, cpu))
     ];
     let arrivals = (0..1u32 << 22, any::<u8>(), any::<u64>(), 0..=layout::UNKNOWN, wakers)
-        .prop_map(|(tid, prio, left_at, delay, waker)| layout::Arrival {
+        .prop_map(|(tid, prio, left, delay, waker)| layout::Arrival {
             tid,
             prio,
-            left_at,
+            left: Stamp(left),
             delay,
             waker,
         });

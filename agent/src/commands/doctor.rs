@@ -1,0 +1,156 @@
+//! `runlag doctor`: what this host supports, and how to fix what is missing.
+
+use std::fs;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use runlag_capture::{Capture, Settings, host};
+use serde::Serialize;
+
+use crate::live::protocol::{Request, Span};
+use crate::live::{self, Source};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    source: Source,
+    /// Print a JSON object per check
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// runlag works, with less than it could.
+    Warn,
+    /// The agent cannot run.
+    Fail,
+    /// Not tried, because of an earlier failure.
+    Skip,
+}
+
+type Finding = (Status, String);
+
+#[derive(Serialize)]
+struct Check {
+    check: &'static str,
+    status: Status,
+    detail: String,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let privileges =
+        required(host::check_privileges().map(|()| "CAP_BPF and CAP_PERFMON are held"));
+    let btf = required(host::check_btf().map(|()| host::BTF_PATH));
+    let tracing = match (privileges.0, btf.0) {
+        (Status::Ok, Status::Ok) => required(trace_briefly()),
+        _ => (Status::Skip, "needs the privileges and BTF above".into()),
+    };
+    let checks = [
+        ("kernel", kernel()),
+        ("privileges", privileges),
+        ("btf", btf),
+        ("ebpf", tracing),
+        ("cpus", required(cpus())),
+        ("cgroups", required(cgroups())),
+        ("clock", clock()),
+        ("pid_namespace", pid_namespace()),
+        ("agent", agent(&args.source).unwrap_or_else(|error| (Status::Warn, format!("{error:#}")))),
+    ]
+    .map(|(check, (status, detail))| Check { check, status, detail });
+
+    let mut out = io::stdout().lock();
+    for check in &checks {
+        if args.json {
+            writeln!(out, "{}", serde_json::to_string(check)?)?;
+        } else {
+            let status = serde_json::to_value(check.status)?;
+            writeln!(
+                out,
+                "{:<5} {:<14} {}",
+                status.as_str().unwrap_or(""),
+                check.check,
+                check.detail
+            )?;
+        }
+    }
+    let failed = checks.iter().filter(|check| check.status == Status::Fail);
+    let failed: Vec<_> = failed.map(|check| check.check).collect();
+    ensure!(failed.is_empty(), "the agent cannot run here; fix: {}", failed.join(", "));
+    Ok(())
+}
+
+fn required(outcome: Result<impl Into<String>, impl Into<anyhow::Error>>) -> Finding {
+    match outcome {
+        Ok(detail) => (Status::Ok, detail.into()),
+        Err(error) => (Status::Fail, format!("{:#}", error.into())),
+    }
+}
+
+fn kernel() -> Finding {
+    let system = rustix::system::uname();
+    let (release, machine) =
+        (system.release().to_string_lossy(), system.machine().to_string_lossy());
+    (Status::Ok, format!("Linux {release} on {machine}"))
+}
+
+fn trace_briefly() -> Result<String> {
+    let capture = Capture::attach(&Settings::default())?;
+    // Our own sleep is a wakeup and a switch, however idle the host is.
+    std::thread::sleep(Duration::from_millis(20));
+    ensure!(capture.totals().delay.count() > 0, "the programs attach, but see no wakeups");
+    Ok(format!("the programs attach and see events; maps take {} MiB", capture.map_bytes() >> 20))
+}
+
+fn cpus() -> Result<String> {
+    let cpus = host::Cpus::read()?;
+    Ok(format!("{} present; the flight recorder has room for {}", cpus.present, cpus.recorded()))
+}
+
+fn cgroups() -> Result<&'static str> {
+    Ok(match host::cpu_hierarchy()? {
+        0 => "tasks are grouped by their cgroup v2",
+        _ => "tasks are grouped by the cpu controller's cgroup v1",
+    })
+}
+
+fn clock() -> Finding {
+    let source =
+        fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource");
+    match source.as_deref().map(str::trim) {
+        Ok(slow @ ("hpet" | "acpi_pm" | "jiffies" | "refined-jiffies")) => (
+            Status::Warn,
+            format!(
+                "{slow} is slow or coarse, and is read at every switch; choose another with clocksource="
+            ),
+        ),
+        Ok(source) => (Status::Ok, source.into()),
+        Err(error) => (Status::Warn, format!("cannot read the clock source: {error}")),
+    }
+}
+
+fn pid_namespace() -> Finding {
+    if host::pid_namespace() == host::HOST_PID_NAMESPACE {
+        return (Status::Ok, "the host's".into());
+    }
+    let detail = "a container's: --pid and --tid take its ids, and rows show the host's; run the \
+                  agent in the host's pid namespace to serve other containers";
+    (Status::Warn, detail.into())
+}
+
+fn agent(source: &Source) -> Result<Finding> {
+    let socket = source.socket.display();
+    let Some(agent) = live::connect(&source.socket)? else {
+        return Ok((Status::Warn, format!("none on {socket}; start one with `runlag agent`")));
+    };
+    let (opening, _) = live::greet(agent, &Request::new(Span::Past(Duration::MAX), None))?;
+    let reach = opening.now.saturating_sub(opening.start) as f64 / 1e9;
+    let version = opening.agent_version;
+    Ok((
+        Status::Ok,
+        format!("runlag {version} on {socket}; its flight record goes back {reach:.1} s"),
+    ))
+}

@@ -1,0 +1,96 @@
+//! `runlag tail`: live timehist rows, in time order.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use runlag_capture::{Event, Switch, host};
+use runlag_sched::print::{Labels, Layout};
+use runlag_sched::{Line, Row, State, Task};
+use runlag_text::escape;
+use rustc_hash::FxHashMap;
+
+use crate::interrupt::Interrupt;
+use crate::live::protocol::{Request, Span};
+use crate::live::selection::Selection;
+use crate::live::{Feed, Source};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    selection: Selection,
+    /// Stop after this long, such as 5s
+    #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    source: Source,
+    /// Print a JSON object per row
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let interrupt = Interrupt::catch(Duration::from_secs(1))?;
+    let layout = Layout { json: args.json, state: true, cgroup: true, ..Layout::default() };
+    let selection = &args.selection;
+    let absent: Vec<_> =
+        selection.pid.iter().chain(&selection.tid).copied().filter(|&id| is_absent(id)).collect();
+    let request = Request::new(Span::Coming(args.duration), Some(args.selection));
+    args.source.with_feed(request, |feed| {
+        absent.iter().for_each(|id| log::warn!("no task has id {id} now"));
+        print(feed, &layout, &interrupt)
+    })
+}
+
+fn is_absent(id: u32) -> bool {
+    let pid = i32::try_from(id).ok().and_then(rustix::process::Pid::from_raw);
+    host::pid_namespace() == host::HOST_PID_NAMESPACE
+        && pid.is_some_and(|pid| {
+            rustix::process::test_kill_process(pid) == Err(rustix::io::Errno::SRCH)
+        })
+}
+
+fn print(mut feed: Feed, layout: &Layout, interrupt: &Interrupt) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    let mut cgroups = FxHashMap::default();
+    let mut text = Vec::new();
+    layout.header(&mut text);
+    while !interrupt.has_come()
+        && let Some(batch) = feed.next_batch()?
+    {
+        if batch.resets_cgroups {
+            cgroups.clear();
+        }
+        let named = batch.cgroups.into_iter().filter_map(|(id, path)| Some((id, path?)));
+        cgroups.extend(named.map(|(id, path)| (id, escape(&path).into_owned())));
+        for event in &batch.events {
+            match *event {
+                Event::Switch(ref switch) => {
+                    let cgroup = cgroups.get(&switch.cgroup).map(String::as_str);
+                    layout.row(&mut text, &row(switch), Labels { cgroup, ..Labels::default() });
+                }
+                Event::Lost { time, cpu, count } => {
+                    layout.line(&mut text, &Line::Lost { time, cpu, count }, Labels::default());
+                }
+                Event::Migration(_) => {}
+            }
+        }
+        stdout.write_all(&text)?;
+        text.clear();
+    }
+    Ok(())
+}
+
+fn row(switch: &Switch) -> Row {
+    let Switch { time, cpu, task, stay, .. } = *switch;
+    Row {
+        time,
+        cpu,
+        task: Task::new(task.tid, Some(task.pid), &task.comm),
+        state: State(switch.state.letter()),
+        wait: stay.and_then(|stay| stay.arrival.wait),
+        delay: stay.and_then(|stay| stay.arrival.delay),
+        run: stay.map(|stay| time.saturating_sub(stay.since)),
+        ..Row::default()
+    }
+}

@@ -1,0 +1,99 @@
+//! `/metrics`, `/healthz` and `/readyz`.
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+
+use crate::metrics::{Exporter, Service};
+
+const MAX_CONNECTIONS: usize = 128;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub fn bind(address: SocketAddr) -> Result<TcpListener> {
+    let listener = std::net::TcpListener::bind(address).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => anyhow!(
+            "{address} is already in use; stop what listens there, which may be another agent, or \
+             choose another port with --listen"
+        ),
+        _ => anyhow!("cannot listen on {address}: {error}; choose another address with --listen"),
+    })?;
+    listener.set_nonblocking(true)?;
+    Ok(TcpListener::from_std(listener)?)
+}
+
+pub async fn serve(port: TcpListener, exporter: Rc<RefCell<Exporter>>, service: &Service) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let connection = super::accepted(async || port.accept().await).await;
+        let Ok(place) = places.clone().try_acquire_owned() else {
+            service.refused_connections.fetch_add(1, Ordering::Relaxed);
+            continue;
+        };
+        let exporter = exporter.clone();
+        tokio::task::spawn_local(async move {
+            converse(connection, &exporter).await;
+            drop(place);
+        });
+    }
+}
+
+async fn converse(connection: TcpStream, exporter: &RefCell<Exporter>) {
+    let _ = connection.set_nodelay(true);
+    let answer = service_fn(|request| {
+        std::future::ready(Ok::<_, Infallible>(respond(&request, &mut exporter.borrow_mut())))
+    });
+    let mut conversation = std::pin::pin!(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(REQUEST_TIMEOUT)
+            .max_buf_size(MAX_REQUEST_BYTES)
+            .half_close(true)
+            .serve_connection(TokioIo::new(connection), answer)
+    );
+    // A client that stops reading must not keep its place, or its page, for ever.
+    if tokio::time::timeout(RESPONSE_TIMEOUT, conversation.as_mut()).await.is_err() {
+        conversation.as_mut().graceful_shutdown();
+        let _ = tokio::time::timeout(RESPONSE_TIMEOUT, conversation).await;
+    }
+}
+
+fn respond(request: &Request<Incoming>, exporter: &mut Exporter) -> Response<String> {
+    const TEXT: &str = "text/plain; charset=utf-8";
+    const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
+    let (status, kind, body) = match request.uri().path() {
+        _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+            (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
+        }
+        "/metrics" => match exporter.page() {
+            Ok(page) => (StatusCode::OK, METRICS, page),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
+        },
+        // Nothing is answered until the programs are attached, so an answer means both.
+        "/healthz" | "/readyz" => (StatusCode::OK, TEXT, "ok\n".into()),
+        _ => (StatusCode::NOT_FOUND, TEXT, "try /metrics, /healthz or /readyz\n".into()),
+    };
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    if status == StatusCode::METHOD_NOT_ALLOWED {
+        response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+    }
+    response
+}

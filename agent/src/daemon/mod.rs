@@ -1,0 +1,76 @@
+//! The agent: attaches, then serves metrics over HTTP and events over its socket until stopped.
+
+mod http;
+mod socket;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use runlag_capture::{Capture, host};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::LocalSet;
+use tokio::time::MissedTickBehavior;
+
+use crate::metrics::{Exporter, Service};
+use crate::settings::Settings;
+
+/// After a failed `accept`, which is usually for want of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
+
+pub fn run(settings: &Settings) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    LocalSet::new().block_on(&runtime, serve(settings))
+}
+
+async fn serve(settings: &Settings) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    // First, or a user without privileges would hear about the socket's folder instead.
+    host::check_privileges()?;
+    let port = http::bind(settings.listen)?;
+    let socket = socket::Socket::bind(&settings.socket)?;
+
+    let capture = Arc::new(Capture::attach(&settings.capture())?);
+    let service = Arc::new(Service::default());
+    let exporter = Rc::new(RefCell::new(Exporter::new(capture.clone(), service.clone(), settings)));
+    log::info!(
+        "ready: metrics on http://{}/metrics, events on {}",
+        port.local_addr()?,
+        settings.socket.display()
+    );
+    tokio::select! {
+        () = http::serve(port, exporter.clone(), &service) => {}
+        () = socket.serve(&capture, &service) => {}
+        () = upkeep(&capture, &exporter) => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    log::info!("stopping");
+    Ok(())
+}
+
+async fn upkeep(capture: &Capture, exporter: &RefCell<Exporter>) {
+    let mut ticks = tokio::time::interval(Capture::UPKEEP_INTERVAL);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        capture.forward_warnings();
+        exporter.borrow_mut().upkeep();
+    }
+}
+
+/// The next connection, however many attempts it takes.
+async fn accepted<C, A>(accept: impl AsyncFn() -> std::io::Result<(C, A)>) -> C {
+    loop {
+        match accept().await {
+            Ok((connection, _)) => return connection,
+            Err(error) => {
+                log::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The Unix socket. Each client gets a thread and its own position in the rings.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, BufReader, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use runlag_capture::{Capture, Event};
+use rustix::fs::Mode;
+use tokio::net::UnixListener;
+
+use crate::live::protocol;
+use crate::live::subscription::Subscription;
+use crate::metrics::Service;
+
+const MAX_CLIENTS: u64 = 64;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Removes its file when dropped.
+pub struct Socket {
+    listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Socket {
+    pub fn bind(path: &Path) -> Result<Self> {
+        let listener = clear_the_way(path)
+            .and_then(|()| {
+                // Through the umask, so that the socket is never open to others, even briefly.
+                let umask = rustix::process::umask(Mode::from_raw_mode(0o117));
+                let bound = UnixListener::bind(path);
+                rustix::process::umask(umask);
+                Ok(bound?)
+            })
+            .with_context(|| {
+                format!("cannot create the socket {} (set by --socket)", path.display())
+            })?;
+        Ok(Self { listener, path: path.into() })
+    }
+
+    pub async fn serve(&self, capture: &Arc<Capture>, service: &Arc<Service>) {
+        loop {
+            let client = super::accepted(async || self.listener.accept().await).await;
+            if let Err(error) = client.into_std().and_then(|client| admit(client, capture, service))
+            {
+                service.refused_connections.fetch_add(1, Relaxed);
+                log::debug!("refused a client: {error}");
+            }
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Makes the socket's folder, and removes a socket that a crash left behind.
+fn clear_the_way(path: &Path) -> Result<()> {
+    let Ok(existing) = fs::symlink_metadata(path) else {
+        let folder = path.parent().unwrap_or(path);
+        return Ok(DirBuilder::new().recursive(true).mode(0o755).create(folder)?);
+    };
+    if !existing.file_type().is_socket() {
+        bail!("a file that is not a socket is there; move it, or choose another path");
+    }
+    match UnixStream::connect(path) {
+        Ok(_) => {
+            bail!("it is in use, probably by another agent; stop that, or choose another path")
+        }
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(fs::remove_file(path)?),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Counts a client for as long as its thread lives.
+struct Place(Arc<Service>);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.clients.fetch_sub(1, Relaxed);
+    }
+}
+
+fn admit(mut client: UnixStream, capture: &Arc<Capture>, service: &Arc<Service>) -> io::Result<()> {
+    let (capture, place) = (capture.clone(), Place(service.clone()));
+    if service.clients.fetch_add(1, Relaxed) >= MAX_CLIENTS {
+        let refusal = format!("the agent already has {MAX_CLIENTS} clients; stop one of them");
+        protocol::send_reply(&mut client, &Err(refusal.clone()))?;
+        return Err(io::Error::other(refusal));
+    }
+    client.set_nonblocking(false)?;
+    client.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+    std::thread::Builder::new().name("runlag-client".into()).spawn(move || {
+        if let Err(error) = converse(client, &capture, &place.0) {
+            log::debug!("a client left: {error}");
+        }
+        drop(place);
+    })?;
+    Ok(())
+}
+
+fn converse(mut client: UnixStream, capture: &Capture, service: &Service) -> io::Result<()> {
+    let request = protocol::receive_request(&mut BufReader::new(&client));
+    let (opening, mut subscription) =
+        match request.and_then(|request| Subscription::open(capture, request)) {
+            Ok(opened) => opened,
+            Err(error) => return protocol::send_reply(&mut client, &Err(format!("{error:#}"))),
+        };
+    protocol::send_reply(&mut client, &Ok(opening))?;
+    loop {
+        let batch = subscription.next_batch();
+        for event in &batch.events {
+            if let Event::Lost { count, .. } = event {
+                service.lost_records.fetch_add(*count, Relaxed);
+            }
+        }
+        protocol::send_batch(&mut client, &batch)?;
+        if batch.is_last {
+            return Ok(());
+        }
+    }
+}

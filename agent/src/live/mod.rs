@@ -1,0 +1,124 @@
+//! The flight recorder's events, from a running agent or, with none, from programs of our own.
+
+pub mod protocol;
+pub mod selection;
+pub mod subscription;
+
+use std::io::{self, BufReader};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use runlag_capture::{Capture, Collect, Settings};
+
+use protocol::{Batch, Opening, Request, Span};
+use subscription::Subscription;
+
+pub const DEFAULT_SOCKET: &str = "/run/runlag/runlag.sock";
+
+/// An agent sends a batch, even an empty one, many times a second.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Source {
+    /// The agent's socket
+    #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
+    pub socket: PathBuf,
+}
+
+pub struct Feed<'a> {
+    #[allow(dead_code)]
+    pub opening: Opening,
+    origin: Origin<'a>,
+    is_finished: bool,
+}
+
+enum Origin<'a> {
+    Agent(BufReader<UnixStream>),
+    Standalone { capture: &'a Capture, subscription: Box<Subscription<'a>>, upkept_at: Instant },
+}
+
+impl Source {
+    /// Gives `consume` the events that `request` asks for.
+    pub fn with_feed<T>(
+        &self,
+        request: Request,
+        consume: impl FnOnce(Feed) -> Result<T>,
+    ) -> Result<T> {
+        if let Some(agent) = connect(&self.socket)? {
+            let (opening, agent) = greet(agent, &request)?;
+            return consume(Feed { opening, origin: Origin::Agent(agent), is_finished: false });
+        }
+        let no_agent = format!("no agent is listening on {}", self.socket.display());
+        if let Span::Past(_) = request.span {
+            bail!(
+                "{no_agent}, so the past was not recorded; start `runlag agent`, or give --socket"
+            );
+        }
+        let capture = Capture::attach(&Settings::default()).context(no_agent.clone())?;
+        log::info!("{no_agent}; tracing standalone");
+        let (opening, subscription) = Subscription::open(&capture, request)?;
+        let (subscription, upkept_at) = (Box::new(subscription), Instant::now());
+        let origin = Origin::Standalone { capture: &capture, subscription, upkept_at };
+        consume(Feed { opening, origin, is_finished: false })
+    }
+}
+
+impl Feed<'_> {
+    /// The next events, after at most some tens of milliseconds. `None` at the end of the span.
+    pub fn next_batch(&mut self) -> Result<Option<Batch>> {
+        if self.is_finished {
+            return Ok(None);
+        }
+        let batch = match &mut self.origin {
+            Origin::Agent(agent) => protocol::receive_batch(agent).map_err(agent_failure)?,
+            Origin::Standalone { capture, subscription, upkept_at } => {
+                if upkept_at.elapsed() > Capture::UPKEEP_INTERVAL {
+                    capture.collect_cgroups(Collect::Removed);
+                    capture.forward_warnings();
+                    *upkept_at = Instant::now();
+                }
+                subscription.next_batch()
+            }
+        };
+        self.is_finished = batch.is_last;
+        Ok(Some(batch))
+    }
+}
+
+/// `None` if no agent listens there.
+pub fn connect(socket: &Path) -> Result<Option<UnixStream>> {
+    match UnixStream::connect(socket) {
+        Ok(agent) => Ok(Some(agent)),
+        Err(error) => match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Ok(None),
+            io::ErrorKind::PermissionDenied => bail!(
+                "permission to use the agent's socket {} is denied; run as root, or join the \
+                 socket's group",
+                socket.display()
+            ),
+            _ => Err(error).context(format!("cannot connect to {}", socket.display())),
+        },
+    }
+}
+
+pub fn greet(agent: UnixStream, request: &Request) -> Result<(Opening, BufReader<UnixStream>)> {
+    agent.set_read_timeout(Some(AGENT_TIMEOUT))?;
+    let mut agent = BufReader::new(agent);
+    // An agent that refuses us may hang up first; its reason is still there to be read.
+    let _ = protocol::send_request(agent.get_mut(), request);
+    let reply = protocol::receive_reply(&mut agent).map_err(agent_failure)?;
+    Ok((reply.map_err(|refusal| anyhow!(refusal))?, agent))
+}
+
+/// Drops the `io::Error`, lest a broken socket be taken for a closed standard output.
+fn agent_failure(error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+            anyhow!("the agent stopped")
+        }
+        io::ErrorKind::WouldBlock => anyhow!("the agent has not answered for {AGENT_TIMEOUT:?}"),
+        _ => anyhow!("cannot read from the agent: {error}"),
+    }
+}

@@ -1,0 +1,130 @@
+//! What travels over the agent's socket.
+//!
+//! The client sends a request and the agent a reply, each a line of JSON, which any two versions
+//! can exchange. Batches follow, each a little-endian `u32` length and that much postcard.
+
+use std::io::{self, BufRead, Read, Write};
+use std::time::Duration;
+
+use runlag_capture::{Event, host};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::selection::Selection;
+
+/// Raised with every change to the types below, or to the events.
+const VERSION: u32 = 1;
+const MAX_LINE_BYTES: u64 = 1 << 20;
+const MAX_BATCH_BYTES: u32 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub span: Span,
+    /// With a selection, only the switches that it picks; without, every event.
+    pub selection: Option<Selection>,
+    /// The inode of the pid namespace that the selection's ids are from.
+    pub pid_namespace: u32,
+}
+
+impl Request {
+    pub fn new(span: Span, selection: Option<Selection>) -> Self {
+        Self { span, selection, pid_namespace: host::pid_namespace() }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Span {
+    /// So long until now, or as much of that as every CPU's ring still holds.
+    Past(Duration),
+    /// From now on, for so long or until the client leaves.
+    Coming(Option<Duration>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Opening {
+    pub agent_version: String,
+    /// When the request arrived, on the events' clock.
+    pub now: u64,
+    /// The events are complete from this time on.
+    pub start: u64,
+    /// CPU numbers are below this.
+    pub cpus: u32,
+}
+
+pub type Reply = Result<Opening, String>;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Batch {
+    /// The path of each cgroup that the events name, unless it was sent lately.
+    pub cgroups: Vec<(u32, Option<Vec<u8>>)>,
+    /// The client may forget the paths of earlier batches.
+    pub resets_cgroups: bool,
+    pub events: Vec<Event>,
+    /// No later batch holds an event before this time.
+    pub until: u64,
+    pub is_last: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    protocol: u32,
+    request: T,
+}
+
+pub fn send_request(to: &mut impl Write, request: &Request) -> io::Result<()> {
+    send_line(to, &Versioned { protocol: VERSION, request })
+}
+
+pub fn receive_request(from: &mut impl BufRead) -> anyhow::Result<Request> {
+    let Versioned::<serde_json::Value> { protocol, request } = receive_line(from)?;
+    anyhow::ensure!(
+        protocol == VERSION,
+        "the agent is runlag {} and speaks protocol {VERSION}, not {protocol}; restart it, or use \
+         the same version",
+        env!("CARGO_PKG_VERSION")
+    );
+    Ok(serde_json::from_value(request)?)
+}
+
+pub fn send_reply(to: &mut impl Write, reply: &Reply) -> io::Result<()> {
+    send_line(to, reply)
+}
+
+pub fn receive_reply(from: &mut impl BufRead) -> io::Result<Reply> {
+    receive_line(from)
+}
+
+pub fn send_batch(to: &mut impl Write, batch: &Batch) -> io::Result<()> {
+    let mut frame = Vec::with_capacity(64 + 96 * batch.events.len());
+    frame.extend([0; 4]);
+    let mut frame = postcard::to_extend(batch, frame).map_err(io::Error::other)?;
+    let length = frame.len() as u32 - 4;
+    frame[..4].copy_from_slice(&length.to_le_bytes());
+    to.write_all(&frame)
+}
+
+pub fn receive_batch(from: &mut impl Read) -> io::Result<Batch> {
+    let mut length = [0; 4];
+    from.read_exact(&mut length)?;
+    let length = u32::from_le_bytes(length);
+    if length > MAX_BATCH_BYTES {
+        return Err(io::Error::other(format!("a batch of {length} bytes is too long")));
+    }
+    let mut frame = vec![0; length as usize];
+    from.read_exact(&mut frame)?;
+    postcard::from_bytes(&frame).map_err(io::Error::other)
+}
+
+fn send_line(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    to.write_all(&line)
+}
+
+fn receive_line<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
+    let mut line = Vec::new();
+    if from.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64 == MAX_LINE_BYTES {
+        return Err(io::Error::other("the message is longer than 1 MiB"));
+    }
+    Ok(serde_json::from_slice(&line)?)
+}

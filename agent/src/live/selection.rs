@@ -1,0 +1,112 @@
+//! Which switches a live command shows.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use runlag_capture::{Switch, Task};
+use runlag_sched::NumberList;
+use runlag_text::escape;
+use serde::{Deserialize, Serialize};
+
+/// The kernel keeps this much of a task's name.
+const COMM_BYTES: usize = 15;
+
+/// Where hosts mount the hierarchy, longest first, for paths that are pasted with it.
+const MOUNTS: [&str; 4] = [
+    "/sys/fs/cgroup/cpu,cpuacct",
+    "/sys/fs/cgroup/unified",
+    "/sys/fs/cgroup/cpu",
+    "/sys/fs/cgroup",
+];
+
+/// A switch must pass every filter that is given, by matching any of that filter's values.
+#[derive(Default, clap::Args, Serialize, Deserialize)]
+pub struct Selection {
+    /// Only these processes, as this pid namespace numbers them
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
+    pub pid: Vec<u32>,
+    /// Only these threads
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
+    pub tid: Vec<u32>,
+    /// Only threads of this name; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub comm: Vec<OsString>,
+    /// Only this cgroup and those below it; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub cgroup: Vec<OsString>,
+    /// Only these CPUs, such as 0,4-7
+    #[arg(short = 'C', long, value_name = "LIST")]
+    pub cpu: Option<NumberList>,
+    /// Only rows whose scheduling delay is at least this, such as 500us
+    #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration)]
+    pub min_delay: Option<Duration>,
+}
+
+impl Selection {
+    /// Applies every filter but the cgroup's.
+    pub fn picks(&self, switch: &Switch) -> bool {
+        let delay = || switch.stay?.arrival.delay.map(Duration::from_nanos);
+        self.picks_task(&switch.task)
+            && self.cpu.as_ref().is_none_or(|cpus| cpus.contains(switch.cpu))
+            && self.min_delay.is_none_or(|least| delay().is_some_and(|delay| delay >= least))
+    }
+
+    fn picks_task(&self, task: &Task) -> bool {
+        any_of(&self.pid, |&pid| pid == task.pid)
+            && any_of(&self.tid, |&tid| tid == task.tid)
+            && any_of(&self.comm, |comm| {
+                let comm = comm.as_bytes();
+                task.name() == &comm[..comm.len().min(COMM_BYTES)]
+                    || escape(task.name()).as_bytes() == comm
+            })
+    }
+
+    pub fn picks_cgroup(&self, path: Option<&[u8]>) -> bool {
+        any_of(&self.cgroup, |wanted| {
+            let wanted = wanted.as_bytes();
+            let wanted =
+                MOUNTS.iter().find_map(|mount| below(wanted, mount.as_bytes())).unwrap_or(wanted);
+            let is_below = |path: &[u8]| below(path, wanted).is_some();
+            path.is_some_and(|path| is_below(path) || is_below(escape(path).as_bytes()))
+        })
+    }
+}
+
+fn any_of<T>(values: &[T], matches: impl Fn(&T) -> bool) -> bool {
+    values.is_empty() || values.iter().any(matches)
+}
+
+/// What follows `ancestor` in `path`, compared by whole names.
+fn below<'a>(path: &'a [u8], ancestor: &[u8]) -> Option<&'a [u8]> {
+    let as_path = |bytes| std::path::Path::new(std::ffi::OsStr::from_bytes(bytes));
+    let ancestor = std::path::Path::new("/").join(std::ffi::OsStr::from_bytes(ancestor));
+    Some(as_path(path).strip_prefix(ancestor).ok()?.as_os_str().as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn picks(wanted: &str, path: &[u8]) -> bool {
+        Selection { cgroup: vec![wanted.into()], ..Selection::default() }.picks_cgroup(Some(path))
+    }
+
+    #[test]
+    fn a_cgroup_can_be_typed_in_any_of_the_usual_ways() {
+        for wanted in ["/a/b", "a/b/", "/a", "/", "/sys/fs/cgroup/a/b", "/sys/fs/cgroup/cpu/a"] {
+            assert!(picks(wanted, b"/a/b"), "{wanted}");
+        }
+        assert!(picks(r"/a\xff", b"/a\xff/child"));
+        assert!(!picks("/a", b"/ab"));
+        assert!(!picks("/a/b", b"/a"));
+    }
+
+    #[test]
+    fn a_long_name_matches_the_part_that_the_kernel_keeps() {
+        let task = Task { tid: 1, pid: 1, prio: 120, comm: *b"systemd-journal\0" };
+        let named = |name: &str| Selection { comm: vec![name.into()], ..Selection::default() };
+        assert!(named("systemd-journald").picks_task(&task));
+        assert!(!named("systemd").picks_task(&task));
+    }
+}

@@ -1,0 +1,115 @@
+//! Decides which label a cgroup is counted under.
+
+use runlag_text::escape;
+use wildmatch::WildMatch;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum CgroupLevel {
+    /// Whatever lies inside a pod, or a systemd service or scope, is counted with it
+    Workload,
+    /// The same, but each container of a pod is counted apart
+    Container,
+    /// Every cgroup is counted apart
+    Leaf,
+}
+
+pub struct Grouping {
+    level: CgroupLevel,
+    include: Vec<WildMatch>,
+    exclude: Vec<WildMatch>,
+}
+
+impl Grouping {
+    pub fn new(level: CgroupLevel, include: &[String], exclude: &[String]) -> Self {
+        let compile =
+            |patterns: &[String]| patterns.iter().map(|text| WildMatch::new(text)).collect();
+        Self { level, include: compile(include), exclude: compile(exclude) }
+    }
+
+    /// `None` if the patterns deny this cgroup series of its own.
+    pub fn label(&self, path: &[u8]) -> Option<String> {
+        let path = escape(path);
+        let names: Vec<_> = path.split('/').collect();
+        // Pods come first, because a whole cluster can run inside one service.
+        let pod = names.iter().position(|name| is_pod(name));
+        let unit = || names.iter().position(|name| is_unit(name));
+        let last = match self.level {
+            CgroupLevel::Workload => pod.or_else(unit),
+            CgroupLevel::Container => pod.map(|pod| pod + 1).or_else(unit),
+            CgroupLevel::Leaf => None,
+        };
+        let label = names[..last.map_or(names.len(), |last| names.len().min(last + 1))].join("/");
+        let matches =
+            |patterns: &[WildMatch]| patterns.iter().any(|pattern| pattern.matches(&label));
+        ((self.include.is_empty() || matches(&self.include)) && !matches(&self.exclude))
+            .then_some(label)
+    }
+}
+
+/// The innermost systemd service or scope in a label.
+pub fn unit(label: &str) -> Option<&str> {
+    label.rsplit('/').find(|name| is_unit(name))
+}
+
+fn is_unit(name: &str) -> bool {
+    name.ends_with(".service") || name.ends_with(".scope")
+}
+
+/// `pod<uid>` under the kubelet's cgroupfs driver, `kubepods-…pod<uid>.slice` under systemd's.
+fn is_pod(name: &str) -> bool {
+    let uid = match name.strip_suffix(".slice") {
+        Some(slice) => slice.rsplit_once("-pod").map(|(_, uid)| uid),
+        None => name.strip_prefix("pod"),
+    };
+    // A static pod's uid is a hash without dashes.
+    uid.is_some_and(|uid| {
+        matches!(uid.len(), 32 | 36)
+            && uid.chars().all(|c| c.is_ascii_hexdigit() || "-_".contains(c))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn label(level: CgroupLevel, path: &str) -> String {
+        Grouping::new(level, &[], &[]).label(path.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn pods_are_found_under_both_drivers() {
+        for pod in [
+            "/kubepods/burstable/pod0a1b2c3d-1111-2222-3333-444455556666",
+            "/kubepods.slice/kubepods-pod0a1b2c3d_1111_2222_3333_444455556666.slice",
+            "/system.slice/k3s.service/kubepods/pod0a1b2c3d111122223333444455556666",
+        ] {
+            let leaf = format!("{pod}/cri-containerd-abc.scope/inner");
+            assert_eq!(label(CgroupLevel::Workload, &leaf), pod);
+            assert_eq!(
+                label(CgroupLevel::Container, &leaf),
+                format!("{pod}/cri-containerd-abc.scope")
+            );
+            assert_eq!(label(CgroupLevel::Container, pod), pod);
+            assert_eq!(label(CgroupLevel::Leaf, &leaf), leaf);
+        }
+    }
+
+    #[test]
+    fn units_take_in_what_is_below_them_and_other_paths_stay_whole() {
+        let workload = |path| label(CgroupLevel::Workload, path);
+        assert_eq!(
+            workload("/user.slice/user@1.service/app.slice/a.scope"),
+            "/user.slice/user@1.service"
+        );
+        assert_eq!(workload("/podman/jobs/7"), "/podman/jobs/7");
+        assert_eq!(workload("/"), "/");
+    }
+
+    #[test]
+    fn exclusion_beats_inclusion() {
+        let grouping = Grouping::new(CgroupLevel::Workload, &["/a*".into()], &["*.scope".into()]);
+        assert_eq!(grouping.label(b"/a/b.service/c.scope").unwrap(), "/a/b.service");
+        assert_eq!(grouping.label(b"/a/b.scope"), None);
+        assert_eq!(grouping.label(b"/b"), None);
+    }
+}

@@ -1,0 +1,106 @@
+//! Turns what the kernel side has counted into a Prometheus page, within a budget of series.
+
+mod family;
+mod grouping;
+mod host;
+mod ledger;
+mod own;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use prometheus::TextEncoder;
+use runlag_capture::{Capture, Collect};
+
+pub use grouping::CgroupLevel;
+pub use own::Service;
+
+use crate::settings::Settings;
+use family::{Family, seconds};
+use grouping::Grouping;
+use ledger::{Ledger, OTHER};
+
+/// With no scraper, the kernel's sums are still read before they can wrap.
+const LONGEST_UNREAD: Duration = Duration::from_secs(600);
+
+pub struct Exporter {
+    capture: Arc<Capture>,
+    service: Arc<Service>,
+    ledger: Ledger,
+    bounds: Vec<u64>,
+    cgroup_bounds: Vec<u64>,
+    max_series: usize,
+    started: SystemTime,
+    read_at: Instant,
+}
+
+impl Exporter {
+    pub fn new(capture: Arc<Capture>, service: Arc<Service>, settings: &Settings) -> Self {
+        let Settings { cgroup_level, cgroup_include, cgroup_exclude, .. } = settings;
+        let grouping = Grouping::new(*cgroup_level, cgroup_include, cgroup_exclude);
+        Self {
+            capture,
+            service,
+            ledger: Ledger::new(grouping, Instant::now()),
+            bounds: settings.buckets.0.clone(),
+            cgroup_bounds: settings.cgroup_buckets.0.clone(),
+            max_series: settings.max_series as usize,
+            started: SystemTime::now(),
+            read_at: Instant::now(),
+        }
+    }
+
+    /// Settles the cgroups that have been removed, so that their slots can be used again.
+    pub fn upkeep(&mut self) {
+        self.ledger.add(self.capture.collect_cgroups(Collect::Removed), Instant::now());
+        if self.read_at.elapsed() > LONGEST_UNREAD {
+            self.families();
+        }
+    }
+
+    pub fn page(&mut self) -> prometheus::Result<String> {
+        let families: Vec<_> = self.families().into_iter().filter_map(Family::finish).collect();
+        TextEncoder::new().encode_to_string(&families)
+    }
+
+    fn families(&mut self) -> Vec<Family> {
+        self.read_at = Instant::now();
+        let totals = self.capture.totals();
+        let mut families = host::families(&self.capture, &totals, &self.bounds);
+        families.extend(own::families(&self.capture, &totals, &self.service, self.started));
+
+        let none = ledger::Usage::default();
+        let series = |families: &[Family]| families.iter().map(Family::series).sum::<usize>();
+        let per_cgroup = series(&self.cgroup_families([("/", &none)].into_iter()));
+        // The count of those crowded out takes a series, and "other" takes a place.
+        let room = self.max_series.saturating_sub(series(&families) + 1);
+        let places = (room / per_cgroup).saturating_sub(1);
+        self.ledger.scrape(self.capture.collect_cgroups(Collect::All), places, self.read_at);
+
+        families.extend(self.cgroup_families(self.ledger.series()));
+        families.push(
+            Family::new("runlag_cgroups_in_other", "Cgroups that max-series leaves no room for.")
+                .gauge(&[], self.ledger.crowded_out() as f64),
+        );
+        families
+    }
+
+    fn cgroup_families<'a>(
+        &self,
+        cgroups: impl Iterator<Item = (&'a str, &'a ledger::Usage)>,
+    ) -> [Family; 3] {
+        let mut delay =
+            Family::new("runlag_cgroup_sched_delay_seconds", "Time from runnable until running.");
+        let mut run = Family::new("runlag_cgroup_run_seconds_total", "Time on a CPU.");
+        let mut info = Family::new("runlag_cgroup_info", "Names to join on.");
+        for (label, usage) in cgroups {
+            let cgroup = ("cgroup", label);
+            delay = delay.histogram(&[cgroup], &self.cgroup_bounds, &usage.delay);
+            run = run.counter(&[cgroup], seconds(usage.run_ns));
+            if label != OTHER {
+                info = info.gauge(&[cgroup, ("unit", grouping::unit(label).unwrap_or(""))], 1.0);
+            }
+        }
+        [delay, run, info]
+    }
+}

@@ -1,0 +1,67 @@
+//! What the agent itself costs and loses.
+
+use std::fs;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use runlag_capture::{Capture, Totals};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::family::Family;
+
+/// Counted by the agent's servers.
+#[derive(Default)]
+pub struct Service {
+    pub clients: AtomicU64,
+    /// Records that were overwritten before a client had taken them.
+    pub lost_records: AtomicU64,
+    pub refused_connections: AtomicU64,
+}
+
+pub fn families(
+    capture: &Capture,
+    totals: &Totals,
+    service: &Service,
+    started: SystemTime,
+) -> Vec<Family> {
+    let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
+    let losses = totals.lost.iter().copied().chain([
+        ("slow_client", read(&service.lost_records)),
+        ("connection", read(&service.refused_connections)),
+    ]);
+    let cpu_time = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).ok();
+    let counter = |name, help, time: Option<Duration>| {
+        time.iter()
+            .fold(Family::new(name, help), |family, time| family.counter(&[], time.as_secs_f64()))
+    };
+    let gauge = |name, help, value: Option<u64>| {
+        value.iter().fold(Family::new(name, help), |family, &value| family.gauge(&[], value as f64))
+    };
+    let started = started.duration_since(SystemTime::UNIX_EPOCH).ok().map(|time| time.as_secs());
+    let descriptors = fs::read_dir("/proc/self/fd").ok().map(|open| open.count() as u64);
+    vec![
+        losses.fold(
+            Family::new("runlag_lost_total", "Everything dropped or not measured, by stage."),
+            |family, (stage, count)| family.counter(&[("stage", stage)], count as f64),
+        ),
+        Family::new("runlag_build_info", "The agent's version.")
+            .gauge(&[("version", env!("CARGO_PKG_VERSION"))], 1.0),
+        gauge("runlag_clients", "Commands connected to the socket.", Some(read(&service.clients))),
+        gauge("runlag_bpf_map_bytes", "Memory shared with the kernel.", Some(capture.map_bytes())),
+        counter(
+            "runlag_bpf_run_seconds_total",
+            "Time in the eBPF programs.",
+            capture.program_time(),
+        ),
+        counter("process_cpu_seconds_total", "The agent's user and system CPU time.", cpu_time),
+        gauge("process_resident_memory_bytes", "Resident memory, maps included.", resident_bytes()),
+        gauge("process_open_fds", "Open file descriptors.", descriptors),
+        gauge("process_start_time_seconds", "When the agent started, in Unix time.", started),
+    ]
+}
+
+fn resident_bytes() -> Option<u64> {
+    let pages: u64 =
+        fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size() as u64)
+}

@@ -1,0 +1,124 @@
+//! A running agent on a port and a socket of its own.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::metrics::Metrics;
+
+/// Generous, because emulated guests on a busy machine are slow.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls until `attempt` gives something.
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        if let Some(outcome) = attempt()? {
+            return Ok(outcome);
+        }
+        ensure!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep((start.elapsed() / 20).max(Duration::from_millis(1)));
+    }
+}
+
+/// A child process that is killed when dropped.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.0), signal)?)
+    }
+
+    pub fn stop(&mut self, signal: Signal) -> Result<ExitStatus> {
+        self.signal(signal)?;
+        self.wait()
+    }
+
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        eventually("a process to end", || Ok(self.0.try_wait()?))
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub struct Agent {
+    pub process: Running,
+    pub address: String,
+    pub folder: TempDir,
+    runlag: PathBuf,
+}
+
+impl Agent {
+    /// Returns once the agent is ready.
+    pub fn start(runlag: &Path, flags: &[&str]) -> Result<Self> {
+        Self::start_in(runlag, tempfile::tempdir()?, flags)
+    }
+
+    /// Starts in the folder that an earlier agent left.
+    pub fn start_in(runlag: &Path, folder: TempDir, flags: &[&str]) -> Result<Self> {
+        let child = Command::new(runlag)
+            .args(["agent", "--listen", "127.0.0.1:0", "--socket", "socket"])
+            .args(flags)
+            .current_dir(&folder)
+            .stderr(File::create(folder.path().join("log"))?)
+            .spawn()?;
+        let mut agent =
+            Self { process: Running(child), address: String::new(), folder, runlag: runlag.into() };
+        agent.address = eventually("the agent to be ready", || {
+            if let Some(status) = agent.process.0.try_wait()? {
+                bail!("the agent ended with {status}: {}", agent.log()?);
+            }
+            let log = agent.log()?;
+            let address = log.split_once("http://").and_then(|(_, rest)| rest.split_once('/'));
+            Ok(address.map(|(address, _)| address.to_owned()))
+        })?;
+        Ok(agent)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.folder.path().join("socket")
+    }
+
+    pub fn log(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.folder.path().join("log"))?)
+    }
+
+    /// `runlag SUBCOMMAND`, pointed at this agent.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = Command::new(&self.runlag);
+        command.args([subcommand, "--socket"]).arg(self.socket());
+        command
+    }
+
+    pub fn scrape(&self) -> Result<Metrics> {
+        Metrics::parse(&http_get(&self.address, "/metrics")?.1)
+    }
+
+    /// The first scrape that satisfies `is_ready`.
+    pub fn scrape_until(&self, what: &str, is_ready: impl Fn(&Metrics) -> bool) -> Result<Metrics> {
+        eventually(what, || Ok(Some(self.scrape()?).filter(&is_ready)))
+    }
+}
+
+/// The status and the body.
+pub fn http_get(address: &str, path: &str) -> Result<(u16, String)> {
+    let mut server = TcpStream::connect(address)?;
+    server.set_read_timeout(Some(PATIENCE))?;
+    server.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut response = String::new();
+    server.read_to_string(&mut response)?;
+    let (head, body) = response.split_once("\r\n\r\n").context("no HTTP response")?;
+    Ok((head.split(' ').nth(1).context("no status")?.parse()?, body.to_owned()))
+}

@@ -1,0 +1,71 @@
+//! Scratch cgroups in the hierarchy that runlag groups tasks by.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Context, Result};
+
+/// Removed when dropped, so its tasks and children must be dropped first.
+pub struct Cgroup {
+    pub folder: PathBuf,
+    /// As the kernel names it, if that is text.
+    pub path: String,
+}
+
+impl Cgroup {
+    /// A new cgroup just below the root.
+    pub fn scratch() -> Result<Self> {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let serial = NEXT.fetch_add(1, Ordering::Relaxed);
+        Self::create(&root()?, "", format!("runlag-test-{}-{serial}", std::process::id()))
+    }
+
+    pub fn child(&self, name: impl AsRef<OsStr>) -> Result<Self> {
+        Self::create(&self.folder, &self.path, name)
+    }
+
+    fn create(parent: &Path, parent_path: &str, name: impl AsRef<OsStr>) -> Result<Self> {
+        let folder = parent.join(name.as_ref());
+        fs::create_dir(&folder).with_context(|| format!("creating {}", folder.display()))?;
+        Ok(Self { folder, path: format!("{parent_path}/{}", name.as_ref().display()) })
+    }
+
+    /// Moves the calling process in.
+    pub fn enter(&self) -> std::io::Result<()> {
+        fs::write(self.folder.join("cgroup.procs"), "0")
+    }
+
+    pub fn is_v1(&self) -> bool {
+        self.folder.join("tasks").exists()
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        // A task that has just been reaped can keep its cgroup busy for a moment.
+        for _ in 0..200 {
+            match fs::remove_dir(&self.folder) {
+                Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => {
+                    std::thread::sleep(std::time::Duration::from_millis(10));
+                }
+                _ => return,
+            }
+        }
+    }
+}
+
+/// Where the cpu controller's v1 hierarchy is mounted, or else cgroup v2.
+fn root() -> Result<PathBuf> {
+    let mounts = fs::read_to_string("/proc/mounts")?;
+    let find = |is_wanted: fn(&str, &str) -> bool| {
+        mounts.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+            [_, folder, kind, options, ..] if is_wanted(kind, options) => Some(folder.into()),
+            _ => None,
+        })
+    };
+    find(|kind, options| kind == "cgroup" && options.split(',').any(|option| option == "cpu"))
+        .or_else(|| find(|kind, _| kind == "cgroup2"))
+        .context("no cgroup hierarchy is mounted")
+}

@@ -1,0 +1,13 @@
+//! The real binary on a real kernel, as root.
+//!
+//! `cargo xtask test` runs these on the host, and `cargo xtask vm` in guests. A test's name says
+//! where it belongs: `guest_only`, `host_only`, and `slow_` for `--full` alone. The `kernel` and
+//! `cgroups` modules run on every kernel, and `cgroups` under each layout.
+
+mod agent;
+mod cgroups;
+mod kernel;
+mod scale;
+mod scene;
+mod startup;
+mod tail;

@@ -1,0 +1,163 @@
+//! More tasks and cgroups than tables and budgets hold.
+
+use std::collections::BTreeSet;
+use std::sync::Barrier;
+use std::thread::{self, sleep};
+
+use anyhow::Result;
+use runlag_testkit::agent::eventually;
+use runlag_testkit::cgroup::Cgroup;
+use runlag_testkit::workload::{keep_on, named, nap_on};
+
+use crate::scene::{Watch, alone, glance, is_guest, ms, set_in_guest, start};
+
+const RUN: &str = "runlag_cgroup_run_seconds_total";
+
+/// Has this many threads alive at once, each of which then sleeps once more under a new name.
+fn crowd(threads: usize) {
+    let all_alive = Barrier::new(threads);
+    thread::scope(|scope| {
+        for _ in 0..threads {
+            let member = || {
+                all_alive.wait();
+                named("member").take().unwrap();
+                sleep(ms(1));
+            };
+            thread::Builder::new().stack_size(32 << 10).spawn_scoped(scope, member).unwrap();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn host_only_thirty_thousand_live_threads_are_all_measured() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&["--recorder-memory", "256MiB"])?);
+    let watch = Watch::start(&agent)?;
+    // In six processes, each under the kernel's limit on mappings, which wait for one another.
+    let (gate, opener) = std::io::pipe()?;
+    let hold = || {
+        let wait = || {
+            rustix::io::read(&gate, &mut [0]).unwrap();
+            named("member").take().unwrap();
+            sleep(ms(1));
+        };
+        thread::scope(|scope| {
+            for _ in 0..5000 {
+                thread::Builder::new().stack_size(32 << 10).spawn_scoped(scope, wait).unwrap();
+            }
+        });
+    };
+    let mut crowds = [(); 6].map(|()| named("crowd").spawn(hold).unwrap());
+    for crowd in &crowds {
+        eventually("the threads", || Ok((crowd.status("Threads")? == "5001").then_some(())))?;
+    }
+    rustix::io::write(&opener, &[0; 30_000])?;
+    crowds.iter_mut().try_for_each(|crowd| crowd.finish())?;
+    let rows = watch.finish()?;
+    let members = rows.all.iter().filter(|row| row.is_named("member"));
+    assert!(members.clone().all(|row| row.delay_ns.is_some()));
+    assert_eq!(members.map(|row| row.tid).collect::<BTreeSet<_>>().len(), 30_000);
+    assert_eq!(agent.scrape()?.lost("task_table"), 0.0);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_full_task_table_is_counted_and_logged_and_recovers() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&["--max-tasks", "512"])?);
+    named("crowd").spawn(|| crowd(1100))?.finish()?;
+    assert!(agent.scrape()?.lost("task_table") > 0.0);
+    eventually("the warning", || Ok(agent.log()?.contains("raise max-tasks").then_some(())))?;
+    let watch = Watch::start(&agent)?;
+    named("crowd").spawn(|| crowd(100))?.finish()?;
+    let rows = watch.finish()?.all;
+    let members: Vec<_> = rows.iter().filter(|row| row.is_named("member")).collect();
+    assert!(members.len() >= 100 && members.iter().all(|row| row.delay_ns.is_some()));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_a_reused_tid_inherits_nothing() -> Result<()> {
+    const PID_MAX: &str = "/proc/sys/kernel/pid_max";
+    let (_alone, agent) = (alone(), start(&[])?);
+    let watch = Watch::start(&agent)?;
+    let usual = set_in_guest(PID_MAX, "350")?;
+    let storm =
+        named("storm").spawn(|| (0..600).for_each(|_| thread::spawn(|| ()).join().unwrap()));
+    let mut storm = storm?;
+    storm.finish()?;
+    set_in_guest(PID_MAX, &usual)?;
+    let rows = watch.finish()?.all;
+    let (mut alive, mut births) = (BTreeSet::new(), 0);
+    for row in rows.iter().filter(|row| row.pid == storm.pid() && row.tid != row.pid) {
+        if alive.insert(row.tid) {
+            births += 1;
+            assert!(
+                row.wait_ns.is_none() && row.delay_ns.is_some_and(|delay| delay < 1e9 as u64),
+                "{row:?}"
+            );
+        }
+        if row.state == 'X' {
+            alive.remove(&row.tid);
+        }
+    }
+    assert_eq!(births, 600);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn short_lived_cgroups_leave_no_series_and_no_slots_behind() -> Result<()> {
+    let cgroups = if is_guest() { 300 } else { 10_000 };
+    let (_alone, agent) = (alone(), start(&[])?);
+    let parent = Cgroup::scratch()?;
+    let mut visitor = named("visitor").spawn(|| {
+        let mut last = None;
+        for serial in 0..cgroups {
+            let next = parent.child(serial.to_string()).unwrap();
+            next.enter().unwrap();
+            last = Some(next);
+            sleep(ms(1) / 5);
+        }
+        parent.enter().unwrap();
+        drop(last);
+    })?;
+    let prefix = format!("cgroup=\"{}/", parent.path);
+    let is_ours = |series: &String| series.contains(&prefix);
+    agent.scrape_until("some series", |metrics| metrics.0.keys().any(is_ours))?;
+    keep_on(ms(1000), || assert!(agent.scrape().unwrap().0.len() <= 2500));
+    visitor.finish()?;
+    let metrics =
+        agent.scrape_until("the series to go", |metrics| !metrics.0.keys().any(is_ours))?;
+    assert_eq!(metrics.lost("cgroup_table"), 0.0);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn cgroups_past_the_budget_or_the_table_share_other() -> Result<()> {
+    let _alone = alone();
+    let (few_series, few_slots) =
+        (start(&["--max-series", "400"])?, start(&["--max-cgroups", "8"])?);
+    let homes: Vec<_> = (0..30).map(|_| Cgroup::scratch()).collect::<Result<_>>()?;
+    let nap = || keep_on(ms(300), || sleep(ms(20)));
+    let mut tasks: Vec<_> =
+        homes.iter().map(|home| named("napper").within(home).spawn(nap)).collect::<Result<_>>()?;
+    tasks.iter_mut().try_for_each(|task| task.finish())?;
+
+    let metrics = few_series.scrape()?;
+    assert!((380..=400).contains(&metrics.0.len()), "{}", metrics.0.len());
+    assert!(metrics.value("runlag_cgroups_in_other") >= 10.0);
+    assert!(metrics.of_cgroup(RUN, "other").unwrap() > 0.0);
+    let metrics = few_slots.scrape()?;
+    assert!(metrics.lost("cgroup_table") > 0.0 && metrics.of_cgroup(RUN, "other").unwrap() > 0.0);
+
+    drop((tasks, homes));
+    let home = Cgroup::scratch()?;
+    let _task = named("napper").within(&home).spawn(nap_on)?;
+    few_slots
+        .scrape_until("a free slot", |metrics| metrics.of_cgroup(RUN, &home.path).is_some())?;
+    assert!(!glance(&few_slots, &["--cgroup", &home.path])?.all.is_empty());
+    Ok(())
+}
