@@ -59,11 +59,7 @@ impl Scenario {
         let for_tracer = |(protocol, arch, tracer)| {
             PROGRAMS.iter().map(move |real| Self {
                 name: format!("{protocol}-{}", real.name),
-                workload: Workload::Real(
-                    real,
-                    arch,
-                    real.blocks / if arch == Arch::X86_64 { 1 } else { 2 },
-                ),
+                workload: Workload::Real(real, arch, real.blocks(arch)),
                 machine: CALM,
                 tracer,
             })

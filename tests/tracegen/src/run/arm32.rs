@@ -2,17 +2,16 @@
 
 use super::Exit;
 
-/// QEMU does not tell a plugin which instruction set a block is in, so its shape has to. A wrong
-/// guess gives a branch that the run does not take, and the run is refused.
+pub fn could_be_a32(start: u64, instructions: &[&[u8]]) -> bool {
+    start.is_multiple_of(4) && instructions.iter().all(|bytes| bytes.len() == 4)
+}
+
+/// QEMU does not tell a plugin which instruction set a block is in, so its shape has to.
 pub fn is_thumb(start: u64, instructions: &[&[u8]]) -> bool {
-    let could_be_thumb = |bytes: &&[u8]| bytes[1] >= 0xe8;
-    let last = instructions[instructions.len() - 1];
-    // Otherwise a block ends in a branch.
+    let are_wide = instructions.iter().all(|bytes| bytes[1] >= 0xe8);
     let fills_page = (start + 4 * instructions.len() as u64).is_multiple_of(4096);
-    !start.is_multiple_of(4)
-        || instructions.iter().any(|bytes| bytes.len() != 4)
-        || instructions.iter().all(could_be_thumb)
-            && (t32_exit(last, 0) != Exit::Plain || fills_page)
+    let is_branch = t32_exit(instructions[instructions.len() - 1], 0) != Exit::Plain;
+    !could_be_a32(start, instructions) || are_wide && (is_branch || fills_page)
 }
 
 /// `base` plus the low `bits` of `offset`, as a signed number.

@@ -37,6 +37,8 @@ pub struct Block {
     pub offsets: Vec<u16>,
     pub exit: Exit,
     pub is_thumb: bool,
+    /// How a block that was taken for T32 ends, should it be A32 after all.
+    exit_as_a32: Option<Exit>,
     /// Index into [`super::Run::mappings`]; none for the kernel.
     pub mapping: Option<usize>,
 }
@@ -56,7 +58,24 @@ impl Block {
             Arch::Arm32 if is_thumb => arm32::t32_exit(last, end - last.len() as u64),
             Arch::Arm32 => arm32::a32_exit(last, end - 4),
         };
-        Self { start, offsets, exit, is_thumb, mapping }
+        let could_be_a32 = is_thumb && arm32::could_be_a32(start, instructions);
+        let exit_as_a32 = could_be_a32.then(|| arm32::a32_exit(last, end - 4));
+        Self { start, offsets, exit, is_thumb, exit_as_a32, mapping }
+    }
+
+    /// Corrects what QEMU's description got wrong, now that the next block's address is known.
+    pub(super) fn learn(&mut self, arch: Arch, next: u64) {
+        if self.last() == next && self.exit == Exit::Plain {
+            // QEMU lists an instruction that it then leaves to the next block, because it
+            // crosses a page.
+            self.offsets.pop();
+        } else if arch == Arch::Arm32 && self.end() == next + 2 && self.last() < next {
+            // In T32 it adds half of such an instruction to the one before.
+            *self.offsets.last_mut().expect("a block has a size") -= 2;
+            (self.is_thumb, self.exit) = (true, Exit::Plain);
+        } else if let Some(exit) = self.exit_as_a32.filter(|_| !self.can_lead_to(arch, next)) {
+            (self.is_thumb, self.exit) = (false, exit);
+        }
     }
 
     pub fn instructions(&self) -> u16 {

@@ -151,17 +151,7 @@ impl Reader {
                     let blocks = std::mem::take(&mut follower.blocks);
                     legs.push(Leg { blocks, end: LegEnd::Syscall });
                 }
-                // QEMU lists an instruction that it then leaves to the next block, because it
-                // crosses a page.
-                if previous.last() == start && previous.exit == Exit::Plain {
-                    previous.offsets.pop();
-                }
-                // In T32 it adds half of such an instruction to the one before.
-                let is_peeked = previous.end() == start + 2 && start % 4096 == 4094;
-                if is_peeked && self.run.arch == Arch::Arm32 {
-                    *previous.offsets.last_mut().expect("a block has a size") -= 2;
-                    (previous.is_thumb, previous.exit) = (true, Exit::Plain);
-                }
+                previous.learn(self.run.arch, start);
             }
             follower.blocks.push(id);
         }

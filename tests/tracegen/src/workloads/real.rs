@@ -15,8 +15,8 @@ pub struct Real {
     pub name: &'static str,
     /// Kept out of all tuning, to show how the decoders do on code that they have not met.
     pub is_held_out: bool,
-    /// Enough blocks for 5 MB of PT. CoreSight takes half as many.
-    pub blocks: i32,
+    /// Enough for 5 MB of PT.
+    blocks: i32,
     /// With `*` for the architecture's triple.
     path: &'static str,
     /// A word that starts with `@` names a file of the inputs.
@@ -58,6 +58,15 @@ const SCRIPTS: [(&str, &str); 5] = [
 ];
 
 impl Real {
+    /// Enough blocks for 5 MB of trace, or on 32-bit Arm for 1 MB.
+    pub fn blocks(&self, arch: Arch) -> i32 {
+        match arch {
+            Arch::X86_64 | Arch::I386 => self.blocks,
+            Arch::Arm64 => self.blocks / 2,
+            Arch::Arm32 => self.blocks / 6,
+        }
+    }
+
     /// The program, which stops after `block_limit` blocks.
     pub fn program(&self, arch: Arch, block_limit: i32) -> Result<Program> {
         let (sysroot, triple) = match arch {
