@@ -4,7 +4,7 @@
 //   libipt count     the number of instructions, by the block decoder and its cache
 //   libipt packets   the number of packets
 //
-// Any decoding error is fatal.
+// Any decoding error is fatal, as is a number other than one given as a further argument.
 #include <intel-pt.h>
 
 #include "manifest.h"
@@ -96,7 +96,7 @@ static void on_buffer(const char *source, uint8_t *trace, uint64_t len) {
 }
 
 int main(int argc, char **argv) {
-	check(argc == 2, "usage");
+	check(argc == 2 || argc == 3, "usage");
 	mode = argv[1];
 	pt_config_init(&config);
 	config.errata.bdm70 = 1;
@@ -107,4 +107,5 @@ int main(int argc, char **argv) {
 	read_manifest();
 	if (strcmp(mode, "list"))
 		printf("%lu\n", total);
+	check(argc == 2 || strtoull(argv[2], NULL, 10) == total, "the expected count");
 }

@@ -3,6 +3,8 @@
 //   opencsd list    "SOURCE START END INSTRUCTIONS" for each range; any error is fatal
 //   opencsd count   the number of instructions, from a callback that only counts
 //
+// A further argument is the number that it must find.
+//
 // The manifest's own lines, with registers in the order of perf's header:
 //
 //   unit SOURCE SINK raw|frames PROTOCOL REGISTER...
@@ -93,11 +95,12 @@ static void on_buffer(const char *source, uint8_t *trace, uint64_t len) {
 }
 
 int main(int argc, char **argv) {
-	check(argc == 2, "usage");
+	check(argc == 2 || argc == 3, "usage");
 	is_listing = !strcmp(argv[1], "list");
 	ocsd_def_errlog_init(OCSD_ERR_SEV_ERROR, 1);
 	ocsd_def_errlog_config_output(C_API_MSGLOGOUT_FLG_STDERR, NULL);
 	read_manifest();
 	if (!is_listing)
 		printf("%lu\n", total);
+	check(argc == 2 || strtoull(argv[2], NULL, 10) == total, "the expected count");
 }

@@ -18,3 +18,6 @@ pub mod scenarios;
 pub mod timeline;
 pub mod truth;
 pub mod workloads;
+
+/// Changes whenever the generator does, and so tells when a cached recording is stale.
+pub const SOURCE_HASH: &str = env!("SOURCE_HASH");

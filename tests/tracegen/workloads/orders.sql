@@ -13,4 +13,4 @@ SELECT name, rank() OVER (ORDER BY sum(amount)) FROM sale JOIN customer ON custo
 UPDATE sale SET amount = round(amount * 1.1, 2), note = lower(note) WHERE customer % 3 = 0;
 DELETE FROM sale WHERE amount < (SELECT avg(amount) / 2 FROM sale);
 SELECT length(json_group_array(json_object('id', id, 'note', note))) FROM sale;
-INSERT INTO sale SELECT NULL, x % 1000, x % 997, hex(x) FROM numbers LIMIT 100000;
+INSERT INTO sale SELECT NULL, x % 1000, x % 997, hex(x) FROM numbers LIMIT 1000000;

@@ -1,5 +1,8 @@
 //! Benchmarks runlag beside its peers, in one run, as ratios.
 
+mod decoders;
+mod measure;
+
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -7,7 +10,14 @@ use anyhow::{Result, ensure};
 /// A suite's name, and a function that takes the release binary and prints its figures.
 type Suite = (&'static str, fn(&Path) -> Result<()>);
 
-const SUITES: &[Suite] = &[];
+const SUITES: &[Suite] = &[
+    ("decode-pt-libipt", decoders::beside_libipt),
+    ("decode-pt-perf", decoders::pt_beside_perf),
+    ("decode-coresight-opencsd", decoders::beside_opencsd),
+    ("decode-coresight-perf", decoders::coresight_beside_perf),
+    ("decode-threads", decoders::threads),
+    ("decode-memory", decoders::memory),
+];
 
 fn main() -> Result<()> {
     let filter = std::env::args().nth(1).unwrap_or_default();
