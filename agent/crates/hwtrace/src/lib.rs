@@ -11,6 +11,7 @@
 //! batches in time order, keeps each thread's call stack, and feeds a [`Sink`]. [`decode`] runs
 //! all of that on several threads.
 
+pub mod coresight;
 mod event;
 mod image;
 mod isa;

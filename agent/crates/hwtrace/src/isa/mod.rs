@@ -106,6 +106,6 @@ impl Branch {
 pub(crate) fn scan(mode: Mode, address: u64, code: &[u8], visit: impl FnMut(Instruction) -> bool) {
     match mode.isa {
         Isa::X86_16 | Isa::X86_32 | Isa::X86_64 => x86::scan(mode.isa, address, code, visit),
-        Isa::A64 | Isa::A32 | Isa::T32 => {}
+        Isa::A64 | Isa::A32 | Isa::T32 => crate::coresight::scan(mode, address, code, visit),
     }
 }

@@ -67,7 +67,9 @@ impl Node {
     /// Whether falling through the block's end would contradict the code.
     pub fn must_branch(&self) -> bool {
         self.branch.is_some_and(|branch| {
+            // In T32, an earlier instruction can make any branch conditional.
             !branch.is_conditional
+                && self.range.mode.isa != crate::Isa::T32
                 && branch.kind != BranchKind::Waypoint
                 && branch.target.is_none_or(|(target, _)| target != self.range.end())
         })

@@ -3,6 +3,7 @@
 //! The walker stands at the start of a block that has not run yet. It never goes further than the
 //! packets prove, because an interrupt may come at any instruction.
 
+mod arm;
 mod blocks;
 mod context;
 mod fold;
@@ -246,7 +247,7 @@ impl<'a> Walker<'a> {
             self.cause = Some(cause);
         }
         (self.at, self.is_lost) = (NOWHERE, true);
-        if self.mode.isa.is_x86() {
+        if !self.is_tolerant {
             self.returns.entries().for_each(|node| *node = NOWHERE);
         }
     }

@@ -155,7 +155,7 @@ impl Walker<'_> {
     }
 
     /// Runs the next block, and leaves its branch pending even if the code says where it goes.
-    fn step_out(&mut self) {
+    pub(super) fn step_out(&mut self) {
         let (from, mode) = (self.at, self.mode());
         if self.run_block() {
             (self.at, self.mode, self.departure) = (PENDING, mode, Departure::Branch(from));

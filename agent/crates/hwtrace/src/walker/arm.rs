@@ -1,0 +1,179 @@
+//! What only Arm trace asks of the walker. There, every branch takes an atom, and an indirect
+//! one's target follows in a packet of its own or comes from the return stack.
+
+use super::blocks::{NOWHERE, NodeId, PENDING};
+use super::{Departure, Walker};
+use crate::{BranchKind, Gap, Mode, Position};
+
+impl Walker<'_> {
+    /// The trace says that the next instruction is at `address`.
+    #[inline]
+    pub(crate) fn reach(&mut self, address: u64, mode: Mode) {
+        if matches!(self.position(), Position::At(here) if here != address) {
+            self.gap(Gap::Mismatch);
+        }
+        self.goto(address, mode);
+    }
+
+    /// Something other than its target follows the pending branch, so that is on the return stack.
+    #[inline]
+    pub(crate) fn resolve_branch(&mut self, has_return_stack: bool) {
+        if self.at == PENDING && matches!(self.departure, Departure::Branch(_)) {
+            if !has_return_stack {
+                self.gap(Gap::Mismatch);
+            } else if !self.pop_return() {
+                self.gap(Gap::UnknownReturn);
+            }
+        }
+    }
+
+    /// The trace goes on without the address that it owes. A tolerant walker then guesses that
+    /// the branch or exception went nowhere, if that is before `limit`.
+    #[cold]
+    fn guess(&mut self, limit: u64) {
+        let is_dropped = self.is_lost && self.cause.is_some_and(|it| it.gap == Gap::Mismatch);
+        let address = match self.departure {
+            Departure::Branch(from) if is_dropped => self.blocks.get(from).range.end(),
+            Departure::Interrupt { from, .. } if self.at == PENDING => from,
+            _ => return,
+        };
+        if self.is_tolerant && (1..limit).contains(&address) {
+            if self.at == PENDING {
+                self.gap(Gap::Mismatch);
+            }
+            self.goto(address, self.mode);
+        }
+    }
+
+    pub(crate) fn take_exception(&mut self, is_call: bool) {
+        if is_call { self.system_call() } else { self.interrupt() }
+    }
+
+    /// Runs up to `address`, before which no atom was traced.
+    pub(crate) fn run_to_exception(&mut self, address: u64) {
+        self.guess(address);
+        if self.try_run_to(address) || !self.is_following() {
+            return;
+        }
+        if !self.is_tolerant {
+            return self.gap(Gap::Mismatch);
+        }
+        self.mismatch();
+        self.pass_to(address);
+    }
+
+    /// Runs up to `address` with no branch taken, if that lies ahead.
+    fn pass_to(&mut self, address: u64) {
+        while self.block().is_some_and(|block| block.start < address && block.end <= address) {
+            self.step(false);
+        }
+        if self.block().is_some_and(|block| block.start < address) {
+            self.try_run_to(address);
+        }
+    }
+
+    /// The branch at `address` was taken, and none before it.
+    pub(crate) fn take_branch_at(&mut self, address: u64, mode: Mode) {
+        while self.block().is_some_and(|block| block.start.max(block.end) <= address) {
+            if self.blocks.get(self.at).must_branch() {
+                self.contradict();
+            }
+            self.step(false);
+        }
+        if self.block().is_none_or(|block| block.start > address) {
+            self.reach(address, mode);
+        }
+        let node = self.blocks.get(self.at);
+        if node.branch.is_some() && node.last_address() == address {
+            self.step(true);
+        } else if self.is_following() {
+            self.contradict();
+            self.pass_to(address);
+            self.run_count(1);
+        }
+    }
+
+    fn contradict(&mut self) {
+        if self.is_tolerant { self.mismatch() } else { self.gap(Gap::Mismatch) }
+    }
+
+    /// Some `instructions` ran and led to `address`, and the trace does not say how. They can be
+    /// followed if no branch comes before the last.
+    pub(crate) fn run_untold(&mut self, instructions: Option<u32>, address: u64) {
+        let (mut node, mut left) = (self.at, instructions.unwrap_or(0));
+        while node > PENDING && left > 0 {
+            let block = self.blocks.get(node);
+            let (whole, end) = (u32::from(block.range.instructions), block.range.end());
+            let is_branch = block.branch.is_some_and(|it| it.kind != BranchKind::Waypoint);
+            let all = u64::from(instructions.unwrap_or(0));
+            if left == whole && is_branch && end != address {
+                self.run_count(all - u64::from(whole));
+                return self.step_out();
+            } else if left <= whole && self.address_after(node, left) == address {
+                self.run_count(all);
+                return;
+            } else if left <= whole || whole == 0 || is_branch {
+                break;
+            }
+            (node, left) = (self.blocks.follow(node, false).0, left - whole);
+        }
+        if self.at != NOWHERE {
+            self.gap(Gap::Unrecorded);
+        }
+    }
+
+    fn address_after(&self, node: NodeId, mut instructions: u32) -> u64 {
+        let mut end = 0;
+        self.sideband.instructions(
+            self.blocks.space(),
+            &self.blocks.get(node).range,
+            |at, bytes| {
+                (end, instructions) = (at.wrapping_add(bytes.len() as u64), instructions - 1);
+                instructions > 0
+            },
+        );
+        end
+    }
+
+    /// Takes `count` atoms from the low end of `bits`, the oldest being the highest.
+    #[inline]
+    pub(crate) fn atoms(&mut self, bits: u64, count: u32, has_return_stack: bool) {
+        for bit in (0..count).rev() {
+            self.resolve_branch(has_return_stack);
+            if self.at == PENDING {
+                self.guess(u64::MAX);
+            }
+            if self.at == PENDING {
+                self.gap(Gap::Mismatch);
+            }
+            if !self.is_following() {
+                return;
+            }
+            self.decide(bits >> bit & 1 == 1);
+        }
+    }
+
+    /// Likewise, with an atom for every instruction. `done` instructions of the next block have had
+    /// theirs already, and the result says how many have afterwards.
+    #[inline]
+    pub(crate) fn instruction_atoms(&mut self, bits: u64, mut count: u32, mut done: u32) -> u32 {
+        while count > 0 && self.at != NOWHERE {
+            if self.at == PENDING {
+                self.gap(Gap::Mismatch);
+                break;
+            }
+            let node = self.blocks.get(self.at);
+            let needed = u32::from(node.range.instructions).saturating_sub(done);
+            if count < needed {
+                return done + count;
+            }
+            (count, done) = (count - needed, 0);
+            if node.branch.is_some() {
+                self.decide(bits >> count & 1 == 1);
+            } else {
+                self.step(false);
+            }
+        }
+        done
+    }
+}

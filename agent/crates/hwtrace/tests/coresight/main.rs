@@ -1,0 +1,8 @@
+//! The Arm decoders, on code and packets small enough to read together.
+
+mod etm3;
+mod etm4;
+mod frames;
+mod kit;
+mod perf;
+mod seams;
