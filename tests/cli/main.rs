@@ -1,5 +1,7 @@
 //! The command line as any user can run it.
 
+mod sched;
+
 use std::process::Command;
 
 #[test]
