@@ -11,3 +11,4 @@ mod scale;
 mod scene;
 mod startup;
 mod tail;
+mod timehist;

@@ -2,13 +2,16 @@
 
 use anyhow::Result;
 use runlag_sched::latency::{Latency, SortKey};
-use runlag_sched::{Filter, NumberList, print};
+use runlag_sched::print;
 use runlag_schedfile::Options;
 
 use crate::sched::input::InputArgs;
 use crate::sched::output::Output;
 
+// `-p` and `--CPU` are as in perf.
 #[derive(clap::Args)]
+#[command(mut_arg("pid", |pid| pid.short(None)), mut_arg("cpu", |cpu| cpu.alias("CPU")))]
+#[command(mut_arg("min_delay", |delay| delay.help("Only delays of at least this, such as 500us")))]
 pub struct Args {
     #[command(flatten)]
     input: InputArgs,
@@ -22,15 +25,6 @@ pub struct Args {
     /// A line for each thread, rather than for each name
     #[arg(short, long)]
     pids: bool,
-    /// Only these processes
-    #[arg(long, value_name = "LIST")]
-    pid: Option<NumberList>,
-    /// Only these threads
-    #[arg(short, long, value_name = "LIST")]
-    tid: Option<NumberList>,
-    /// Only these CPUs, such as 0,4-7
-    #[arg(short = 'C', long, alias = "CPU", value_name = "LIST")]
-    cpu: Option<NumberList>,
 }
 
 fn sort_key(name: &str) -> Result<SortKey, &'static str> {
@@ -49,8 +43,7 @@ fn sort_key(name: &str) -> Result<SortKey, &'static str> {
 
 pub fn run(args: Args) -> Result<()> {
     let mut input = args.input.open(Options { runtimes: true, ..Options::default() }, false)?;
-    let filter = Filter { pids: args.pid, tids: args.tid, cpus: args.cpu, ..Filter::default() };
-    let mut latency = Latency::new(input.window, filter);
+    let mut latency = Latency::new(input.window, input.filter.clone());
     let mut events = Vec::new();
     while input.read(&mut events) {
         events.iter().for_each(|event| latency.process(event));

@@ -3,6 +3,7 @@
 mod agent;
 mod doctor;
 mod latency;
+mod record;
 mod tail;
 mod timehist;
 
@@ -16,6 +17,8 @@ pub enum Command {
     Timehist(timehist::Args),
     /// Show each task's scheduling delays, as `perf sched latency` does, with percentiles
     Latency(latency::Args),
+    /// Write scheduler events to a perf.data file: from now on, or the last seconds
+    Record(record::Args),
     /// Check what this host supports, and how to fix what is missing
     Doctor(doctor::Args),
 }
@@ -25,6 +28,7 @@ impl Command {
         match self {
             Self::Timehist(args) => timehist::run(args),
             Self::Latency(args) => latency::run(args),
+            Self::Record(args) => record::run(&args),
             Self::Agent(args) => agent::run(&args),
             Self::Tail(args) => tail::run(args),
             Self::Doctor(args) => doctor::run(&args),

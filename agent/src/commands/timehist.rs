@@ -49,15 +49,6 @@ pub struct Args {
     /// Only these priorities, such as 0-99,120
     #[arg(long, value_name = "LIST")]
     prio: Option<NumberList>,
-    /// Only these processes
-    #[arg(short, long, value_name = "LIST")]
-    pid: Option<NumberList>,
-    /// Only these threads
-    #[arg(short, long, value_name = "LIST")]
-    tid: Option<NumberList>,
-    /// Only these CPUs, such as 0,4-7
-    #[arg(short = 'C', long, value_name = "LIST")]
-    cpu: Option<NumberList>,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -74,17 +65,13 @@ pub fn run(args: Args) -> Result<()> {
         pre_migration: args.pre_migrations,
         wakeups: args.wakeups,
         cpu_visual: args.cpu_visual.then(|| input.cpus()),
+        // The text stays perf's.
+        cgroup: args.json && input.is_live(),
         ..Layout::default()
     };
     let mut timehist = Timehist::new(TimehistOptions {
         window: input.window,
-        filter: Filter {
-            pids: args.pid,
-            tids: args.tid,
-            prios: args.prio,
-            cpus: args.cpu,
-            ..Filter::default()
-        },
+        filter: Filter { prios: args.prio, ..input.filter.clone() },
         wakeups: args.wakeups,
         migrations: args.migrations,
         idle_only: args.idle_hist,
@@ -100,7 +87,13 @@ pub fn run(args: Args) -> Result<()> {
             if let Some(line) = timehist.process(event)
                 && (prints_rows || matches!(line, Line::Lost { .. }))
             {
-                layout.line(&mut out.buffer, &line, Labels::default());
+                let labels = match &line {
+                    Line::Row(row) if layout.cgroup => {
+                        Labels { cgroup: input.cgroup(row.cgroup), ..Labels::default() }
+                    }
+                    _ => Labels::default(),
+                };
+                layout.line(&mut out.buffer, &line, labels);
             }
         }
         out.flush_if_full()?;

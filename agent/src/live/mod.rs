@@ -28,7 +28,6 @@ pub struct Source {
 }
 
 pub struct Feed<'a> {
-    #[allow(dead_code)]
     pub opening: Opening,
     origin: Origin<'a>,
     is_finished: bool,

@@ -22,13 +22,15 @@ pub struct Request {
     pub span: Span,
     /// With a selection, only the switches that it picks; without, every event.
     pub selection: Option<Selection>,
-    /// The inode of the pid namespace that the selection's ids are from.
+    /// Pids and tids for the reply to translate.
+    pub ids: Vec<u32>,
+    /// The inode of the pid namespace that those ids and the selection's are from.
     pub pid_namespace: u32,
 }
 
 impl Request {
     pub fn new(span: Span, selection: Option<Selection>) -> Self {
-        Self { span, selection, pid_namespace: host::pid_namespace() }
+        Self { span, selection, ids: Vec::new(), pid_namespace: host::pid_namespace() }
     }
 }
 
@@ -49,6 +51,8 @@ pub struct Opening {
     pub start: u64,
     /// CPU numbers are below this.
     pub cpus: u32,
+    /// The request's `ids`, as the events have them.
+    pub host_ids: Vec<u32>,
 }
 
 pub type Reply = Result<Opening, String>;

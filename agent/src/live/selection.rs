@@ -5,12 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use runlag_capture::{Switch, Task};
-use runlag_sched::NumberList;
+use runlag_sched::{Name, NumberList};
 use runlag_text::escape;
 use serde::{Deserialize, Serialize};
-
-/// The kernel keeps this much of a task's name.
-const COMM_BYTES: usize = 15;
 
 /// Where hosts mount the hierarchy, longest first, for paths that are pasted with it.
 const MOUNTS: [&str; 4] = [
@@ -23,7 +20,7 @@ const MOUNTS: [&str; 4] = [
 /// A switch must pass every filter that is given, by matching any of that filter's values.
 #[derive(Default, clap::Args, Serialize, Deserialize)]
 pub struct Selection {
-    /// Only these processes, as this pid namespace numbers them
+    /// Only these processes, as this pid namespace or the recording numbers them
     #[arg(short, long, value_name = "N", value_delimiter = ',')]
     pub pid: Vec<u32>,
     /// Only these threads
@@ -55,11 +52,7 @@ impl Selection {
     fn picks_task(&self, task: &Task) -> bool {
         any_of(&self.pid, |&pid| pid == task.pid)
             && any_of(&self.tid, |&tid| tid == task.tid)
-            && any_of(&self.comm, |comm| {
-                let comm = comm.as_bytes();
-                task.name() == &comm[..comm.len().min(COMM_BYTES)]
-                    || escape(task.name()).as_bytes() == comm
-            })
+            && any_of(&self.comm, |comm| Name::new(&task.comm).matches(comm.as_bytes()))
     }
 
     pub fn picks_cgroup(&self, path: Option<&[u8]>) -> bool {

@@ -31,7 +31,7 @@ pub struct Subscription<'a> {
 
 impl<'a> Subscription<'a> {
     pub fn open(capture: &'a Capture, request: Request) -> Result<(Opening, Self)> {
-        let Request { span, mut selection, pid_namespace } = request;
+        let Request { span, mut selection, ids, pid_namespace } = request;
         let now = capture.now();
         for ids in selection.iter_mut().flat_map(|chosen| [&mut chosen.pid, &mut chosen.tid]) {
             *ids = host_ids(capture, pid_namespace, ids)?;
@@ -44,7 +44,9 @@ impl<'a> Subscription<'a> {
             Span::Coming(span) => (now, now.saturating_add(span.map_or(u64::MAX, nanoseconds))),
         };
         let agent_version = env!("CARGO_PKG_VERSION").into();
-        let opening = Opening { agent_version, now, start, cpus: capture.recorded_cpus() };
+        let host_ids = host_ids(capture, pid_namespace, &ids)?;
+        let opening =
+            Opening { agent_version, now, start, cpus: capture.recorded_cpus(), host_ids };
         let subscription = Self {
             capture,
             stream: capture.stream(start),

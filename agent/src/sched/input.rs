@@ -1,61 +1,115 @@
-//! The events that `timehist` and `latency` analyse.
+//! The events that `timehist` and `latency` analyse: a file's, or the flight recorder's.
 
-use std::io::{self, IsTerminal};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
-use runlag_perfdata::Reader;
-use runlag_sched::{Event, Kind, MAX_CPUS, Seconds, Window};
-use runlag_schedfile::{Options, Recording};
+use anyhow::{Result, bail};
+use runlag_capture::host;
+use runlag_sched::{Event, Filter, Kind, MAX_CPUS, Seconds, Window};
+use runlag_schedfile::Options;
 use runlag_text::escape;
+use rustc_hash::FxHashMap;
 
-use super::output::note;
-use super::progress::Progress;
+use super::file::FileInput;
+use super::flight::{self, Flight};
 use crate::exit::Usage;
-
-const HOW_TO_RECORD: &str = "record one with `runlag record` or `perf sched record`";
+use crate::live;
+use crate::live::protocol::{Request, Span};
+use crate::live::selection::Selection;
 
 #[derive(clap::Args)]
 pub struct InputArgs {
     /// A recording by `runlag record` or `perf sched record`; - is standard input
-    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
-    input: PathBuf,
+    /// [default: perf.data]
+    #[arg(short, long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// The time just past, such as 5s, from the agent's flight recorder
+    #[arg(long, value_name = "DUR", value_parser = flight::parse_span, conflicts_with = "input")]
+    last: Option<Duration>,
+    #[command(flatten)]
+    source: live::Source,
     /// Only this span, in the seconds of the time column; either end may be left out
     #[arg(long, value_name = "START,STOP", allow_hyphen_values = true)]
     time: Option<Window>,
+    #[command(flatten)]
+    selection: Selection,
     /// Accepted as in perf; runlag reads files of any owner
     #[arg(short, long, hide = true)]
     force: bool,
 }
 
 pub struct Input {
-    recording: Recording,
-    name: String,
+    source: Source,
     pub window: Window,
-    progress: Progress,
+    pub filter: Filter,
+    cpus: u32,
+    cgroups: FxHashMap<u32, String>,
     /// The times of the first and the last switch.
     span: Option<(u64, u64)>,
-    fault: Option<runlag_schedfile::Error>,
+    fault: Option<anyhow::Error>,
+}
+
+enum Source {
+    File(Box<FileInput>),
+    Flight(Box<Flight>),
 }
 
 impl InputArgs {
     pub fn open(&self, options: Options, prints_rows: bool) -> Result<Input> {
-        let name = match self.input == Path::new("-") {
-            true if io::stdin().is_terminal() => {
-                bail!(Usage("standard input is a terminal, not a recording".into()))
-            }
-            true => "standard input".into(),
-            false => escape(self.input.as_os_str().as_bytes()).into_owned(),
-        };
-        let reader = Reader::open(&self.input).map_err(Into::into);
-        let recording = reader.and_then(|reader| Recording::new(reader, options));
-        let recording = recording.map_err(|error| explain(&name, error))?;
-        if recording.has_inferred_formats() {
-            note(format_args!("{name} has lost its event formats; going by the events' shapes"));
+        if let Some(last) = self.last {
+            return self.ask_agent(last);
         }
-        let (window, progress) = (self.time.unwrap_or_default(), Progress::new(prints_rows));
-        Ok(Input { recording, name, window, progress, span: None, fault: None })
+        if !self.selection.cgroup.is_empty() {
+            bail!(Usage("--cgroup needs --last: a recording does not name cgroups".into()));
+        }
+        let file = FileInput::open(self.input.as_deref(), options, prints_rows)?;
+        let cpus = file.recording.header().cpus().map_or(0, |(_, online)| online.min(MAX_CPUS));
+        Ok(self.input_of(Source::File(file.into()), cpus, &self.selection.pid, &self.selection.tid))
+    }
+
+    /// Takes everything before anything is printed, lest a pager hold us up until we are lapped.
+    fn ask_agent(&self, last: Duration) -> Result<Input> {
+        let Selection { pid, tid, cgroup, .. } = &self.selection;
+        let ids = [&pid[..], tid].concat();
+        let request = Request { ids, ..Request::new(Span::Past(last), None) };
+        self.source.with_feed(request, |mut feed| {
+            flight::warn_if_short(&feed.opening, last);
+            let (mut flight, mut paths) = (Flight::new(feed.opening.start), FxHashMap::default());
+            while let Some(batch) = feed.next_batch()? {
+                flight.add(&batch.events)?;
+                paths.extend(batch.cgroups.into_iter().filter_map(|(id, path)| Some((id, path?))));
+            }
+            flight.finish()?;
+
+            let (pids, tids) = feed.opening.host_ids.split_at(pid.len());
+            let cpus = host::Cpus::read()?.present;
+            let mut input = self.input_of(Source::Flight(flight.into()), cpus, pids, tids);
+            input.window.start = input.window.start.max(Some(feed.opening.start));
+            if !cgroup.is_empty() {
+                let picked =
+                    paths.iter().filter(|(_, path)| self.selection.picks_cgroup(Some(path)));
+                input.filter.cgroups = Some(picked.map(|(&id, _)| id).collect());
+            }
+            input.cgroups = paths.iter().map(|(&id, path)| (id, escape(path).into())).collect();
+            Ok(input)
+        })
+    }
+
+    fn input_of(&self, source: Source, cpus: u32, pids: &[u32], tids: &[u32]) -> Input {
+        let Selection { comm, cpu, min_delay, .. } = &self.selection;
+        let listed = |ids: &[u32]| (!ids.is_empty()).then(|| ids.iter().copied().collect());
+        let names = comm.iter().map(|name| name.as_bytes().to_vec());
+        let filter = Filter {
+            pids: listed(pids),
+            tids: listed(tids),
+            names: (!comm.is_empty()).then(|| names.collect()),
+            cpus: cpu.clone(),
+            min_delay: min_delay.map(|delay| delay.as_nanos().try_into().unwrap_or(u64::MAX)),
+            ..Filter::default()
+        };
+        let (window, cgroups) = (self.time.unwrap_or_default(), FxHashMap::default());
+        Input { source, window, filter, cpus, cgroups, span: None, fault: None }
     }
 }
 
@@ -63,53 +117,58 @@ impl Input {
     /// Replaces `events` with the next few, or with none. False at the end, or at a fault, which
     /// [`finish`](Self::finish) reports.
     pub fn read(&mut self, events: &mut Vec<Event>) -> bool {
-        let has_more = self.recording.read(events).unwrap_or_else(|fault| {
-            self.fault = Some(fault);
-            false
-        });
-        match has_more {
-            true => self.progress.update(self.recording.progress()),
-            false => self.progress = Progress::Off,
-        }
+        let has_more = match &mut self.source {
+            Source::File(file) => file.read(events),
+            Source::Flight(flight) => flight.take(u64::MAX, events),
+        };
         let switches = || events.iter().filter(|event| matches!(event.kind, Kind::Switch(_)));
         if let Some((first, last)) = switches().next().zip(switches().next_back()) {
             self.span = Some((self.span.map_or(first.time, |(first, _)| first), last.time));
         }
-        has_more
+        has_more.unwrap_or_else(|fault| {
+            self.fault = Some(fault);
+            false
+        })
     }
 
-    /// The number of CPUs that were online, or 0 if the recording does not say.
+    pub fn is_live(&self) -> bool {
+        matches!(self.source, Source::Flight(_))
+    }
+
+    /// The number of CPUs, or 0 if a recording does not say.
     pub fn cpus(&self) -> u32 {
-        self.recording.header().cpus().map_or(0, |(_, online)| online.min(MAX_CPUS))
+        self.cpus
+    }
+
+    pub fn cgroup(&self, number: u32) -> Option<&str> {
+        self.cgroups.get(&number).map(String::as_str)
     }
 
     /// Whether the events so far reach into the window, so that there is something to print.
     pub fn has_data(&self) -> bool {
-        self.span.is_some_and(|(first, last)| self.window.overlaps(first, last))
+        let is_inverted = self.window.stop.is_some_and(|stop| Some(stop) < self.window.start);
+        !is_inverted && self.span.is_some_and(|(first, last)| self.window.overlaps(first, last))
     }
 
     /// Reports what was wrong with the input, once all that it held has been printed.
     pub fn finish(self) -> Result<()> {
-        let name = &self.name;
-        if let lost @ 1.. = self.recording.lost() {
-            note(format_args!("the recorder lost {lost} events; values across them are unknown"));
+        let lost = match &self.source {
+            Source::File(file) => file.recording.lost(),
+            Source::Flight(flight) => flight.lost,
+        };
+        if lost > 0 {
+            log::warn!("the recorder lost {lost} events; values across them are unknown");
         }
         let has_data = self.has_data();
-        match (self.fault, self.span) {
-            (Some(fault), _) => Err(explain(name, fault)),
-            (_, None) => bail!("{name}: the recording holds no switches; {HOW_TO_RECORD}"),
-            (_, Some((first, last))) if !has_data => {
+        match (self.fault, self.span, &self.source) {
+            (Some(fault), ..) => Err(fault),
+            (_, None, Source::File(file)) => Err(file.no_switches()),
+            (_, None, Source::Flight(_)) => bail!("no task was switched in that time"),
+            (_, Some((first, last)), _) if !has_data => {
                 let (first, last) = (Seconds(first), Seconds(last));
                 bail!("--time is outside the recording, which spans {first},{last}")
             }
             _ => Ok(()),
         }
-    }
-}
-
-fn explain(name: &str, error: runlag_schedfile::Error) -> anyhow::Error {
-    match error.is_wrong_input() {
-        true => anyhow!("{name}: {error}; {HOW_TO_RECORD}"),
-        false => anyhow::Error::new(error).context(name.to_owned()),
     }
 }

@@ -1,5 +1,7 @@
 //! What `timehist`, `latency` and `record` share.
 
+mod file;
+pub mod flight;
 pub mod input;
 pub mod output;
 mod progress;

@@ -31,8 +31,3 @@ impl Output {
         Ok(())
     }
 }
-
-/// Tells the user something that is no failure.
-pub fn note(message: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "runlag: {message}");
-}

@@ -27,11 +27,14 @@ fn every_flag_gives_perf_s_rows() {
         let (ping, spinner) = (tid_of("ping", &file), tid_of("spinner", &file));
         let filters = [format!("-p {ping},{spinner}"), format!("-t {ping} -w -M")];
         let flags = ["", "-w", "-n", "-M", "-V", "-I", "--state", "--show-prio", "-C 1", "-C 0-1"];
-        let together = ["--prio 89", "--prio 0-99,125 -w", "-w -n -M -V --state --show-prio"];
+        let together = ["--prio 89", "--prio 0-99,125", "-w -n -M -V --state --show-prio"];
         for flags in flags.into_iter().chain(together).chain(filters.iter().map(|it| &**it)) {
             assert!(same_rows(flags, &file, &exceptions) > 5, "{flags}");
         }
     }
+    // perf forgets an exiting task's priority.
+    let file = all_kinds("steady.data");
+    assert!(same_rows("--prio 0-99,125 -w -M", &file, &Exceptions::of(&file)) > 5);
 }
 
 #[test]

@@ -78,6 +78,11 @@ pub fn pid_namespace() -> u32 {
     fs::metadata("/proc/self/ns/pid").map_or(HOST_PID_NAMESPACE, |link| link.ino() as u32)
 }
 
+/// The time on the events' clock.
+pub fn now() -> u64 {
+    Clock::new().now()
+}
+
 /// The host's `CLOCK_MONOTONIC`, which eBPF reads whatever our time namespace is.
 pub(crate) struct Clock {
     namespace_offset: i64,

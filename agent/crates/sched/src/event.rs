@@ -31,6 +31,14 @@ pub enum Kind {
     },
     /// A task's name and process, as of now.
     Named(Task),
+    /// What the source measured of the task that this CPU's next switch brings in. It replaces
+    /// what earlier events imply, and can reach back before them.
+    Arriving(Measured),
+    /// The same for the task that was on this CPU when the events began.
+    Running {
+        since: u64,
+        measured: Measured,
+    },
     /// This CPU's events are missing from now `until` its [`Lost`](Self::Lost).
     Gap {
         until: u64,
@@ -108,4 +116,13 @@ pub struct Migration {
     pub by: Option<Task>,
     pub from: u32,
     pub to: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Measured {
+    pub tid: u32,
+    pub prio: Option<i16>,
+    pub wait: Option<u64>,
+    pub waited_in: State,
+    pub delay: Option<u64>,
 }

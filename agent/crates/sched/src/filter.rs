@@ -1,20 +1,23 @@
 //! Which tasks and CPUs are of interest.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::{Name, Task};
+use crate::Task;
 
 /// Each criterion that is set must hold.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     pub pids: Option<NumberList>,
     pub tids: Option<NumberList>,
-    pub names: Option<Vec<Name>>,
-    /// The numbers of [`Switch::cgroup`](crate::Switch::cgroup), sorted.
-    pub cgroups: Option<Vec<u32>>,
+    /// As [`Name::matches`](crate::Name::matches) takes them.
+    pub names: Option<Vec<Vec<u8>>>,
+    /// The numbers of [`Switch::cgroup`](crate::Switch::cgroup).
+    pub cgroups: Option<BTreeSet<u32>>,
     pub prios: Option<NumberList>,
     pub cpus: Option<NumberList>,
+    pub min_delay: Option<u64>,
 }
 
 impl Filter {
@@ -23,9 +26,17 @@ impl Filter {
     pub fn has_task(&self, task: &Task, prio: Option<i16>, cgroup: u32) -> bool {
         self.tids.as_ref().is_none_or(|tids| tids.contains(task.tid))
             && self.pids.as_ref().is_none_or(|pids| task.pid.is_some_and(|pid| pids.contains(pid)))
-            && self.names.as_ref().is_none_or(|names| names.contains(&task.name))
-            && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.binary_search(&cgroup).is_ok())
+            && self
+                .names
+                .as_ref()
+                .is_none_or(|names| names.iter().any(|name| task.name.matches(name)))
+            && self.cgroups.as_ref().is_none_or(|cgroups| cgroups.contains(&cgroup))
             && self.prios.as_ref().zip(prio).is_none_or(|(all, prio)| all.contains(prio as u32))
+    }
+
+    #[inline]
+    pub fn has_delay(&self, delay: Option<u64>) -> bool {
+        delay >= self.min_delay
     }
 
     #[inline]

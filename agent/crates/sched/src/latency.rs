@@ -91,7 +91,7 @@ impl Latency {
             prev.on_cpu = prev.on_cpu.saturating_add(run);
             prev.is_seen |= is_now || run > 0;
             slot(&mut self.tasks, handover.next.index).has_arrived = true;
-            if is_now && !switch.next.is_idle() {
+            if is_now && !switch.next.is_idle() && self.filter.has_delay(handover.next.delay) {
                 self.add_delay(handover.next.index, handover.next.delay, time);
             }
             return;
@@ -142,7 +142,7 @@ impl Latency {
             let runtime = runtime.unwrap_or(account.on_cpu);
             let entry =
                 Entry { task, task_count: 1, runtime, delays: account.delays, ..Entry::none() };
-            let key = (task.name, if merge_names { 0 } else { index });
+            let key = (task.name, (!merge_names || task.name.is_empty()).then_some(index));
             listed.extend(account.has_arrived.then_some(key));
             groups.entry(key).and_modify(|group: &mut Entry| group.merge(&entry)).or_insert(entry);
         }

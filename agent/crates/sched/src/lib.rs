@@ -20,7 +20,7 @@ mod tracker;
 mod window;
 
 pub use distribution::Distribution;
-pub use event::{Event, Kind, MAX_CPUS, Migration, State, Switch, Task, Wakeup};
+pub use event::{Event, Kind, MAX_CPUS, Measured, Migration, State, Switch, Task, Wakeup};
 pub use filter::{Filter, NumberList, NumberListError};
 pub use name::Name;
 pub use row::{Line, Row};

@@ -46,6 +46,12 @@ impl Name {
         runlag_text::escape(self.bytes())
     }
 
+    /// Whether a user means this name: by the 15 bytes that the kernel keeps, or as it is printed.
+    pub fn matches(&self, typed: &[u8]) -> bool {
+        self.bytes() == &typed[..typed.len().min(15)]
+            || !self.is_plain() && self.text().as_bytes() == typed
+    }
+
     /// Whether the bytes stand for themselves, in text and in JSON.
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {

@@ -87,7 +87,9 @@ impl Timehist {
         row.time = window.clip(row.time);
         self.totals.extend_span(window.clip(start), row.time);
 
-        if !filter.has_task(&row.task, row.prio_in.or(row.prio), row.cgroup) {
+        if !filter.has_task(&row.task, row.prio_in.or(row.prio), row.cgroup)
+            || !filter.has_delay(row.delay)
+        {
             self.totals.is_partial = true;
             return None;
         }

@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Event, Kind, Row, State, Switch, Task};
+use crate::{Event, Kind, Measured, Row, State, Switch, Task};
 
 /// Numbers tasks from 0. A reused tid is a new task, and each CPU's idle task is its own.
 pub type TaskIndex = usize;
@@ -39,6 +39,7 @@ struct Cpu {
     idle: Option<TaskIndex>,
     current: Option<Arrival>,
     last_switch: Option<u64>,
+    arriving: Option<Measured>,
 }
 
 /// A task's coming to a CPU.
@@ -101,6 +102,15 @@ impl Tracker {
                 Some(index)
             }
             Kind::Runtime { task, .. } | Kind::Named(task) => Some(self.identify(task, cpu)),
+            Kind::Arriving(measured) => {
+                self.cpu(cpu).arriving = Some(*measured);
+                None
+            }
+            Kind::Running { since, measured } => {
+                let index = self.identify(&Task { tid: measured.tid, ..Task::default() }, cpu);
+                self.place(index, *since, cpu, measured);
+                Some(index)
+            }
             Kind::Gap { until } => self.go_blind(cpu, *until),
             Kind::Lost { .. } => self.go_blind(cpu, time),
         }
@@ -108,7 +118,7 @@ impl Tracker {
 
     #[inline(always)]
     pub fn switch(&mut self, time: u64, cpu: u32, switch: &Switch) -> Handover {
-        let previous_switch = self.cpu(cpu).last_switch.replace(time);
+        let previous_switch = self.cpu(cpu).last_switch;
         let mut stay = self.cpu(cpu).current;
         let index = match stay {
             Some(stay) if self.task(stay.index).tid == switch.prev.tid => {
@@ -196,22 +206,32 @@ impl Tracker {
         // An idle task is seen only by its own CPU, whose gaps have cleared its state.
         let blind_until = if switch.next.is_idle() { 0 } else { self.blind_until };
         let since = |start: u64| time.checked_sub(start).filter(|_| start >= blind_until);
-        let (left, ready) = (state.left.take(), state.ready.take());
-        // Its switch-out is missing, so a wakeup may be from before that.
-        let ready = ready.filter(|_| left.is_some() || !state.has_run || blind_until > 0);
-        let delay = ready.and_then(since);
-        (state.prio, state.has_run, state.is_ready_early) = (switch.next_prio, true, false);
-        let arrival = Arrival {
-            index,
-            time,
+        let left = state.left;
+        // If its switch-out is missing, a wakeup may be from before that.
+        let ready = state.ready.filter(|_| left.is_some() || !state.has_run || blind_until > 0);
+        let implied = Measured {
+            tid: switch.next.tid,
+            prio: switch.next_prio,
             wait: left.and_then(|(left, _)| since(left)),
             waited_in: left.map_or(State::UNKNOWN, |(_, state)| state),
-            delay,
-            pre_migration: delay
-                .map(|delay| state.migrated.saturating_sub(time - delay).min(delay)),
-            prio: switch.next_prio,
+            delay: ready.and_then(since),
         };
-        self.cpu(cpu).current = Some(arrival);
+        let told = self.cpu(cpu).arriving.take().filter(|told| told.tid == implied.tid);
+        self.place(index, time, cpu, &told.unwrap_or(implied))
+    }
+
+    /// Puts a task on a CPU.
+    #[inline(always)]
+    fn place(&mut self, index: TaskIndex, time: u64, cpu: u32, measured: &Measured) -> Arrival {
+        let Measured { prio, wait, waited_in, delay, .. } = *measured;
+        let state = &mut self.tasks[index];
+        (state.left, state.ready, state.is_ready_early) = (None, None, false);
+        (state.prio, state.has_run) = (prio, true);
+        let pre_migration =
+            delay.map(|delay| state.migrated.min(time).saturating_sub(time.saturating_sub(delay)));
+        let arrival = Arrival { index, time, wait, waited_in, delay, pre_migration, prio };
+        let cpu = self.cpu(cpu);
+        (cpu.current, cpu.last_switch) = (Some(arrival), Some(time));
         arrival
     }
 

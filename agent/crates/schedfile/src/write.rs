@@ -18,7 +18,8 @@ const DEFAULT_PRIO: i16 = 120;
 /// Readers hold a few rounds in memory.
 const ROUND_EVENTS: u64 = 4096;
 
-/// Takes events in time order. Runtime events and call chains are not written.
+/// Takes events in time order. Run-time charges, call chains, cgroups and what a source has
+/// measured itself are not written.
 pub struct EventWriter<W> {
     writer: Writer<W>,
     /// What the file has said of each tid.
@@ -86,7 +87,20 @@ impl<W: Write + Seek> EventWriter<W> {
                     .extend([migration.from, migration.to].map(u32::to_le_bytes).as_flattened());
                 self.finish_sample(event, Tracepoint::Migration, migration.by.as_ref())
             }
-            Kind::Named(task) | Kind::Fork { child: task, .. } => self.learn(event, task).map(drop),
+            Kind::Named(task) => self.learn(event, task).map(drop),
+            Kind::Fork { parent, child } => {
+                self.known.remove(&child.tid);
+                let parent_pid = self.known.get(parent).and_then(|known| known.pid);
+                if let Some((pid, ppid)) = child.pid.zip(parent_pid) {
+                    let id = sample_id(event, Tracepoint::Switch, parent_pid, Some(*parent));
+                    let [pid, ppid, tid, ptid] =
+                        [pid, ppid, child.tid, *parent].map(|id| id as i32);
+                    let fork =
+                        runlag_perfdata::Task { pid, ppid, tid, ptid, timestamp: event.time };
+                    self.writer.record(&Body::Fork(fork), &id)?;
+                }
+                self.learn(event, child).map(drop)
+            }
             Kind::Lost { count } => {
                 let id = sample_id(event, Tracepoint::Switch, None, None);
                 self.writer.record(&Body::Lost { id: id.id.unwrap_or(0), count: *count }, &id)

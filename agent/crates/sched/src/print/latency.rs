@@ -94,7 +94,7 @@ pub fn latency_json(out: &mut Vec<u8>, report: &Report) {
     for entry in &report.entries {
         let single = Some(&entry.task).filter(|_| entry.task_count == 1);
         let mut line = entry_json(entry);
-        line["comm"] = json!(entry.task.name.text());
+        line["comm"] = json!((!entry.task.name.is_empty()).then(|| entry.task.name.text()));
         line["tid"] = json!(single.map(|task| task.tid));
         line["pid"] = json!(single.and_then(|task| task.pid));
         out.json(&line).text("\n");

@@ -67,6 +67,9 @@ pub(super) fn row(layout: &Layout, out: &mut Vec<u8>, row: &Row, labels: Labels)
     }
     if layout.next {
         out.text(" ").column(TASK_WIDTH, |out| match &row.next {
+            Some(next) if next.is_idle() && next.name.is_empty() => {
+                out.text("next: swapper/").number(row.cpu).text("[0]")
+            }
             Some(next) => {
                 out.text("next: ").name(&next.name).text("[").aligned(next.tid.into(), 0).text("]")
             }

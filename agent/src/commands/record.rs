@@ -1,0 +1,192 @@
+//! `runlag record`: the flight recorder's events as perf.data.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::BufWriter;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use runlag_capture::host;
+use runlag_perfdata::{Feature, Header};
+use runlag_sched::Kind;
+use runlag_schedfile::EventWriter;
+use runlag_text::escape;
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::NamedTempFile;
+
+use crate::exit::Usage;
+use crate::interrupt::Interrupt;
+use crate::live::protocol::{Request, Span};
+use crate::live::{Feed, Source};
+use crate::sched::flight::{self, Flight};
+
+/// A wakeup is learnt only when its task runs, so events wait this long to be written in order.
+/// The wakeup of a longer delay is written late, yet still before its switch.
+const HOLD_BACK_NS: u64 = 2_000_000_000;
+/// A task's last switch comes just after its parent learns of its exit.
+const AFTERGLOW_NS: u64 = 1_000_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The file to write. One that exists is replaced only when the new one is complete
+    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
+    output: PathBuf,
+    /// Stop after this long, such as 10s [default: at Ctrl-C, or when the command ends]
+    #[arg(long, value_name = "DUR", value_parser = flight::parse_span)]
+    duration: Option<Duration>,
+    /// Save the time just past, such as 5s, from the agent's flight recorder
+    #[arg(long, value_name = "DUR", value_parser = flight::parse_span)]
+    #[arg(conflicts_with_all = ["duration", "command"])]
+    last: Option<Duration>,
+    #[command(flatten)]
+    source: Source,
+    /// Record the whole host while this runs
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let interrupt = Interrupt::catch(Duration::from_secs(60))?;
+    let name = shown(&args.output);
+    let draft = draft_of(&args.output).with_context(|| format!("cannot write {name}"))?;
+    let span = args.last.map_or(Span::Coming(args.duration), Span::Past);
+    let (recorder, fault) = args.source.with_feed(Request::new(span, None), |mut feed| {
+        args.last.inspect(|&last| flight::warn_if_short(&feed.opening, last));
+        let mut recorder = Recorder::new(&draft, &name, feed.opening.start)?;
+        let mut workload = Workload::start(&args.command)?;
+        if args.last.or(args.duration).is_none() && args.command.is_empty() {
+            log::info!("recording until Ctrl-C");
+        }
+        let fault = recorder.follow(&mut feed, || interrupt.has_come() || workload.has_ended())?;
+        Ok((recorder, fault))
+    })?;
+    let switches = recorder.finish()?;
+    if let Some(fault) = fault {
+        let (_, kept) = draft.keep()?;
+        return Err(fault.context(format!("recording broke off; {} holds it so far", shown(&kept))));
+    }
+    draft.persist(&args.output).with_context(|| format!("cannot write {name}"))?;
+    log::info!("wrote {switches} switches to {name}");
+    Ok(())
+}
+
+/// A file of mode 0600 that can be renamed to `path`, and is removed if it never is.
+fn draft_of(path: &Path) -> Result<NamedTempFile> {
+    let Some(name) = path.file_name().filter(|_| path != Path::new("-")) else {
+        bail!(Usage("--output takes the name of a file".into()));
+    };
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        bail!("it is a folder, a link or a device, not a regular file");
+    }
+    let prefix =
+        String::from_utf8_lossy(name.as_bytes()).chars().take(48).collect::<String>() + ".";
+    let folder = path.parent().unwrap_or(Path::new(""));
+    // The error's own text would name the draft.
+    let draft = tempfile::Builder::new().prefix(&prefix).suffix(".partial").tempfile_in(folder);
+    Ok(draft.map_err(|error| std::io::Error::from(error.kind()))?)
+}
+
+fn shown(path: &Path) -> String {
+    escape(path.as_os_str().as_bytes()).into_owned()
+}
+
+struct Recorder<'a> {
+    flight: Flight,
+    writer: EventWriter<BufWriter<&'a File>>,
+    failure: String,
+    switches: u64,
+}
+
+impl<'a> Recorder<'a> {
+    fn new(draft: &'a NamedTempFile, name: &str, start: u64) -> Result<Self> {
+        let (mut header, system) = (Header::default(), rustix::system::uname());
+        header.set_string(Feature::HOSTNAME, system.nodename().to_bytes());
+        header.set_string(Feature::OSRELEASE, system.release().to_bytes());
+        header.set_string(Feature::ARCH, system.machine().to_bytes());
+        header
+            .set_string(Feature::VERSION, concat!("runlag ", env!("CARGO_PKG_VERSION")).as_bytes());
+        let cpus = host::Cpus::read()?.present;
+        header.set_cpus(cpus, cpus);
+        let writer =
+            EventWriter::new(BufWriter::with_capacity(256 << 10, draft.as_file()), header)?;
+        let failure = format!("cannot write {name}");
+        Ok(Self { flight: Flight::new(start), writer, failure, switches: 0 })
+    }
+
+    /// Records to the end of the feed, or to the moment at which `should_stop`. Gives the feed's
+    /// failure apart, because what came before it is sound.
+    fn follow(
+        &mut self,
+        feed: &mut Feed,
+        mut should_stop: impl FnMut() -> bool,
+    ) -> Result<Option<anyhow::Error>> {
+        let mut stop = None;
+        loop {
+            let batch = match feed.next_batch() {
+                Ok(Some(batch)) => batch,
+                end => return Ok(end.err()),
+            };
+            self.flight.add(&batch.events)?;
+            self.write_until(batch.until.saturating_sub(HOLD_BACK_NS))?;
+            stop = stop.or_else(|| should_stop().then(|| host::now() + AFTERGLOW_NS));
+            if stop.is_some_and(|stop| batch.until >= stop) {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn write_until(&mut self, time: u64) -> Result<()> {
+        let mut events = Vec::new();
+        while self.flight.take(time, &mut events)? {
+            for event in &events {
+                self.switches += u64::from(matches!(event.kind, Kind::Switch(_)));
+                self.writer.write(event).with_context(|| self.failure.clone())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Completes the file on its disk, and gives the number of switches in it.
+    fn finish(mut self) -> Result<u64> {
+        self.flight.finish()?;
+        self.write_until(u64::MAX)?;
+        self.writer.finish().and_then(|out| out.get_ref().sync_all()).context(self.failure)?;
+        if self.flight.lost > 0 {
+            log::warn!("{} events were lost; the file says where", self.flight.lost);
+        }
+        Ok(self.switches)
+    }
+}
+
+/// The recorded command. As in perf, it is told to end when recording does.
+struct Workload(Option<Child>);
+
+impl Workload {
+    fn start(words: &[OsString]) -> Result<Self> {
+        let Some((program, arguments)) = words.split_first() else { return Ok(Self(None)) };
+        let child = Command::new(program).args(arguments).spawn();
+        Ok(Self(Some(child.with_context(|| format!("cannot run {}", shown(program.as_ref())))?)))
+    }
+
+    fn has_ended(&mut self) -> bool {
+        let Some(end) = self.0.as_mut().and_then(|child| child.try_wait().transpose()) else {
+            return false;
+        };
+        if let Some(status) = end.ok().filter(|status| !status.success()) {
+            log::warn!("the command ended with {status}");
+        }
+        self.0 = None;
+        true
+    }
+}
+
+impl Drop for Workload {
+    fn drop(&mut self) {
+        if let Some(child) = &self.0 {
+            let _ = kill_process(Pid::from_child(child), Signal::TERM);
+        }
+    }
+}

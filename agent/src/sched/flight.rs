@@ -1,0 +1,186 @@
+//! The flight recorder's records as scheduler events.
+//!
+//! A record names only the task that leaves a CPU, and carries the wakeup of the one that comes.
+//! So wakeups are sorted back to their own time, and names back to a task's first mention.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use runlag_capture::{self as capture, Arrival, host};
+use runlag_sched::{Event, Kind, Measured, Migration, State, Switch, Task, Wakeup};
+use runlag_schedfile::{Chunker, Sorter};
+use rustc_hash::FxHashMap;
+
+use crate::live::protocol::Opening;
+
+const NO_ROOM: &str = "cannot sort events in a temporary file";
+
+pub struct Flight {
+    start: u64,
+    /// Events up to this time have been taken.
+    taken: u64,
+    chunker: Chunker,
+    sorter: Sorter,
+    tasks: FxHashMap<u32, Knowledge>,
+    /// The time of each CPU's latest record.
+    latest: FxHashMap<u32, u64>,
+    pub lost: u64,
+}
+
+enum Knowledge {
+    Named,
+    Awaited(Birth),
+}
+
+/// When a new task first became ready, and who forked it.
+#[derive(Clone, Copy, Default)]
+struct Birth {
+    time: u64,
+    parent: Option<u32>,
+}
+
+impl Flight {
+    pub fn new(start: u64) -> Self {
+        let (chunker, sorter, tasks, latest) = Default::default();
+        Self { start, taken: 0, chunker, sorter, tasks, latest, lost: 0 }
+    }
+
+    pub fn add(&mut self, records: &[capture::Event]) -> Result<()> {
+        for record in records {
+            match *record {
+                capture::Event::Switch(ref switch) => self.add_switch(switch),
+                capture::Event::Migration(capture::Migration {
+                    time,
+                    cpu,
+                    task,
+                    from,
+                    to,
+                    by_tid,
+                }) => {
+                    let (task, by) = (self.named(&task), Some(self.mentioned(by_tid)));
+                    self.chunker.push(time, cpu, Kind::Migration(Migration { task, by, from, to }));
+                }
+                capture::Event::Lost { time, cpu, count } => {
+                    let since = self.latest.get(&cpu).map_or(self.start, |&latest| latest);
+                    self.chunker.push(since, cpu, Kind::Gap { until: time });
+                    self.chunker.push(time, cpu, Kind::Lost { count });
+                    self.lost += count;
+                }
+            }
+        }
+        self.chunker.seal();
+        self.sorter.add(self.chunker.take()).context(NO_ROOM)
+    }
+
+    /// Names the tasks that have not left their CPU yet.
+    pub fn finish(&mut self) -> Result<()> {
+        if host::pid_namespace() == host::HOST_PID_NAMESPACE {
+            let awaited = self.tasks.iter().filter(|(_, it)| matches!(it, Knowledge::Awaited(_)));
+            let found: Vec<_> = awaited.filter_map(|(&tid, _)| look_up(tid)).collect();
+            found.into_iter().for_each(|task| self.learn(task));
+        }
+        self.add(&[])
+    }
+
+    /// Replaces `events` with the next few up to the time `limit`. False if there are none.
+    pub fn take(&mut self, limit: u64, events: &mut Vec<Event>) -> Result<bool> {
+        events.clear();
+        self.taken = limit;
+        self.sorter.take(limit, events).context(NO_ROOM)?;
+        Ok(!events.is_empty())
+    }
+
+    fn add_switch(&mut self, switch: &capture::Switch) {
+        let capture::Switch { time, cpu, next: arrival, .. } = *switch;
+        let prev = self.named(&switch.task);
+        if let (None, Some(stay)) = (self.latest.insert(cpu, time), switch.stay) {
+            let measured = measured(&stay.arrival);
+            self.chunker.push(time, cpu, Kind::Running { since: stay.since, measured });
+        }
+        let ready = time.saturating_sub(arrival.delay.unwrap_or(0));
+        if arrival.is_new {
+            // The tid may have been another's.
+            let parent = arrival.waker.map(|waker| waker.tid);
+            self.tasks.insert(arrival.tid, Knowledge::Awaited(Birth { time: ready, parent }));
+        }
+        let next = self.mentioned(arrival.tid);
+        if let (Some(waker), Some(_)) = (arrival.waker, arrival.delay) {
+            let by = Some(self.mentioned(waker.tid));
+            self.chunker.push(
+                ready,
+                waker.cpu,
+                Kind::Wakeup(Wakeup { task: next, by, is_new: arrival.is_new }),
+            );
+        }
+        self.chunker.push(time, cpu, Kind::Arriving(measured(&arrival)));
+        let switch = Switch {
+            prev,
+            next,
+            prev_prio: Some(switch.task.prio),
+            next_prio: Some(arrival.prio),
+            state: State(switch.state.letter()),
+            stack: 0,
+            cgroup: switch.cgroup,
+        };
+        self.chunker.push(time, cpu, Kind::Switch(switch));
+    }
+
+    fn named(&mut self, task: &capture::Task) -> Task {
+        let task = Task::new(task.tid, Some(task.pid), &task.comm);
+        self.learn(task);
+        task
+    }
+
+    /// A wakeup that is still to come may lie before any record, so an old task's name is dated 0.
+    fn learn(&mut self, task: Task) {
+        let Birth { time, parent } = match self.tasks.insert(task.tid, Knowledge::Named) {
+            Some(Knowledge::Awaited(birth)) => birth,
+            None if !task.is_idle() => Birth::default(),
+            _ => return,
+        };
+        // A fork that came after the task's first events would start another task.
+        let parent = parent.filter(|_| time > self.taken);
+        let kind = parent.map_or(Kind::Named(task), |parent| Kind::Fork { parent, child: task });
+        self.chunker.push(time.saturating_sub(1), 0, kind);
+    }
+
+    /// A task by its tid alone. Whoever takes the events will have seen its name.
+    fn mentioned(&mut self, tid: u32) -> Task {
+        if tid != 0 {
+            self.tasks.entry(tid).or_insert(Knowledge::Awaited(Birth::default()));
+        }
+        Task { tid, ..Task::default() }
+    }
+}
+
+fn measured(arrival: &Arrival) -> Measured {
+    let Arrival { tid, prio, wait, delay, left_as, .. } = *arrival;
+    let waited_in = left_as.map_or(State::UNKNOWN, |state| State(state.letter()));
+    Measured { tid, prio: Some(prio), wait, waited_in, delay }
+}
+
+fn look_up(tid: u32) -> Option<Task> {
+    let name = fs::read(format!("/proc/{tid}/comm")).ok()?;
+    let status = fs::read(format!("/proc/{tid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
+    Some(Task::new(tid, pid, name.strip_suffix(b"\n")?))
+}
+
+/// The value of `--last` or `--duration`.
+pub fn parse_span(text: &str) -> Result<Duration> {
+    Some(humantime::parse_duration(text)?).filter(|span| !span.is_zero()).context("it is no time")
+}
+
+pub fn warn_if_short(opening: &Opening, wanted: Duration) {
+    let held = Duration::from_nanos(opening.now.saturating_sub(opening.start));
+    if held < wanted {
+        log::warn!(
+            "the flight recorder holds only the last {:.3}s of the {} asked for: the agent is newer \
+             than that, or needs a larger --recorder-memory",
+            held.as_secs_f64(),
+            humantime::format_duration(wanted),
+        );
+    }
+}
