@@ -2,6 +2,7 @@
 
 mod decoders;
 mod measure;
+mod timehist;
 
 use std::path::Path;
 
@@ -17,6 +18,9 @@ const SUITES: &[Suite] = &[
     ("decode-coresight-perf", decoders::coresight_beside_perf),
     ("decode-threads", decoders::threads),
     ("decode-memory", decoders::memory),
+    ("timehist-perf", timehist::beside_perf),
+    ("timehist-memory", timehist::memory),
+    ("timehist-last", timehist::last_second),
 ];
 
 fn main() -> Result<()> {
