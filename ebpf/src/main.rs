@@ -18,7 +18,7 @@ use aya_log_ebpf::warn;
 use runlag_layout::{Body, Stamp, State, TaskSlot, waker};
 
 use crate::kernel::{Cgroup, Pointer, Task, config};
-use crate::maps::publish;
+use crate::maps::{CPUS, entry, publish};
 use crate::recorder::Recorder;
 
 #[inline(always)]
@@ -82,10 +82,16 @@ pub fn sched_migrate_task(context: Context) {
 #[btf_tracepoint]
 pub fn sched_process_exec(context: Context) {
     let old_tid: u32 = context.arg(1);
-    if old_tid != task(&context, 0).tid()
-        && let Some(slot) = tasks::slot(old_tid)
-    {
+    let tid = task(&context, 0).tid();
+    if old_tid == tid {
+        return;
+    }
+    if let Some(slot) = tasks::slot(old_tid) {
         tasks::release(slot);
+    }
+    // SAFETY: the helper has no preconditions.
+    if let Some(cpu) = entry(&CPUS, unsafe { bpf_get_smp_processor_id() }) {
+        cpu.current.tid = tid;
     }
 }
 

@@ -12,6 +12,9 @@ use crate::{cgroups, tasks};
 pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     let mut event = Recorder::begin()?;
     let tid = prev.tid();
+    if tid != event.cpu.current.tid {
+        missed_switch(event.cpu);
+    }
     let cgroup_id = if tid == 0 {
         event.cpu.totals.idle_switches += 1;
         0
@@ -121,6 +124,13 @@ fn spare_slot(cpu: &mut Cpu) -> &'static mut TaskSlot {
     tasks::clear(&mut cpu.spare_slot);
     // SAFETY: the CPU's entry is in a map, and only this hook uses its spare slot.
     unsafe { &mut *core::ptr::from_mut(&mut cpu.spare_slot) }
+}
+
+/// Forgets when the CPU last switched, because that was to some other task.
+#[inline(always)]
+fn missed_switch(cpu: &mut Cpu) {
+    cpu.totals.lost[Loss::Switch as usize] += u64::from(cpu.current.since != 0);
+    cpu.current.since = 0;
 }
 
 #[cold]

@@ -24,7 +24,8 @@ fn health_is_served_beside_silent_connections() -> Result<()> {
     }
     let metrics = agent.scrape()?;
     assert!(metrics.value("process_cpu_seconds_total") > 0.0);
-    assert!(metrics.value("process_resident_memory_bytes") > metrics.value("runlag_bpf_map_bytes"));
+    assert!(metrics.value("process_resident_memory_bytes") > 1e6);
+    assert!(metrics.value("runlag_bpf_map_bytes") > 1e6);
     Ok(())
 }
 

@@ -18,17 +18,19 @@ use crate::scene::{
 const PENDING: &str = "runlag_longest_pending_delay_seconds";
 
 fn total_delay(rows: &[&Row]) -> f64 {
-    rows.iter().map(|row| row.delay_ns.expect("a delay is unknown") as f64).sum()
+    rows.iter().filter_map(|row| row.delay_ns).sum::<u64>() as f64
 }
 
 /// The task's rows must be, one for one, the switches that the kernel counted for it.
 fn assert_switches_match(rows: &Rows, task: &Process) -> Result<()> {
+    rows.assert_measured(|row| row.tid == task.pid());
     let rows = rows.of(task.pid());
     let runnable = rows.iter().filter(|row| row.state == 'R').count();
     assert_eq!(runnable.to_string(), task.status("nonvoluntary_ctxt_switches")?);
     assert_eq!((rows.len() - runnable).to_string(), task.status("voluntary_ctxt_switches")?);
     for pair in rows.windows(2) {
-        let (wait, delay) = (pair[1].wait_ns.unwrap(), pair[1].delay_ns.unwrap());
+        let Some(delay) = pair[1].delay_ns else { continue };
+        let wait = pair[1].wait_ns.unwrap();
         assert!(if pair[0].state == 'R' { delay == wait } else { delay <= wait }, "{pair:?}");
         assert_eq!(pair[0].time_ns + wait + pair[1].run_ns.unwrap(), pair[1].time_ns);
     }
@@ -103,8 +105,8 @@ fn a_sleep_that_a_signal_cancels_is_no_sleep() -> Result<()> {
     sleeper.finish()?;
     // Taken for asleep, it would run again with no wakeup, and so with no delay.
     let rows = watch.finish()?;
-    assert!(rows.of(sleeper.pid()).iter().all(|row| row.delay_ns.is_some()));
-    assert_eq!(agent.scrape()?.lost("wakeup"), 0.0);
+    assert!(rows.of(sleeper.pid()).len() > 20);
+    rows.assert_measured(|row| row.tid == sleeper.pid());
     Ok(())
 }
 
@@ -153,7 +155,9 @@ fn the_idle_task_is_never_delayed_or_preempted() -> Result<()> {
         assert_eq!(metrics.value(bucket), metrics.value(count));
     }
     // Every other switch ends a measured stay, but for each CPU's first and those during a scrape.
-    let stays = metrics.total("runlag_context_switches_total") - metrics.value(idle);
+    let stays = metrics.total("runlag_context_switches_total")
+        - metrics.value(idle)
+        - metrics.lost("switch");
     assert!((stays - metrics.value("runlag_run_seconds_count")).abs() < 20.0);
     let mut idle_rows = rows.all.iter().filter(|row| row.tid == 0);
     assert!(idle_rows.all(|row| row.wait_ns.is_none() && row.delay_ns.is_none()));

@@ -55,7 +55,7 @@ fn host_only_thirty_thousand_live_threads_are_all_measured() -> Result<()> {
     crowds.iter_mut().try_for_each(|crowd| crowd.finish())?;
     let rows = watch.finish()?;
     let members = rows.all.iter().filter(|row| row.is_named("member"));
-    assert!(members.clone().all(|row| row.delay_ns.is_some()));
+    rows.assert_measured(|row| row.is_named("member"));
     assert_eq!(members.map(|row| row.tid).collect::<BTreeSet<_>>().len(), 30_000);
     assert_eq!(agent.scrape()?.lost("task_table"), 0.0);
     Ok(())
@@ -70,9 +70,9 @@ fn a_full_task_table_is_counted_and_logged_and_recovers() -> Result<()> {
     eventually("the warning", || Ok(agent.log()?.contains("raise max-tasks").then_some(())))?;
     let watch = Watch::start(&agent)?;
     named("crowd").spawn(|| crowd(100))?.finish()?;
-    let rows = watch.finish()?.all;
-    let members: Vec<_> = rows.iter().filter(|row| row.is_named("member")).collect();
-    assert!(members.len() >= 100 && members.iter().all(|row| row.delay_ns.is_some()));
+    let rows = watch.finish()?;
+    assert!(rows.all.iter().filter(|row| row.is_named("member")).count() >= 100);
+    rows.assert_measured(|row| row.is_named("member"));
     Ok(())
 }
 

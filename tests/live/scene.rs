@@ -71,6 +71,8 @@ impl Row {
 pub struct Rows {
     pub all: Vec<Row>,
     pub lost: u64,
+    /// Some hosts' kernels keep certain tasks from eBPF. The agent must then count what it missed.
+    skipped_hooks: usize,
 }
 
 impl Rows {
@@ -88,6 +90,18 @@ impl Rows {
         }
         assert!(rows.all.is_sorted_by_key(|row| row.time_ns), "rows are out of order");
         Ok(rows)
+    }
+
+    /// Every row that is chosen has its delay, but for those that the agent reported missing.
+    pub fn assert_measured(&self, is_chosen: impl Fn(&Row) -> bool) {
+        let unknown: Vec<_> =
+            self.all.iter().filter(|row| is_chosen(row) && row.delay_ns.is_none()).collect();
+        assert!(
+            unknown.len() <= self.skipped_hooks,
+            "{} rows like {:?}",
+            unknown.len(),
+            unknown[0]
+        );
     }
 
     pub fn of(&self, tid: u32) -> Vec<&Row> {
@@ -110,16 +124,17 @@ pub fn glance(agent: &Agent, flags: &[&str]) -> Result<Rows> {
 }
 
 /// An unfiltered `tail` that misses nothing between its start and its finish.
-pub struct Watch {
+pub struct Watch<'a> {
+    agent: &'a Agent,
     tail: Running,
     output: NamedTempFile,
 }
 
-impl Watch {
-    pub fn start(agent: &Agent) -> Result<Self> {
+impl<'a> Watch<'a> {
+    pub fn start(agent: &'a Agent) -> Result<Self> {
         let output = NamedTempFile::new()?;
         let tail = Running(agent.command("tail").arg("--json").stdout(output.reopen()?).spawn()?);
-        let watch = Self { tail, output };
+        let watch = Self { agent, tail, output };
         watch.catch_up()?;
         Ok(watch)
     }
@@ -127,7 +142,10 @@ impl Watch {
     pub fn finish(mut self) -> Result<Rows> {
         self.catch_up()?;
         ensure!(self.tail.stop(Signal::INT)?.success(), "tail did not end cleanly on Ctrl-C");
-        let rows = Rows::parse(&std::fs::read_to_string(&self.output)?)?;
+        let mut rows = Rows::parse(&std::fs::read_to_string(&self.output)?)?;
+        let metrics = self.agent.scrape()?;
+        rows.skipped_hooks = (metrics.lost("switch") + metrics.lost("wakeup")) as usize;
+        ensure!(rows.skipped_hooks == 0 || !is_guest(), "hooks were skipped on a stock kernel");
         ensure!(rows.lost == 0, "tail lost {} records", rows.lost);
         Ok(rows)
     }

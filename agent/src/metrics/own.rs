@@ -54,7 +54,11 @@ pub fn families(
             capture.program_time(),
         ),
         counter("process_cpu_seconds_total", "The agent's user and system CPU time.", cpu_time),
-        gauge("process_resident_memory_bytes", "Resident memory, maps included.", resident_bytes()),
+        gauge(
+            "process_resident_memory_bytes",
+            "Resident memory, with the maps that it has read.",
+            resident_bytes(),
+        ),
         gauge("process_open_fds", "Open file descriptors.", descriptors),
         gauge("process_start_time_seconds", "When the agent started, in Unix time.", started),
     ]

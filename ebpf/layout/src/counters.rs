@@ -22,11 +22,13 @@ pub enum Loss {
     CgroupTable,
     /// A task ran after a sleep, and its wakeup was not seen.
     Wakeup,
+    /// The kernel skipped the hook for a switch, so one stay and one wait are unknown.
+    Switch,
     /// An event on a CPU that was added after the rings were sized.
     Cpu,
 }
 
-pub const LOSSES: usize = 4;
+pub const LOSSES: usize = 5;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

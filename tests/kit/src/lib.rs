@@ -6,5 +6,6 @@ pub mod ebpf_sources;
 pub mod guest;
 pub mod metrics;
 pub mod paths;
+pub mod relay;
 pub mod tools;
 pub mod workload;

@@ -79,6 +79,17 @@ impl<'a> Placement<'a> {
         progress.read_exact(&mut [0; 6]).context("the workload could not take its place")?;
         Ok(Process { pid, progress })
     }
+
+    /// The figure that `work` gives when a process of its own does it in this place.
+    pub fn measure(self, work: impl FnOnce() -> f64) -> Result<f64> {
+        let (mut result, mut report) = io::pipe()?;
+        let mut process =
+            self.spawn(|| report.write_all(&work().to_ne_bytes()).expect("no parent"))?;
+        process.wait_for_work()?;
+        let mut figure = [0; 8];
+        result.read_exact(&mut figure)?;
+        Ok(f64::from_ne_bytes(figure))
+    }
 }
 
 pub fn pin(cpu: usize) -> io::Result<()> {
@@ -97,9 +108,13 @@ impl Process {
         self.pid.as_raw_pid() as u32
     }
 
+    pub fn wait_for_work(&mut self) -> Result<()> {
+        self.progress.read_exact(&mut [0; 6]).context("the workload failed")
+    }
+
     /// Waits until the work is done and the process is asleep, so that its counts stand still.
     pub fn finish(&mut self) -> Result<()> {
-        self.progress.read_exact(&mut [0; 6]).context("the workload failed")?;
+        self.wait_for_work()?;
         let mut last = None;
         eventually("the workload to sleep", || {
             std::thread::sleep(Duration::from_millis(10));

@@ -4,6 +4,9 @@ mod decoders;
 mod measure;
 mod timehist;
 
+mod agent;
+mod hooks;
+
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -12,6 +15,8 @@ use anyhow::{Result, ensure};
 type Suite = (&'static str, fn(&Path) -> Result<()>);
 
 const SUITES: &[Suite] = &[
+    ("hooks", hooks::run),
+    ("agent", agent::run),
     ("decode-pt-libipt", decoders::beside_libipt),
     ("decode-pt-perf", decoders::pt_beside_perf),
     ("decode-coresight-opencsd", decoders::beside_opencsd),

@@ -35,7 +35,7 @@ pub struct Switch {
     pub state: TaskState,
     /// For [`crate::Capture::cgroup_path`]. 0 for the idle task.
     pub cgroup: u32,
-    /// How `task` came to the CPU, unless that record is gone.
+    /// How `task` came to the CPU, unless that switch is not on record.
     pub stay: Option<Stay>,
     pub next: Arrival,
 }

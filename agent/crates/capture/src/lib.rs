@@ -63,7 +63,7 @@ impl Capture {
         lock(&self.warnings).flush();
     }
 
-    /// The size of the arrays shared with the kernel. They count as this process's resident memory.
+    /// The size of the arrays shared with the kernel, which keeps all of them in memory.
     pub fn map_bytes(&self) -> u64 {
         self.map_bytes
     }

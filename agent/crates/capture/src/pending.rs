@@ -1,31 +1,32 @@
 //! Delays that have not ended. Histograms only learn of a delay once the task runs.
 
+use std::sync::Mutex;
 use std::sync::atomic::{Ordering, fence};
 
-use runlag_layout::{CensusEntry, State, TaskSlot};
-use rustc_hash::FxHashSet;
+use runlag_layout::{CensusEntry, State, TASK_PROBES, TaskSlot, task_probe};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::Capture;
+use crate::{Capture, census, lock};
 
-/// The tasks that were runnable when the hooks were attached, and so have no wakeup on record.
+/// A longer delay is checked against the kernel's own view, in case a switch was not seen.
+const TRUSTED_NS: u64 = 50_000_000;
+
+/// The tasks that were waiting when the hooks were attached, and so have no wakeup on record.
 pub(crate) struct AtStart {
     time: u64,
-    running: FxHashSet<u32>,
-    /// A task leaves this set once it is seen to have run.
-    waiting: std::sync::Mutex<FxHashSet<u32>>,
+    /// A task leaves this set once it is known to have run.
+    waiting: Mutex<FxHashSet<u32>>,
 }
 
 impl AtStart {
     pub fn new(census: &[CensusEntry], time: u64) -> Self {
-        let (running, waiting): (Vec<&CensusEntry>, _) = census
-            .iter()
-            .filter(|task| task.is_runnable != 0 || task.is_on_cpu != 0)
-            .partition(|task| task.is_on_cpu != 0);
-        let tids = |tasks: Vec<&CensusEntry>| -> FxHashSet<_> {
-            tasks.iter().map(|task| task.tid).collect()
-        };
-        Self { time, running: tids(running), waiting: tids(waiting).into() }
+        let waiting = census.iter().filter(|task| is_waiting(task)).map(|task| task.tid);
+        Self { time, waiting: Mutex::new(waiting.collect()) }
     }
+}
+
+fn is_waiting(task: &CensusEntry) -> bool {
+    task.is_runnable != 0 && task.is_on_cpu == 0
 }
 
 impl Capture {
@@ -33,12 +34,24 @@ impl Capture {
     /// A delay that began before the start counts from the start.
     pub fn longest_pending_delay(&self) -> u64 {
         let now = self.now();
-        let oldest = (0..self.tasks.len()).filter_map(|index| self.ready_since(index)).min();
-        let from_start = self.is_any_waiting_since_start().then_some(self.at_start.time);
-        oldest.into_iter().chain(from_start).min().map_or(0, |ready| now.saturating_sub(ready))
+        let mut from_start = lock(&self.at_start.waiting);
+        from_start.retain(|&tid| !self.has_switched(tid));
+        let mut pending: Vec<_> =
+            (0..self.tasks.len()).filter_map(|at| self.ready_since(at)).collect();
+        if !from_start.is_empty() || pending.iter().any(|&(_, ready)| ready + TRUSTED_NS < now) {
+            let tasks = census::take(&mut lock(&self.programs)).unwrap_or_default();
+            let waiting: FxHashMap<_, _> =
+                tasks.iter().map(|task| (task.tid, is_waiting(task))).collect();
+            from_start.retain(|tid| waiting.get(tid) == Some(&true));
+            // The census does not reach beyond our pid namespace.
+            pending.retain(|(tid, _)| waiting.get(tid) != Some(&false));
+            pending.extend(from_start.iter().map(|&tid| (tid, self.at_start.time)));
+        }
+        pending.iter().map(|&(_, ready)| now.saturating_sub(ready)).max().unwrap_or(0)
     }
 
-    fn ready_since(&self, index: usize) -> Option<u64> {
+    /// The tid in a slot and when it became ready, if it is waiting for a CPU.
+    fn ready_since(&self, index: usize) -> Option<(u32, u64)> {
         if self.tasks.part::<u64>(index, 0) as u32 == 0 {
             return None;
         }
@@ -46,36 +59,19 @@ impl Capture {
         let left = slot.switched;
         let ready = if left.left_runnable() || left.state() == State::Waking as u64 {
             left.time()
-        } else if left.state() == State::OnCpu as u64 || slot.woken <= left.time() {
-            return None;
-        } else if left.state() == State::Unseen as u64 && self.at_start.running.contains(&slot.tid)
-        {
-            // Still on its first CPU: the wakeup only cancelled a sleep.
-            return None;
-        } else {
+        } else if left.state() != State::OnCpu as u64 && slot.woken > left.time() {
             slot.woken
+        } else {
+            return None;
         };
         fence(Ordering::Acquire);
         let again: TaskSlot = self.tasks.get(index);
-        (again.tid == slot.tid && again.switched == left).then_some(ready)
-    }
-
-    fn is_any_waiting_since_start(&self) -> bool {
-        let mut waiting = crate::lock(&self.at_start.waiting);
-        waiting.retain(|&tid| !self.has_switched(tid));
-        if !waiting.is_empty() {
-            // An exit also leaves a task without a slot.
-            let census = crate::census::take(&mut crate::lock(&self.programs)).unwrap_or_default();
-            let still = census.iter().filter(|task| task.is_runnable != 0 && task.is_on_cpu == 0);
-            *waiting = still.map(|task| task.tid).filter(|tid| waiting.contains(tid)).collect();
-        }
-        !waiting.is_empty()
+        (again.tid == slot.tid && again.switched == left).then_some((slot.tid, ready))
     }
 
     fn has_switched(&self, tid: u32) -> bool {
-        (0..runlag_layout::TASK_PROBES).any(|probe| {
-            let index = runlag_layout::task_probe(tid, probe) as usize % self.tasks.len();
-            let slot = self.tasks.get(index);
+        (0..TASK_PROBES).any(|probe| {
+            let slot = self.tasks.get(task_probe(tid, probe) as usize % self.tasks.len());
             slot.tid == tid && slot.switched.state() != State::Unseen as u64
         })
     }

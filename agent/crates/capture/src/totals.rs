@@ -86,6 +86,7 @@ impl Capture {
             ("task_table", Loss::TaskTable),
             ("cgroup_table", Loss::CgroupTable),
             ("wakeup", Loss::Wakeup),
+            ("switch", Loss::Switch),
             ("added_cpu", Loss::Cpu),
         ];
         Totals {

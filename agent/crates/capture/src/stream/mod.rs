@@ -148,6 +148,8 @@ impl Cursor {
             Body::Switch { state, cgroup_id, next } => {
                 let next = Arrival::new(time, next);
                 let stay = self.stay.replace(Stay { since: time, arrival: next });
+                // They differ if the kernel skipped the hook for a switch in between.
+                let stay = stay.filter(|stay| stay.arrival.tid == subject.tid);
                 let state = TaskState::of(state).unwrap_or(TaskState::Runnable);
                 Event::Switch(Switch { time, cpu, task, state, cgroup: cgroup_id, stay, next })
             }
