@@ -134,6 +134,7 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
     /// Decoding could start with the packet at `offset`.
     pub fn sync(&mut self, offset: usize) {
         (self.sync, self.has_time_since_sync) = (Some(offset), false);
+        self.walker.pass_sync();
     }
 
     /// The next instruction is at `address`, and all is known that the last sync had to repeat.

@@ -3,27 +3,54 @@
 
 use super::blocks::{NOWHERE, NodeId, PENDING};
 use super::{Departure, Walker};
-use crate::{BranchKind, Gap, Mode, Position};
+use crate::{BranchKind, Gap, Isa, Mode, Position};
 
 impl Walker<'_> {
-    /// The trace says that the next instruction is at `address`.
-    #[inline]
-    pub(crate) fn reach(&mut self, address: u64, mode: Mode) {
-        if matches!(self.position(), Position::At(here) if here != address) {
-            self.gap(Gap::Mismatch);
+    /// An address that no branch is waiting for.
+    #[inline(never)]
+    pub(super) fn reach_unexpected(&mut self, address: u64, mode: Mode) {
+        match self.position() {
+            Position::At(here) if here != address => self.gap(Gap::Mismatch),
+            Position::Unknown if self.awaits_sync => return,
+            _ => {}
         }
         self.goto(address, mode);
     }
 
-    /// Something other than its target follows the pending branch, so that is on the return stack.
-    #[inline]
-    pub(crate) fn resolve_branch(&mut self, has_return_stack: bool) {
-        if self.at == PENDING && matches!(self.departure, Departure::Branch(_)) {
-            if !has_return_stack {
-                self.gap(Gap::Mismatch);
-            } else if !self.pop_return() {
-                self.gap(Gap::UnknownReturn);
-            }
+    #[inline(never)]
+    pub(super) fn resolve_unusual_branch(&mut self, from: NodeId, has_return_stack: bool) {
+        let node = self.blocks.get(from);
+        let is_call = node.branch.is_some_and(|branch| branch.kind == BranchKind::Call);
+        if !has_return_stack {
+            self.gap(Gap::Mismatch);
+        } else if is_call && node.range.mode.isa == Isa::A64 {
+            // ETMv4 pushes before it pops.
+            let (behind, _) = self.blocks.follow(from, false);
+            self.complete(behind, false);
+            self.returns.pop();
+        } else if !self.pop_return() {
+            self.lose_return();
+        }
+    }
+
+    /// A tolerant walker keeps its return stack through gaps. If even that runs out, it has been
+    /// wrong for some time, and stays so until a sync empties the hardware's.
+    #[cold]
+    pub(super) fn lose_return(&mut self) {
+        self.gap(Gap::UnknownReturn);
+        self.awaits_sync = self.is_tolerant;
+    }
+
+    pub(crate) fn pass_sync(&mut self) {
+        self.awaits_sync = false;
+    }
+
+    /// An atom has come where an exception's vector was due.
+    #[cold]
+    pub(super) fn miss_vector(&mut self) {
+        self.guess(u64::MAX);
+        if self.at == PENDING {
+            self.gap(Gap::Mismatch);
         }
     }
 
@@ -32,16 +59,18 @@ impl Walker<'_> {
     #[cold]
     fn guess(&mut self, limit: u64) {
         let is_dropped = self.is_lost && self.cause.is_some_and(|it| it.gap == Gap::Mismatch);
-        let address = match self.departure {
-            Departure::Branch(from) if is_dropped => self.blocks.get(from).range.end(),
-            Departure::Interrupt { from, .. } if self.at == PENDING => from,
+        let (address, mode) = match self.departure {
+            Departure::Branch(from) if is_dropped && !self.awaits_sync => {
+                (self.blocks.get(from).range.end(), self.blocks.get(from).range.mode)
+            }
+            Departure::Interrupt { from, .. } if self.at == PENDING => (from, self.mode),
             _ => return,
         };
         if self.is_tolerant && (1..limit).contains(&address) {
             if self.at == PENDING {
                 self.gap(Gap::Mismatch);
             }
-            self.goto(address, self.mode);
+            self.goto(address, mode);
         }
     }
 
@@ -52,13 +81,12 @@ impl Walker<'_> {
     /// Runs up to `address`, before which no atom was traced.
     pub(crate) fn run_to_exception(&mut self, address: u64) {
         self.guess(address);
-        if self.try_run_to(address) || !self.is_following() {
-            return;
+        while self.block().is_some_and(|it| it.branch.is_none() && it.start != address && it.end <= address) {
+            self.step(false);
         }
-        if !self.is_tolerant {
-            return self.gap(Gap::Mismatch);
+        if self.block().is_some_and(|it| it.start != address && !(it.start..it.end).contains(&address)) {
+            self.contradict();
         }
-        self.mismatch();
         self.pass_to(address);
     }
 
@@ -68,7 +96,7 @@ impl Walker<'_> {
             self.step(false);
         }
         if self.block().is_some_and(|block| block.start < address) {
-            self.try_run_to(address);
+            self.run_to(address);
         }
     }
 
@@ -133,47 +161,5 @@ impl Walker<'_> {
             },
         );
         end
-    }
-
-    /// Takes `count` atoms from the low end of `bits`, the oldest being the highest.
-    #[inline]
-    pub(crate) fn atoms(&mut self, bits: u64, count: u32, has_return_stack: bool) {
-        for bit in (0..count).rev() {
-            self.resolve_branch(has_return_stack);
-            if self.at == PENDING {
-                self.guess(u64::MAX);
-            }
-            if self.at == PENDING {
-                self.gap(Gap::Mismatch);
-            }
-            if !self.is_following() {
-                return;
-            }
-            self.decide(bits >> bit & 1 == 1);
-        }
-    }
-
-    /// Likewise, with an atom for every instruction. `done` instructions of the next block have had
-    /// theirs already, and the result says how many have afterwards.
-    #[inline]
-    pub(crate) fn instruction_atoms(&mut self, bits: u64, mut count: u32, mut done: u32) -> u32 {
-        while count > 0 && self.at != NOWHERE {
-            if self.at == PENDING {
-                self.gap(Gap::Mismatch);
-                break;
-            }
-            let node = self.blocks.get(self.at);
-            let needed = u32::from(node.range.instructions).saturating_sub(done);
-            if count < needed {
-                return done + count;
-            }
-            (count, done) = (count - needed, 0);
-            if node.branch.is_some() {
-                self.decide(bits >> count & 1 == 1);
-            } else {
-                self.step(false);
-            }
-        }
-        done
     }
 }

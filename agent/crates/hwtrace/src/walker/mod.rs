@@ -4,6 +4,7 @@
 //! packets prove, because an interrupt may come at any instruction.
 
 mod arm;
+mod atoms;
 mod blocks;
 mod context;
 mod fold;
@@ -14,6 +15,7 @@ mod steps;
 use std::fmt::{self, Write};
 
 pub use self::blocks::Block;
+use self::atoms::Hop;
 use self::blocks::{Blocks, NOWHERE, NodeId, PENDING};
 use self::context::Whereabouts;
 use self::returns::Returns;
@@ -82,6 +84,7 @@ pub struct Walker<'a> {
     in_transaction: bool,
     returns: Returns,
     runs: Runs,
+    hops: Vec<Hop>,
     blocks: Blocks<'a>,
 
     /// Calls that may yet end without the replay hearing of them. They return to [`NodeId`]s.
@@ -101,6 +104,8 @@ pub struct Walker<'a> {
     cause: Option<Cause>,
     is_lost: bool,
     is_tolerant: bool,
+    /// Addresses are of no use before the next sync.
+    awaits_sync: bool,
 }
 
 /// A table too large for the stack.
@@ -122,6 +127,7 @@ impl<'a> Walker<'a> {
             in_transaction: false,
             returns: Returns::EMPTY,
             runs: Runs::default(),
+            hops: Vec::new(),
             blocks: Blocks::new(sideband, Space::default()),
             frames: Vec::new(),
             folded: 0,
@@ -135,6 +141,7 @@ impl<'a> Walker<'a> {
             cause: None,
             is_lost: false,
             is_tolerant: false,
+            awaits_sync: false,
         }
     }
 
@@ -220,6 +227,7 @@ impl<'a> Walker<'a> {
             let here = self.is_following().then(|| self.blocks.get(self.at).range);
             self.blocks = Blocks::new(self.sideband, self.blocks.space());
             self.runs = Runs::default();
+            self.hops.clear();
             self.at = here.map_or(NOWHERE, |range| self.blocks.find(range.start, range.mode));
         }
     }

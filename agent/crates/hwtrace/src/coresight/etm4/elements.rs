@@ -75,8 +75,17 @@ impl<'a, 'b> Elements<'a, 'b> {
 
     /// `offset` is that of the sync, for a trace info.
     pub fn apply(&mut self, offset: usize, packet: Packet) {
-        if !matches!(packet, Packet::Context(_)) {
-            self.reach_target();
+        match packet {
+            Packet::Context(_) => {}
+            Packet::Atoms(_) | Packet::Exception { .. } | Packet::Q { .. } | Packet::SourceAddress(_) => {
+                self.reach_target();
+                // Even one that came after a sync, and still lacks its context.
+                if let Some(target) = self.target.take().filter(|_| self.can_classify()) {
+                    self.end_pause();
+                    self.flow.arrive(target.value, self.mode(target.is_thumb));
+                }
+            }
+            _ => self.reach_target(),
         }
         if self.flow.is_done() {
             return;
@@ -84,7 +93,6 @@ impl<'a, 'b> Elements<'a, 'b> {
         match packet {
             Packet::Atoms(atoms) => {
                 self.end_pause();
-                self.target = None;
                 let has_return_stack = self.config.has_return_stack;
                 self.flow.walker.atoms(atoms.bits.into(), atoms.count, has_return_stack);
             }
@@ -116,14 +124,13 @@ impl<'a, 'b> Elements<'a, 'b> {
                 (self.target, self.opened, self.is_in_guest) = (None, None, false);
             }
             Packet::Exception { number, at_target } => {
-                (self.target, self.opened) = (None, Some(Opened::Exception { number, at_target }));
+                self.opened = Some(Opened::Exception { number, at_target });
             }
             Packet::Q { instructions, address } => {
-                (self.target, self.opened) = (None, Some(Opened::Q(instructions)));
+                self.opened = Some(Opened::Q(instructions));
                 address.into_iter().for_each(|address| self.address(address));
             }
             Packet::SourceAddress(source) => {
-                self.target = None;
                 if self.can_walk() {
                     self.pop_return();
                     self.flow.walker.take_branch_at(source.value, self.mode(source.is_thumb));
@@ -160,18 +167,12 @@ impl<'a, 'b> Elements<'a, 'b> {
         self.can_classify() && self.flow.is_leading() && !self.flow.walker.quick()
     }
 
+    /// After a sync the target waits for a context. Without one, it may be where tracing stopped.
     fn reach_target(&mut self) {
-        let Some(Address { value, is_thumb }) = self.target else { return };
-        if !self.can_classify() {
-            return;
-        }
-        self.end_pause();
-        if self.has_context_since_sync {
-            self.target = None;
+        let is_ready = self.can_classify() && self.has_context_since_sync;
+        if let Some(Address { value, is_thumb }) = self.target.take_if(|_| is_ready) {
+            self.end_pause();
             self.flow.settle(value, self.mode(is_thumb));
-        } else if self.flow.walker.position() != Position::At(value) {
-            // The target stays, so that this decoder settles where one that starts here would.
-            self.flow.arrive(value, self.mode(is_thumb));
         }
     }
 

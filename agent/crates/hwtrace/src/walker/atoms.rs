@@ -1,0 +1,250 @@
+//! The fast path for Arm: remembers, in 16 bytes a block, what each kind of atom does there.
+//!
+//! An atom that only moves on within a function then costs one load, and no jump that depends on
+//! its value. The [steps](super::steps) define what each hop has to do.
+
+use super::blocks::{NOWHERE, NodeId, PENDING};
+use super::{Departure, Detail, Walker};
+use crate::{BranchKind, Function, Gap, Mode, Role};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Effect {
+    NotLearnt,
+    None,
+    Call,
+    /// A direct jump to another function.
+    Cross,
+    Return,
+    IndirectCall,
+    IndirectJump,
+    /// Anything else: take the slow way.
+    Other,
+}
+
+/// Arrays are by atom: N, then E.
+#[derive(Clone, Copy)]
+#[repr(align(16))]
+pub(super) struct Hop {
+    next: [NodeId; 2],
+    callee: Function,
+    instructions: u16,
+    effects: [Effect; 2],
+}
+
+const NOT_LEARNT: Hop = Hop {
+    next: [NOWHERE; 2],
+    callee: Function::UNKNOWN,
+    instructions: 0,
+    effects: [Effect::NotLearnt; 2],
+};
+
+impl Walker<'_> {
+    /// Takes `count` atoms from the low end of `bits`, the oldest being the highest.
+    #[inline(always)]
+    pub(crate) fn atoms(&mut self, bits: u64, mut count: u32, has_return_stack: bool) {
+        while count > 0 {
+            let (mut at, mut instructions) = (self.at, self.instructions);
+            let (hop, is_taken) = loop {
+                count -= 1;
+                let (hop, atom) = (self.hop(at), (bits >> count & 1) as usize);
+                if hop.effects[atom] != Effect::None {
+                    break (*hop, atom == 1);
+                }
+                (at, instructions) = (hop.next[atom], instructions + u64::from(hop.instructions));
+                if count == 0 {
+                    (self.at, self.instructions) = (at, instructions);
+                    return;
+                }
+            };
+            (self.at, self.instructions) = (at, instructions);
+            if !self.take_hop(hop, is_taken, has_return_stack) {
+                return;
+            }
+        }
+    }
+
+    /// Likewise, with an atom for every instruction. `done` instructions of the next block have had
+    /// theirs already, and the result says how many have afterwards.
+    #[inline(always)]
+    pub(crate) fn instruction_atoms(&mut self, bits: u64, count: u32, done: u32) -> u32 {
+        let mut left = count + done;
+        while left > 0 {
+            let hop = *self.hop(self.at);
+            let is_known = hop.instructions > 0;
+            let length =
+                if is_known { hop.instructions } else { self.blocks.get(self.at).range.instructions };
+            let Some(rest) = left.checked_sub(length.into()) else { break };
+            left = rest;
+            if !is_known && self.is_following() && self.blocks.get(self.at).branch.is_none() {
+                self.step(false);
+                continue;
+            }
+            let atom = (bits >> (left % u64::BITS) & 1) as usize;
+            if hop.effects[atom] == Effect::None {
+                self.at = hop.next[atom];
+                self.instructions += u64::from(length);
+            } else if length == 0 {
+                if self.at == PENDING {
+                    self.gap(Gap::Mismatch);
+                }
+                return 0;
+            } else {
+                self.take_hop(hop, atom == 1, false);
+            }
+        }
+        left
+    }
+
+    /// The trace says that the next instruction is at `address`.
+    #[inline(always)]
+    pub(crate) fn reach(&mut self, address: u64, mode: Mode) {
+        if let (PENDING, Departure::Branch(from)) = (self.at, self.departure) {
+            let to = self.blocks.find(address, mode);
+            self.land(from, to);
+        } else {
+            self.reach_unexpected(address, mode);
+        }
+    }
+
+    /// Something other than its target follows a pending branch, so that is on the return stack.
+    #[inline(always)]
+    pub(crate) fn resolve_branch(&mut self, has_return_stack: bool) {
+        let (PENDING, Departure::Branch(from)) = (self.at, self.departure) else { return };
+        if has_return_stack && self.hop(from).effects[1] == Effect::Return {
+            match self.returns.pop() {
+                NOWHERE => self.lose_return(),
+                to => self.land(from, to),
+            }
+        } else {
+            self.resolve_unusual_branch(from, has_return_stack);
+        }
+    }
+
+    #[inline(always)]
+    fn hop(&self, at: NodeId) -> &Hop {
+        self.hops.get(at as usize).unwrap_or(&NOT_LEARNT)
+    }
+
+    /// False if the flow is lost.
+    #[inline(always)]
+    fn take_hop(&mut self, hop: Hop, is_taken: bool, has_return_stack: bool) -> bool {
+        let to = hop.next[usize::from(is_taken)];
+        match hop.effects[usize::from(is_taken)] {
+            Effect::Call => {
+                self.at = to;
+                self.enter(to, hop.callee, hop.next[0]);
+            }
+            Effect::Return | Effect::IndirectCall | Effect::IndirectJump => {
+                (self.departure, self.at) = (Departure::Branch(self.at), PENDING);
+            }
+            _ => return self.take_unusual_hop(is_taken, has_return_stack),
+        }
+        self.instructions += u64::from(hop.instructions);
+        true
+    }
+
+    #[inline(never)]
+    fn take_unusual_hop(&mut self, is_taken: bool, has_return_stack: bool) -> bool {
+        if self.at == PENDING {
+            self.resolve_branch(has_return_stack);
+            if self.at == PENDING {
+                self.miss_vector();
+            }
+        }
+        if !self.is_following() {
+            return false;
+        }
+        let atom = usize::from(is_taken);
+        if self.hop(self.at).effects[atom] == Effect::NotLearnt && self.detail < Detail::Blocks {
+            self.learn_hop(is_taken);
+        }
+        let hop = *self.hop(self.at);
+        match hop.effects[atom] {
+            Effect::NotLearnt | Effect::Other => drop(self.decide(is_taken)),
+            effect @ (Effect::None | Effect::Cross) => {
+                self.at = hop.next[atom];
+                self.instructions += u64::from(hop.instructions);
+                if effect == Effect::Cross {
+                    self.cross(Role::Jump, self.at, 0);
+                }
+            }
+            _ => return self.take_hop(hop, is_taken, has_return_stack),
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, to: NodeId, callee: Function, behind: NodeId) {
+        self.calls += 1;
+        self.returns.push(behind);
+        if self.detail == Detail::Profile {
+            self.fold_call(callee, behind);
+        } else {
+            self.call(to, behind);
+        }
+    }
+
+    /// The pending branch that ends `from` goes to `to`.
+    #[inline(always)]
+    fn land(&mut self, from: NodeId, to: NodeId) {
+        let hop = *self.hop(from);
+        match hop.effects[1] {
+            Effect::Return => {
+                self.at = to;
+                if !self.fold_return(to) {
+                    self.cross(Role::Return, to, 0);
+                }
+            }
+            Effect::IndirectCall => {
+                self.at = to;
+                let callee = self.blocks.landing(to).function;
+                self.enter(to, callee, hop.next[0]);
+            }
+            Effect::IndirectJump => {
+                self.at = to;
+                if self.blocks.is_crossing(from, to) {
+                    self.cross(Role::Jump, to, 0);
+                }
+            }
+            _ => self.complete(to, false),
+        }
+    }
+
+    fn learn_hop(&mut self, is_taken: bool) {
+        let (from, node) = (self.at, *self.blocks.get(self.at));
+        let Some(branch) = node.branch else { return };
+        let mut hop = Hop { instructions: node.range.instructions, ..*self.hop(from) };
+        // A link holds only within one image's mapping, and a switch of threads needs a step.
+        let mut link = |walker: &mut Self, is_taken: bool| {
+            let (to, is_fixed) = walker.blocks.follow(from, is_taken);
+            hop.next[usize::from(is_taken)] = to;
+            (is_fixed && !walker.is_switch(to)).then_some(to)
+        };
+        let jump = |walker: &Self, to| match walker.blocks.is_crossing(from, to) {
+            true => Effect::Cross,
+            false => Effect::None,
+        };
+        let effect = match (branch.kind, is_taken, branch.target.is_some()) {
+            (_, false, _) if node.must_branch() => None,
+            (BranchKind::Waypoint, ..) => {
+                let to = link(self, false);
+                hop.next[1] = hop.next[0];
+                to.map(|to| jump(self, to))
+            }
+            (_, false, _) | (BranchKind::Jump, _, true) => link(self, is_taken).map(|to| jump(self, to)),
+            (BranchKind::Call, _, true) => link(self, false).and(link(self, true)).map(|to| {
+                hop.callee = self.blocks.landing(to).function;
+                Effect::Call
+            }),
+            (BranchKind::Call, ..) => link(self, false).map(|_| Effect::IndirectCall),
+            (BranchKind::Jump, ..) => Some(Effect::IndirectJump),
+            (BranchKind::Return, ..) => Some(Effect::Return),
+            _ => None,
+        };
+        hop.effects[usize::from(is_taken)] = effect.unwrap_or(Effect::Other);
+        if self.hops.len() <= from as usize {
+            self.hops.resize(from as usize + 1024, NOT_LEARNT);
+        }
+        self.hops[from as usize] = hop;
+    }
+}
