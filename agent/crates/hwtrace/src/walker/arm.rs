@@ -81,10 +81,16 @@ impl Walker<'_> {
     /// Runs up to `address`, before which no atom was traced.
     pub(crate) fn run_to_exception(&mut self, address: u64) {
         self.guess(address);
-        while self.block().is_some_and(|it| it.branch.is_none() && it.start != address && it.end <= address) {
+        while self
+            .block()
+            .is_some_and(|it| it.branch.is_none() && it.start != address && it.end <= address)
+        {
             self.step(false);
         }
-        if self.block().is_some_and(|it| it.start != address && !(it.start..it.end).contains(&address)) {
+        if self
+            .block()
+            .is_some_and(|it| it.start != address && !(it.start..it.end).contains(&address))
+        {
             self.contradict();
         }
         self.pass_to(address);

@@ -71,8 +71,11 @@ impl Walker<'_> {
         while left > 0 {
             let hop = *self.hop(self.at);
             let is_known = hop.instructions > 0;
-            let length =
-                if is_known { hop.instructions } else { self.blocks.get(self.at).range.instructions };
+            let length = if is_known {
+                hop.instructions
+            } else {
+                self.blocks.get(self.at).range.instructions
+            };
             let Some(rest) = left.checked_sub(length.into()) else { break };
             left = rest;
             if !is_known && self.is_following() && self.blocks.get(self.at).branch.is_none() {
@@ -231,7 +234,9 @@ impl Walker<'_> {
                 hop.next[1] = hop.next[0];
                 to.map(|to| jump(self, to))
             }
-            (_, false, _) | (BranchKind::Jump, _, true) => link(self, is_taken).map(|to| jump(self, to)),
+            (_, false, _) | (BranchKind::Jump, _, true) => {
+                link(self, is_taken).map(|to| jump(self, to))
+            }
             (BranchKind::Call, _, true) => link(self, false).and(link(self, true)).map(|to| {
                 hop.callee = self.blocks.landing(to).function;
                 Effect::Call

@@ -14,8 +14,8 @@ mod steps;
 
 use std::fmt::{self, Write};
 
-pub use self::blocks::Block;
 use self::atoms::Hop;
+pub use self::blocks::Block;
 use self::blocks::{Blocks, NOWHERE, NodeId, PENDING};
 use self::context::Whereabouts;
 use self::returns::Returns;

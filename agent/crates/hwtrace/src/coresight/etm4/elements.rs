@@ -77,7 +77,10 @@ impl<'a, 'b> Elements<'a, 'b> {
     pub fn apply(&mut self, offset: usize, packet: Packet) {
         match packet {
             Packet::Context(_) => {}
-            Packet::Atoms(_) | Packet::Exception { .. } | Packet::Q { .. } | Packet::SourceAddress(_) => {
+            Packet::Atoms(_)
+            | Packet::Exception { .. }
+            | Packet::Q { .. }
+            | Packet::SourceAddress(_) => {
                 self.reach_target();
                 // Even one that came after a sync, and still lacks its context.
                 if let Some(target) = self.target.take().filter(|_| self.can_classify()) {
