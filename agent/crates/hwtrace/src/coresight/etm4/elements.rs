@@ -133,11 +133,9 @@ impl<'a, 'b> Elements<'a, 'b> {
                 self.opened = Some(Opened::Q(instructions));
                 address.into_iter().for_each(|address| self.address(address));
             }
-            Packet::SourceAddress(source) => {
-                if self.can_walk() {
-                    self.pop_return();
-                    self.flow.walker.take_branch_at(source.value, self.mode(source.is_thumb));
-                }
+            Packet::SourceAddress(source) if self.can_walk() => {
+                self.pop_return();
+                self.flow.walker.take_branch_at(source.value, self.mode(source.is_thumb));
             }
             Packet::TransactionStart => self.flow.walker.set_in_transaction(true),
             Packet::TransactionCommit => self.flow.walker.set_in_transaction(false),
