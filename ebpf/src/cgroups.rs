@@ -12,21 +12,38 @@ use runlag_layout::{
 
 use crate::kernel::{Cgroup, Node, Task, config, load};
 use crate::maps::{
-    CGROUP_COUNTERS, CGROUP_DRAFT, CGROUP_FREE, CGROUP_NOTICES, CGROUP_REMOVED, CGROUP_SLOTS, entry,
+    CGROUP_COUNTERS, CGROUP_DRAFT, CGROUP_FREE, CGROUP_NOTICES, CGROUP_SLOTS, CGROUP_STATES,
+    CONTROL, entry,
 };
+
+use crate::throttle;
 
 const NAME_BYTES: usize = 256;
 const RETRY_NS: u64 = 100_000_000;
 
-/// Brings the cgroup in a task's slot up to date, and returns its id.
 #[inline(always)]
-pub fn follow(task: Task, slot: &mut TaskSlot, cpu: &mut Cpu) -> u32 {
-    let cgroup = task.cgroup();
-    let id = cgroup.node().id();
-    if id != slot.cgroup_id {
-        assign(cgroup, slot, cpu);
+pub fn generation() -> Option<u32> {
+    Some(load(&entry(&CONTROL, 0)?.cgroup_generation) as u32)
+}
+
+/// A freed css_set's address can come back as another's, so any move makes every task look again.
+#[inline(always)]
+pub fn start_new_generation() {
+    if let Some(control) = entry(&CONTROL, 0) {
+        // SAFETY: the word is aligned, and user space also only adds to it atomically.
+        unsafe {
+            core::arch::asm!("lock *(u64 *)({} + 0) += {}", in(reg) &raw mut control.cgroup_generation, in(reg) 1u64);
+        }
     }
-    id
+}
+
+/// Brings the cgroup in a task's slot up to date.
+#[inline(always)]
+pub fn follow(task: Task, slot: &mut TaskSlot, cpu: &mut Cpu, generation: u32) {
+    if task.css_set().0 as u64 != slot.css_set || generation != slot.cgroup_generation {
+        slot.cgroup_generation = generation;
+        assign(task, slot, cpu);
+    }
 }
 
 #[inline(always)]
@@ -37,14 +54,28 @@ pub fn counters(cpu: u32, slot: u32) -> Option<&'static mut CgroupCounters> {
 #[cold]
 #[inline(never)]
 #[unsafe(export_name = "assign_cgroup")]
-fn assign(cgroup: Cgroup, task: &mut TaskSlot, cpu: &mut Cpu) {
+fn assign(task: Task, task_slot: &mut TaskSlot, cpu: &mut Cpu) {
+    let css_set = task.css_set();
+    let cgroup = Cgroup::of(css_set);
     let id = cgroup.node().id();
+    task_slot.css_set = css_set.0 as u64;
+    task_slot.cgroup_id = id;
+    task_slot.class = task.class() as u32;
+    if task_slot.has_quota == 0 {
+        // Nothing was noted when the task became ready.
+        (task_slot.throttle_noted_at, task_slot.throttled_elsewhere) = (0, 0);
+    }
+    task_slot.has_quota = throttle::has_quota(task).into();
     // An exiting task can outlive its cgroup, which must not get a slot again.
     let slot = known_slot(id)
         .or_else(|| if cgroup.is_online() { admit(cgroup, id, cpu) } else { Some(OTHER_CGROUP) });
-    task.cgroup_slot = slot.unwrap_or(OTHER_CGROUP);
-    task.cgroup_id = if slot.is_some() { id } else { 0 };
-    cpu.totals.lost[Loss::CgroupTable as usize] += u64::from(slot.is_none());
+    if slot.is_none() {
+        cpu.totals.lost[Loss::CgroupTable as usize] += 1;
+        task_slot.css_set = 0;
+    }
+    let slot = slot.unwrap_or(OTHER_CGROUP);
+    let shared = entry(&CGROUP_STATES, slot).map_or(0, |state| load(&state.counted_in) as u32);
+    task_slot.cgroup_slot = if shared == 0 { slot } else { shared };
 }
 
 #[inline(always)]
@@ -83,7 +114,7 @@ fn admit(cgroup: Cgroup, id: u32, cpu: &mut Cpu) -> Option<u32> {
 
 #[inline(always)]
 fn announce(mut node: Node, slot: u32) -> Option<()> {
-    // SAFETY: interrupts are off in the switch hook, so nothing else uses this CPU's draft.
+    // SAFETY: interrupts are off in the hooks that get here, so nothing else uses this CPU's draft.
     let draft = unsafe { &mut *CGROUP_DRAFT.get_ptr_mut(0)? };
     draft[..4].copy_from_slice(&slot.to_ne_bytes());
     // Kept in the map, where the verifier does not track it, so that each level is one state.
@@ -124,8 +155,8 @@ fn send(notice: &[u8]) -> Option<()> {
 
 #[inline(always)]
 pub fn mark_removed(id: u32) {
-    if let Some(removed) = known_slot(id).and_then(|slot| entry(&CGROUP_REMOVED, slot)) {
-        *removed = 1;
+    if let Some(state) = known_slot(id).and_then(|slot| entry(&CGROUP_STATES, slot)) {
+        state.is_removed = 1;
     }
 }
 

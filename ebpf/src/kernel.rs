@@ -1,15 +1,26 @@
-//! Kernel structures, read through the offsets that the loader found in BTF.
+//! Kernel structures, read at the offsets that the loader finds in BTF.
 
-use runlag_layout::{Config, State, Subject};
+use aya_ebpf::helpers::bpf_probe_read_kernel;
+use runlag_layout::{Class, Config, Field, State, Subject};
 
 #[unsafe(no_mangle)]
 // SAFETY: the configuration is all integers.
-pub static CONFIG: Config = unsafe { core::mem::zeroed() };
+static CONFIG: Config = unsafe { core::mem::zeroed() };
 
-/// A field of the configuration. The loader replaces it, so the compiler must not assume zeros.
+/// The configuration. The loader replaces it, so the compiler must not see the zeros.
+#[inline(always)]
+pub fn settings() -> &'static Config {
+    let mut config = &raw const CONFIG;
+    // SAFETY: the assembly is empty, so the pointer stays that of a static.
+    unsafe {
+        core::arch::asm!("/* {} */", inout(reg) config, options(pure, readonly, nostack));
+        &*config
+    }
+}
+
 macro_rules! config {
     ($($field:tt)+) => {
-        $crate::kernel::load(&$crate::kernel::CONFIG.$($field)+)
+        $crate::kernel::settings().$($field)+
     };
 }
 pub(crate) use config;
@@ -27,12 +38,20 @@ pub struct Pointer(pub *const u8);
 
 impl Pointer {
     #[inline(always)]
-    pub fn field<T: Copy>(self, offset: u32) -> T {
+    pub fn field<T: Copy>(self, field: Field) -> T {
         // SAFETY: the verifier checks the access against BTF, and a fault reads as zero.
-        unsafe { self.0.add(offset as usize).cast::<T>().read_volatile() }
+        unsafe { self.0.add(field.placeholder() as usize).cast::<T>().read_volatile() }
     }
 }
 
+/// Reads through a helper, for the arrays that older verifiers refuse to index.
+#[inline(always)]
+pub fn probe<T>(base: Pointer, offset: u32) -> Option<T> {
+    // SAFETY: the helper checks its source, and only integers and pointers are read.
+    unsafe { bpf_probe_read_kernel(base.0.wrapping_add(offset as usize).cast()).ok() }
+}
+
+const PF_KTHREAD: u32 = 0x20_0000;
 const TASK_INTERRUPTIBLE: u32 = 0x1;
 const TASK_STOPPED: u32 = 0x4;
 const TASK_TRACED: u32 = 0x8;
@@ -48,27 +67,26 @@ pub struct Task(pub Pointer);
 impl Task {
     #[inline(always)]
     pub fn tid(self) -> u32 {
-        self.0.field(config!(offsets.task_tid))
+        self.0.field(Field::TaskTid)
     }
 
     #[inline(always)]
     pub fn prio(self) -> u8 {
-        self.0.field::<u32>(config!(offsets.task_prio)).wrapping_add(1) as u8
+        self.0.field::<u32>(Field::TaskPrio).wrapping_add(1) as u8
     }
 
     #[inline(always)]
     pub fn raw_state(self) -> u32 {
-        self.0.field(config!(offsets.task_state))
+        self.0.field(Field::TaskState)
     }
 
     #[inline(always)]
     pub fn subject(self, tid: u32) -> Subject {
-        let comm = config!(offsets.task_comm);
         Subject {
             tid,
-            pid: self.0.field(config!(offsets.task_pid)),
+            pid: self.0.field(Field::TaskPid),
             prio: self.prio(),
-            comm: [self.0.field(comm), self.0.field(comm + 8)],
+            comm: [self.0.field(Field::TaskCommLow), self.0.field(Field::TaskCommHigh)],
         }
     }
 
@@ -93,9 +111,7 @@ impl Task {
     fn rare_state(self, raw: u32) -> State {
         match raw {
             TASK_WAKING => State::Waking,
-            TASK_DEAD if self.0.field::<u32>(config!(offsets.task_exit_state)) == EXIT_ZOMBIE => {
-                State::Zombie
-            }
+            TASK_DEAD if self.0.field::<u32>(Field::TaskExitState) == EXIT_ZOMBIE => State::Zombie,
             TASK_DEAD => State::Dead,
             _ if raw & TASK_NOLOAD != 0 => State::Idle,
             _ if raw & TASK_STOPPED != 0 => State::Stopped,
@@ -107,14 +123,23 @@ impl Task {
     }
 
     #[inline(always)]
-    pub fn cgroup(self) -> Cgroup {
-        let css_set: Pointer = self.0.field(config!(offsets.task_css_set));
-        let member: Pointer = css_set.field(config!(offsets.css_set_member));
-        Cgroup(if config!(hierarchy) == 0 {
-            member
+    pub fn class(self) -> Class {
+        if self.0.field::<u32>(Field::TaskFlags) & PF_KTHREAD == 0 {
+            Class::User
         } else {
-            member.field(config!(offsets.css_cgroup))
-        })
+            Class::Kernel
+        }
+    }
+
+    #[inline(always)]
+    pub fn cpu(self) -> u32 {
+        self.0.field(Field::TaskCpu)
+    }
+
+    /// The set of cgroups that the task is in.
+    #[inline(always)]
+    pub fn css_set(self) -> Pointer {
+        self.0.field(Field::TaskCssSet)
     }
 }
 
@@ -123,21 +148,27 @@ pub struct Cgroup(pub Pointer);
 
 impl Cgroup {
     #[inline(always)]
+    pub fn of(css_set: Pointer) -> Self {
+        let member: Pointer = css_set.field(Field::CssSetMember);
+        Self(if config!(hierarchy) == 0 { member } else { member.field(Field::CssCgroup) })
+    }
+
+    #[inline(always)]
     pub fn node(self) -> Node {
-        Node(self.0.field(config!(offsets.cgroup_node)))
+        Node(self.0.field(Field::CgroupNode))
     }
 
     #[inline(always)]
     pub fn is_online(self) -> bool {
         const CSS_ONLINE: u32 = 2;
-        self.0.field::<u32>(config!(offsets.cgroup_flags)) & CSS_ONLINE != 0
+        self.0.field::<u32>(Field::CgroupFlags) & CSS_ONLINE != 0
     }
 
     /// Ids are unique only within one hierarchy.
     #[inline(always)]
     pub fn is_in_our_hierarchy(self) -> bool {
-        let root: Pointer = self.0.field(config!(offsets.cgroup_root));
-        root.field::<u32>(config!(offsets.root_hierarchy)) == config!(hierarchy)
+        let root: Pointer = self.0.field(Field::CgroupRoot);
+        root.field::<u32>(Field::RootHierarchy) == config!(hierarchy)
     }
 }
 
@@ -149,16 +180,16 @@ impl Node {
     /// The low half of the id, which is unique among live cgroups. 0 for a null node.
     #[inline(always)]
     pub fn id(self) -> u32 {
-        self.0.field(config!(offsets.node_id))
+        self.0.field(Field::NodeId)
     }
 
     #[inline(always)]
     pub fn name(self) -> *const u8 {
-        self.0.field(config!(offsets.node_name))
+        self.0.field(Field::NodeName)
     }
 
     #[inline(always)]
     pub fn parent(self) -> Self {
-        Self(self.0.field(config!(offsets.node_parent)))
+        Self(self.0.field(Field::NodeParent))
     }
 }

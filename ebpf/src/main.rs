@@ -2,22 +2,26 @@
 
 #![no_std]
 #![no_main]
+#![feature(asm_experimental_arch)]
 
+mod causes;
 mod census;
 mod cgroups;
 mod kernel;
 mod maps;
 mod recorder;
+mod sampler;
 mod switch;
 mod tasks;
+mod throttle;
 
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns};
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext as Context;
 use aya_log_ebpf::warn;
-use runlag_layout::{Body, Stamp, State, TaskSlot, waker};
+use runlag_layout::{Body, Cpu, Stamp, State, TaskSlot, waker};
 
-use crate::kernel::{Cgroup, Pointer, Task, config};
+use crate::kernel::{Cgroup, Pointer, Task, load};
 use crate::maps::{CPUS, entry, publish};
 use crate::recorder::Recorder;
 
@@ -40,59 +44,80 @@ pub fn sched_switch(context: Context) {
 
 #[btf_tracepoint]
 pub fn sched_waking(context: Context) {
-    if let Some(slot) = tasks::slot(task(&context, 0).tid()) {
-        wake(slot);
+    let woken = task(&context, 0);
+    if let Some(slot) = tasks::slot(woken.tid()) {
+        wake(woken, slot);
     }
 }
 
 #[btf_tracepoint]
 pub fn sched_wakeup_new(context: Context) {
-    if let Some(slot) = tasks::slot(task(&context, 0).tid()) {
-        // The tid's last owner may not have made its final switch yet.
-        tasks::clear(slot);
-        publish(&mut slot.switched, Stamp::new(0, State::New));
-        wake(slot);
+    let born = task(&context, 0);
+    let Some(slot) = tasks::slot(born.tid()) else { return };
+    // The tid's last owner may not have made its final switch yet.
+    tasks::clear(slot);
+    publish(&mut slot.switched, Stamp::new(0, State::New));
+    if let (Some(cpu), Some(generation)) = (this_cpu(), cgroups::generation()) {
+        cgroups::follow(born, slot, cpu, generation);
     }
+    wake(born, slot);
 }
 
 #[inline(always)]
-fn wake(slot: &mut TaskSlot) {
+fn wake(task: Task, slot: &mut TaskSlot) {
     // SAFETY: these helpers have no preconditions.
-    unsafe {
-        slot.waker = waker(bpf_get_current_pid_tgid() as u32, bpf_get_smp_processor_id());
-        publish(&mut slot.woken, bpf_ktime_get_ns());
+    let (now, cpu) = unsafe { (bpf_ktime_get_ns(), bpf_get_smp_processor_id()) };
+    slot.waker = waker(bpf_get_current_pid_tgid() as u32, cpu);
+    publish(&mut slot.woken, now);
+    // A task that was preempted on its way to sleep has been ready since then.
+    if !load(&slot.switched).left_runnable() {
+        slot.readings = causes::read_on(task.cpu(), slot, now).unwrap_or_default();
+        throttle::begin(task, slot, now);
     }
 }
 
 #[btf_tracepoint]
 pub fn sched_migrate_task(context: Context) {
     let moved = task(&context, 0);
-    let from = moved.0.field::<u32>(config!(offsets.task_cpu)) as u16;
-    let to = context.arg::<u32>(1) as u16;
-    if from != to
-        && let Some(event) = Recorder::begin()
-    {
-        event.cpu.totals.migrations += 1;
-        let by_tid = bpf_get_current_pid_tgid() as u32;
-        event.finish(moved.subject(moved.tid()), Body::Migration { from, to, by_tid });
+    let (tid, from, to) = (moved.tid(), moved.cpu(), context.arg::<u32>(1));
+    if from == to {
+        return;
+    }
+    let Some(event) = Recorder::begin() else { return };
+    event.cpu.totals.migrations += 1;
+    if let Some(slot) = tasks::slot(tid) {
+        let readings = |cpu| causes::read_on(cpu, slot, event.now).unwrap_or_default();
+        slot.readings = readings(to).minus(readings(from).minus(slot.readings));
+        throttle::migrate(moved, slot, to, event.now);
+    }
+    let (from, to, by_tid) = (from as u16, to as u16, bpf_get_current_pid_tgid() as u32);
+    event.finish(moved.subject(tid), Body::Migration { from, to, by_tid });
+}
+
+#[btf_tracepoint]
+pub fn sched_process_exec(context: Context) {
+    let (old_tid, tid) = (context.arg::<u32>(1), task(&context, 0).tid());
+    let Some(slot) = tasks::slot(old_tid) else { return };
+    // A kernel thread can become a program.
+    slot.css_set = 0;
+    // A thread that calls exec takes its leader's tid, and would leave its own slot behind.
+    if old_tid != tid {
+        tasks::release(slot);
+        if let Some(cpu) = this_cpu() {
+            cpu.tid = tid;
+        }
     }
 }
 
-/// A thread that calls exec takes its leader's tid, and would leave its own slot behind.
-#[btf_tracepoint]
-pub fn sched_process_exec(context: Context) {
-    let old_tid: u32 = context.arg(1);
-    let tid = task(&context, 0).tid();
-    if old_tid == tid {
-        return;
-    }
-    if let Some(slot) = tasks::slot(old_tid) {
-        tasks::release(slot);
-    }
+#[inline(always)]
+fn this_cpu() -> Option<&'static mut Cpu> {
     // SAFETY: the helper has no preconditions.
-    if let Some(cpu) = entry(&CPUS, unsafe { bpf_get_smp_processor_id() }) {
-        cpu.current.tid = tid;
-    }
+    entry(&CPUS, unsafe { bpf_get_smp_processor_id() })
+}
+
+#[btf_tracepoint]
+pub fn cgroup_attach_task(_: Context) {
+    cgroups::start_new_generation();
 }
 
 #[btf_tracepoint]

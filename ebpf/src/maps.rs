@@ -3,7 +3,9 @@
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, Queue, RingBuf};
-use runlag_layout::{CGROUP_NOTICE_BYTES, CgroupCounters, Control, Cpu, Record, TaskSlot};
+use runlag_layout::{
+    CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Control, Cpu, Record, StackSample, TaskSlot,
+};
 
 #[map]
 pub static CONTROL: Array<Control> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -14,6 +16,10 @@ pub static TASKS: Array<TaskSlot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// Each CPU's ring, one after the other.
 #[map]
 pub static RINGS: Array<Record> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SAMPLES: Array<StackSample> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static DELAY_NOTICES: RingBuf = RingBuf::with_byte_size(1 << 19, 0);
 
 /// Each CPU's counters for every cgroup slot, one CPU after the other.
 #[map]
@@ -23,9 +29,8 @@ pub static CGROUP_COUNTERS: Array<CgroupCounters> = Array::with_max_entries(1, B
 pub static CGROUP_SLOTS: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static CGROUP_FREE: Queue<u32> = Queue::with_max_entries(1, 0);
-/// By slot, whether its cgroup has been removed. Unlike a notice, a flag cannot be dropped.
 #[map]
-pub static CGROUP_REMOVED: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+pub static CGROUP_STATES: Array<CgroupState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static CGROUP_NOTICES: RingBuf = RingBuf::with_byte_size(1 << 19, 0);
 /// A notice under construction, with room for one more level than may be sent.

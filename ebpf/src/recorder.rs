@@ -24,15 +24,15 @@ impl Recorder {
         let cpu_id = unsafe { bpf_get_smp_processor_id() };
         let cpu = entry(&CPUS, cpu_id)?;
         // Marked before the clock is read: a reader that sees no mark has every earlier record.
-        let marked = cpu.current.sequence | 1;
-        publish(&mut cpu.current.sequence, marked);
+        let marked = cpu.sequence | 1;
+        publish(&mut cpu.sequence, marked);
         // SAFETY: the helper has no preconditions.
         Some(Self { cpu, cpu_id, now: unsafe { bpf_ktime_get_ns() } })
     }
 
     #[inline(always)]
     pub fn finish(self, subject: Subject, body: Body) {
-        let sequence = self.cpu.current.sequence;
+        let sequence = self.cpu.sequence;
         let position = sequence >> 1;
         let mask = config!(ring_mask);
         match entry(&RINGS, self.cpu_id * (mask + 1) + (position as u32 & mask)) {
@@ -42,7 +42,7 @@ impl Recorder {
             }
             None => no_ring(self.cpu, self.cpu_id),
         }
-        publish(&mut self.cpu.current.sequence, sequence + 1);
+        publish(&mut self.cpu.sequence, sequence + 1);
     }
 }
 

@@ -1,48 +1,67 @@
 //! The switch hook, where every duration is computed.
 
 use aya_log_ebpf::warn;
-use runlag_layout::{Arrival, Body, Cpu, Histogram, Loss, Stamp, State, TaskSlot, UNKNOWN};
+use runlag_layout::{
+    Arrival, Body, CgroupCounters, Class, Cpu, Histogram, Loss, Stamp, State, TaskSlot, UNKNOWN,
+    WHOLE_SHARE, split,
+};
 
-use crate::kernel::{CONFIG, Task, load};
+use crate::kernel::{Task, config, load, settings};
 use crate::maps::{CONTROL, entry, publish};
 use crate::recorder::{LOG, Recorder, count_loss};
-use crate::{cgroups, tasks};
+use crate::{causes, cgroups, tasks, throttle};
 
 #[inline(always)]
 pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
+    let generation = cgroups::generation()?;
     let mut event = Recorder::begin()?;
     let tid = prev.tid();
-    if tid != event.cpu.current.tid {
+    if tid != event.cpu.tid {
         missed_switch(event.cpu);
     }
+    let counters = causes::stop(&mut event);
     let cgroup_id = if tid == 0 {
         event.cpu.totals.idle_switches += 1;
         0
     } else {
-        leave(&mut event, prev, tid, state)
+        let slot = slot_or_spare(tid, event.cpu);
+        cgroups::follow(prev, slot, event.cpu, generation);
+        leave(&mut event, prev, slot, state, counters)
     };
-    event.cpu.current.since = event.now;
-    let next = arrive(&mut event, next);
+    event.cpu.since = event.now;
+    let next = arrive(&mut event, next, generation);
     event.finish(prev.subject(tid), Body::Switch { state: state as u8, cgroup_id, next });
     Some(())
 }
 
 /// Ends a task's stay on the CPU, and returns its cgroup's id.
 #[inline(always)]
-fn leave(event: &mut Recorder, task: Task, tid: u32, state: State) -> u32 {
-    let cpu = &mut *event.cpu;
-    cpu.totals.switches[state as usize] += 1;
-    let slot = slot_or_spare(tid, cpu);
-    publish(&mut slot.switched, Stamp::new(event.now, state));
-    let cgroup_id = cgroups::follow(task, slot, cpu);
-    if cpu.current.since != 0 {
-        let run = event.now.saturating_sub(cpu.current.since);
-        observe(&mut cpu.totals.run, &CONFIG.bounds, run);
-        if let Some(counters) = cgroups::counters(event.cpu_id, slot.cgroup_slot) {
-            counters.run += run;
+fn leave(
+    event: &mut Recorder,
+    task: Task,
+    slot: &mut TaskSlot,
+    state: State,
+    mut counters: Option<&'static mut CgroupCounters>,
+) -> u32 {
+    let (now, left, cgroup_id) = (event.now, Stamp::new(event.now, state), slot.cgroup_id);
+    event.cpu.totals.switches[state as usize] += 1;
+    publish(&mut slot.switched, left);
+    if event.cpu.since != 0 {
+        observe(&mut event.cpu.totals.run, between(event.cpu.since, now));
+    }
+    if slot.cgroup_slot != event.cpu.cgroup_slot {
+        let old =
+            core::mem::replace(&mut counters, cgroups::counters(event.cpu_id, slot.cgroup_slot));
+        if let (Some(old), Some(new), 1..) = (old, &mut counters, event.cpu.since) {
+            causes::hand_over(event, old, new);
         }
     }
-    if matches!(state, State::Zombie | State::Dead) {
+    if left.left_runnable() {
+        if let Some(counters) = counters {
+            slot.readings = causes::read(event.cpu, counters, now);
+        }
+        throttle::begin(task, slot, now);
+    } else if matches!(state, State::Zombie | State::Dead) {
         tasks::release(slot);
     }
     cgroup_id
@@ -50,17 +69,18 @@ fn leave(event: &mut Recorder, task: Task, tid: u32, state: State) -> u32 {
 
 /// Ends a task's wait.
 #[inline(always)]
-fn arrive(event: &mut Recorder, task: Task) -> Arrival {
-    let (cpu, now, tid) = (&mut *event.cpu, event.now, task.tid());
-    let mut arrival =
-        Arrival { tid, prio: task.prio(), left: Stamp::default(), delay: UNKNOWN, waker: 0 };
-    cpu.current.tid = tid;
+fn arrive(event: &mut Recorder, task: Task, generation: u32) -> Arrival {
+    let (now, tid) = (event.now, task.tid());
+    let mut arrival = Arrival { tid, prio: task.prio(), ..Arrival::UNMEASURED };
+    event.cpu.tid = tid;
     if tid == 0 {
+        causes::start(event, Class::Idle as u32, None);
         return arrival;
     }
-    let slot = slot_or_spare(tid, cpu);
-    cgroups::follow(task, slot, cpu);
-    cpu.current.cgroup_slot = slot.cgroup_slot;
+    let slot = slot_or_spare(tid, event.cpu);
+    let noted_cgroup = slot.cgroup_slot;
+    cgroups::follow(task, slot, event.cpu, generation);
+    let mut counters = cgroups::counters(event.cpu_id, slot.cgroup_slot);
 
     let (left, woken) = (slot.switched, load(&slot.woken));
     let was_woken = woken != slot.woken_before;
@@ -68,44 +88,80 @@ fn arrive(event: &mut Recorder, task: Task) -> Arrival {
     publish(&mut slot.switched, Stamp::new(now, State::OnCpu));
     arrival.left = left;
     if left.has_left() {
-        let wait = &mut cpu.totals.wait[left.state() as usize];
-        observe(wait, &CONFIG.bounds, now.saturating_sub(left.time()));
+        observe(&mut event.cpu.totals.wait[left.state() as usize], between(left.time(), now));
     }
 
     // A sleeper is woken once, so the latest wakeup is the one that counts: any earlier one only
     // cancelled a sleep. One that beat the switch-out makes the task ready from the switch-out.
-    let ready = if left.left_runnable() {
-        left.time()
-    } else if was_woken {
-        arrival.waker = slot.waker;
-        woken.max(left.time())
+    if left.left_runnable() || was_woken {
+        let mut ready = left.time();
+        if !left.left_runnable() {
+            (ready, arrival.waker) = (ready.max(woken), slot.waker);
+        }
+        let delay = between(ready, now);
+        arrival.delay = delay.min(UNKNOWN);
+        observe(&mut event.cpu.totals.delay, delay);
+        if let Some(counters) = &mut counters {
+            if slot.cgroup_slot != noted_cgroup {
+                guess_own_time(event, slot, counters, delay);
+            }
+            arrival.throttled_share = settle(event, task, slot, counters, delay);
+        }
     } else {
-        missed_wakeup(cpu, left);
-        return arrival;
-    };
-    let delay = now.saturating_sub(ready);
-    arrival.delay = delay.min(UNKNOWN);
-    observe(&mut cpu.totals.delay, &CONFIG.bounds, delay);
-    if let Some(counters) = cgroups::counters(event.cpu_id, slot.cgroup_slot) {
-        observe(&mut counters.delay, &CONFIG.cgroup_bounds, delay);
+        missed_wakeup(event.cpu, left);
     }
+    event.cpu.cgroup_slot = slot.cgroup_slot;
+    causes::start(event, slot.class, counters);
     arrival
 }
 
+/// Charges a delay to the task's cgroup, cause by cause, and returns throttling's share of it.
 #[inline(always)]
-fn observe<const N: usize>(histogram: &mut Histogram<N>, bounds: &[u64; N], value: u64)
-where
-    [u64; N]: Default,
-{
-    // A binary search without branches, which real latencies would mispredict.
-    let mut bucket = 0;
-    let mut step = N / 2;
-    while step > 0 {
-        let is_above = load(&bounds[(bucket + step - 1) % N]).wrapping_sub(value) >> 63;
-        bucket += is_above as usize * step;
-        step /= 2;
+fn settle(
+    event: &mut Recorder,
+    task: Task,
+    slot: &mut TaskSlot,
+    counters: &mut CgroupCounters,
+    delay: u64,
+) -> u16 {
+    counters.delays[settings().cgroup_bounds.bucket(delay)] += 1;
+    let is_long = delay >= throttle::SHORTEST_NS;
+    let throttled = if is_long { throttle::elapsed(task, slot, event.now).min(delay) } else { 0 };
+    let causes =
+        split(delay, throttled, causes::read(event.cpu, counters, event.now).minus(slot.readings));
+    counters
+        .causes
+        .iter_mut()
+        .zip(causes)
+        .for_each(|(total, part)| *total = total.wrapping_add(part));
+    if !is_long {
+        return 0;
     }
-    histogram.counts[bucket % N] += 1;
+    if delay >= config!(notable_ns) {
+        causes::report(event, task, slot, delay, &causes);
+    }
+    (throttled * WHOLE_SHARE / delay) as u16
+}
+
+/// The task noted another cgroup's stopwatch, because it has moved or is seen for the first time.
+/// The task that has just left the CPU then stands for all user tasks.
+#[inline(always)]
+fn guess_own_time(event: &Recorder, slot: &mut TaskSlot, counters: &CgroupCounters, delay: u64) {
+    let elapsed = causes::read(event.cpu, counters, event.now).minus(slot.readings);
+    let user = delay.wrapping_sub(elapsed.idle).wrapping_sub(elapsed.kernel);
+    let own = if event.cpu.cgroup_slot == slot.cgroup_slot { user } else { 0 };
+    slot.readings.own = slot.readings.own.wrapping_add(elapsed.own).wrapping_sub(own);
+}
+
+/// Another CPU's clock can be a few nanoseconds ahead.
+#[inline(always)]
+fn between(earlier: u64, later: u64) -> u64 {
+    (later.wrapping_sub(earlier) as i64).max(0) as u64
+}
+
+#[inline(always)]
+fn observe(histogram: &mut Histogram, value: u64) {
+    histogram.counts[settings().bounds.bucket(value)] += 1;
     histogram.sum = histogram.sum.wrapping_add(value);
 }
 
@@ -129,8 +185,8 @@ fn spare_slot(cpu: &mut Cpu) -> &'static mut TaskSlot {
 /// Forgets when the CPU last switched, because that was to some other task.
 #[inline(always)]
 fn missed_switch(cpu: &mut Cpu) {
-    cpu.totals.lost[Loss::Switch as usize] += u64::from(cpu.current.since != 0);
-    cpu.current.since = 0;
+    cpu.totals.lost[Loss::Switch as usize] += u64::from(cpu.since != 0);
+    cpu.since = 0;
 }
 
 #[cold]

@@ -44,7 +44,8 @@ pub fn clear(slot: &mut TaskSlot) {
     publish(&mut slot.woken, 0);
     publish(&mut slot.switched, Stamp::default());
     publish(&mut slot.woken_before, 0);
-    publish(&mut slot.cgroup_id, 0);
+    publish(&mut slot.css_set, 0);
+    publish(&mut slot.has_quota, 0);
 }
 
 #[inline(always)]

@@ -5,6 +5,7 @@
 //! `cgroups` modules run on every kernel, and `cgroups` under each layout.
 
 mod agent;
+mod causes;
 mod cgroups;
 mod kernel;
 mod scale;

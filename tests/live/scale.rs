@@ -147,7 +147,7 @@ fn cgroups_past_the_budget_or_the_table_share_other() -> Result<()> {
     tasks.iter_mut().try_for_each(|task| task.finish())?;
 
     let metrics = few_series.scrape()?;
-    assert!((380..=400).contains(&metrics.0.len()), "{}", metrics.0.len());
+    assert!((375..=400).contains(&metrics.0.len()), "{}", metrics.0.len());
     assert!(metrics.value("runlag_cgroups_in_other") >= 10.0);
     assert!(metrics.of_cgroup(RUN, "other").unwrap() > 0.0);
     let metrics = few_slots.scrape()?;

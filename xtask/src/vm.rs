@@ -64,7 +64,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
 fn script(kernel: Kernel, tests: &[&String], is_full: bool) -> String {
     let chosen = match tests {
         [] if is_full || kernel == Kernel::V6_12 => String::new(),
-        [] => "kernel:: cgroups::".into(),
+        [] => "kernel:: cgroups:: quota migration".into(),
         _ => tests.iter().map(|test| format!("'{}' ", test.replace('\'', ""))).collect(),
     };
     let skip = if is_full { "" } else { "--skip slow_" };
@@ -75,7 +75,7 @@ fn script(kernel: Kernel, tests: &[&String], is_full: bool) -> String {
         kernel.name
     );
     if tests.is_empty() || tests.iter().any(|test| test.starts_with("cgroups")) {
-        script += "echo hybrid; mount -t cgroup -o cpu none /v1; live cgroups::\n";
+        script += "echo hybrid; mount -t cgroup -o cpu none /v1; live cgroups:: quota\n";
         if is_full || kernel == Kernel::V6_12 {
             script += "echo cgroup v1; umount /v2; live cgroups::\n";
         }

@@ -31,7 +31,13 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let interrupt = Interrupt::catch(Duration::from_secs(1))?;
-    let layout = Layout { json: args.json, state: true, cgroup: true, ..Layout::default() };
+    let layout = Layout {
+        json: args.json,
+        state: true,
+        cgroup: true,
+        marks_unknown: true,
+        ..Layout::default()
+    };
     let selection = &args.selection;
     let absent: Vec<_> =
         selection.pid.iter().chain(&selection.tid).copied().filter(|&id| is_absent(id)).collect();

@@ -28,21 +28,28 @@ impl Grouping {
 
     /// `None` if the patterns deny this cgroup series of its own.
     pub fn label(&self, path: &[u8]) -> Option<String> {
+        let label = self.level.group(path);
+        let matches =
+            |patterns: &[WildMatch]| patterns.iter().any(|pattern| pattern.matches(&label));
+        ((self.include.is_empty() || matches(&self.include)) && !matches(&self.exclude))
+            .then_some(label)
+    }
+}
+
+impl CgroupLevel {
+    /// The path that a cgroup is counted under.
+    pub fn group(self, path: &[u8]) -> String {
         let path = escape(path);
         let names: Vec<_> = path.split('/').collect();
         // Pods come first, because a whole cluster can run inside one service.
         let pod = names.iter().position(|name| is_pod(name));
         let unit = || names.iter().position(|name| is_unit(name));
-        let last = match self.level {
+        let last = match self {
             CgroupLevel::Workload => pod.or_else(unit),
             CgroupLevel::Container => pod.map(|pod| pod + 1).or_else(unit),
             CgroupLevel::Leaf => None,
         };
-        let label = names[..last.map_or(names.len(), |last| names.len().min(last + 1))].join("/");
-        let matches =
-            |patterns: &[WildMatch]| patterns.iter().any(|pattern| pattern.matches(&label));
-        ((self.include.is_empty() || matches(&self.include)) && !matches(&self.exclude))
-            .then_some(label)
+        names[..last.map_or(names.len(), |last| names.len().min(last + 1))].join("/")
     }
 }
 

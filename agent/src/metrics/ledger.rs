@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use runlag_capture::{CgroupUsage, Distribution};
+use runlag_capture::{Causes, CgroupUsage, Distribution};
 use rustc_hash::FxHashSet;
 
 use super::grouping::Grouping;
@@ -24,12 +24,14 @@ const INCUMBENT_BONUS_NS: f64 = 1e6;
 pub struct Usage {
     pub run_ns: u128,
     pub delay: Distribution,
+    pub causes_ns: [u128; Causes::NAMES.len()],
 }
 
 impl Usage {
     fn add(&mut self, more: &Self) {
         self.run_ns += more.run_ns;
         self.delay.add(&more.delay);
+        self.causes_ns.iter_mut().zip(more.causes_ns).for_each(|(total, more)| *total += more);
     }
 }
 
@@ -66,8 +68,8 @@ impl Ledger {
 
     /// Takes in the usage of some cgroups, and forgets the groups that have been empty for a while.
     pub fn add(&mut self, cgroups: Vec<CgroupUsage>, now: Instant) {
-        for CgroupUsage { id, path, run_ns, delay, is_removed } in cgroups {
-            let usage = Usage { run_ns: run_ns.into(), delay };
+        for CgroupUsage { id, path, run_ns, delay, causes, is_removed } in cgroups {
+            let usage = Usage { run_ns: run_ns.into(), delay, causes_ns: causes.0.map(u128::from) };
             let Some(label) = path.and_then(|path| self.grouping.label(&path)) else {
                 self.other.add(&usage);
                 continue;
@@ -140,7 +142,14 @@ mod tests {
 
     fn usage(id: u32, delay_ns: u64, is_removed: bool) -> CgroupUsage {
         let delay = Distribution { counts: vec![1], sum_ns: delay_ns.into() };
-        CgroupUsage { id, path: Some(format!("/{id}").into()), run_ns: 1, delay, is_removed }
+        CgroupUsage {
+            id,
+            path: Some(format!("/{id}").into()),
+            run_ns: 1,
+            delay,
+            causes: Causes::default(),
+            is_removed,
+        }
     }
 
     fn labels(ledger: &Ledger) -> Vec<&str> {

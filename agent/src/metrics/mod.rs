@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use prometheus::TextEncoder;
-use runlag_capture::{Capture, Collect};
+use runlag_capture::{Capture, Causes, Collect};
 
 pub use grouping::CgroupLevel;
 pub use own::Service;
@@ -88,19 +88,26 @@ impl Exporter {
     fn cgroup_families<'a>(
         &self,
         cgroups: impl Iterator<Item = (&'a str, &'a ledger::Usage)>,
-    ) -> [Family; 3] {
+    ) -> [Family; 4] {
         let mut delay =
             Family::new("runlag_cgroup_sched_delay_seconds", "Time from runnable until running.");
         let mut run = Family::new("runlag_cgroup_run_seconds_total", "Time on a CPU.");
+        let mut causes = Family::new(
+            "runlag_cgroup_delay_cause_seconds_total",
+            "The delay, by what had the CPU.",
+        );
         let mut info = Family::new("runlag_cgroup_info", "Names to join on.");
         for (label, usage) in cgroups {
             let cgroup = ("cgroup", label);
             delay = delay.histogram(&[cgroup], &self.cgroup_bounds, &usage.delay);
             run = run.counter(&[cgroup], seconds(usage.run_ns));
+            for (cause, time) in Causes::NAMES.into_iter().zip(usage.causes_ns) {
+                causes = causes.counter(&[cgroup, ("cause", cause)], seconds(time));
+            }
             if label != OTHER {
                 info = info.gauge(&[cgroup, ("unit", grouping::unit(label).unwrap_or(""))], 1.0);
             }
         }
-        [delay, run, info]
+        [delay, run, causes, info]
     }
 }

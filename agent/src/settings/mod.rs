@@ -60,7 +60,7 @@ pub struct Settings {
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub recorder_memory: Option<u64>,
 
-    /// Threads to make room for [default: 1024 per CPU, at least 65536]
+    /// Threads to make room for [default: 4096 per CPU, from 32768 to 262144]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(16..=1 << 22))]
     pub max_tasks: Option<u32>,
 
@@ -75,7 +75,10 @@ pub struct Settings {
 
 impl Settings {
     pub fn capture(&self) -> runlag_capture::Settings {
+        let level = self.cgroup_level;
         runlag_capture::Settings {
+            group_of: Some(std::sync::Arc::new(move |path| level.group(path))),
+            incident_ns: None,
             bounds: self.buckets.0.clone(),
             cgroup_bounds: self.cgroup_buckets.0.clone(),
             recorder_bytes: self.recorder_memory,

@@ -26,8 +26,12 @@ impl Bounds {
 
 fn bound(text: &str) -> Result<u64, String> {
     match humantime::parse_duration(text) {
-        Ok(bound) if bound <= LONGEST_BOUND => Ok(bound.as_nanos() as u64),
-        _ => Err(format!("{text:?} is not a duration of up to a day, such as 500us, 20ms or 5s")),
+        Ok(bound) if bound <= LONGEST_BOUND && bound.as_nanos() % 1000 == 0 => {
+            Ok(bound.as_nanos() as u64)
+        }
+        _ => Err(format!(
+            "{text:?} is not whole microseconds up to a day, such as 500us, 20ms or 5s"
+        )),
     }
 }
 

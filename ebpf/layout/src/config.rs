@@ -1,17 +1,16 @@
 //! What the loader tells the programs before they start.
 
-/// Slots in a host-wide histogram; the last takes whatever exceeds every bound.
-pub const BUCKETS: usize = 32;
-/// Slots in a cgroup's histogram.
-pub const CGROUP_BUCKETS: usize = 8;
+use crate::{BUCKETS, Bounds, CGROUP_BUCKETS};
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Config {
-    /// Inclusive upper bounds in nanoseconds, ascending, padded with [`NO_BOUND`].
-    pub bounds: [u64; BUCKETS],
-    pub cgroup_bounds: [u64; CGROUP_BUCKETS],
-    pub offsets: Offsets,
+    pub bounds: Bounds<BUCKETS>,
+    pub cgroup_bounds: Bounds<CGROUP_BUCKETS>,
+    /// Each cgroup's worst delays from this long on are sent as [`crate::DelayNotice`]s.
+    pub notable_ns: u64,
+    /// A notice of a delay this long wakes the agent.
+    pub incident_ns: u64,
     /// Task slots, less one. A power of two, as is the ring's length.
     pub task_mask: u32,
     pub ring_mask: u32,
@@ -20,49 +19,98 @@ pub struct Config {
     pub hierarchy: u32,
     /// Whether `sched_switch` has its `prev_state` argument.
     pub has_prev_state: u32,
-    pub padding: u32,
+    /// A [`ThrottleClock`].
+    pub throttle_clock: u32,
+    pub probed: ProbedOffsets,
 }
 
-/// Above any duration, yet small enough that subtracting from it gives a sign.
-pub const NO_BOUND: u64 = i64::MAX as u64;
+/// How this kernel times the throttling of a cgroup's run queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ThrottleClock {
+    /// It has no CPU quotas.
+    None,
+    /// On the task clock, while `throttle_count` is above zero.
+    Task,
+    /// The same, on the load tracking clock.
+    Pelt,
+    /// On the run queue's clock, while the start time is above zero.
+    Own,
+    /// The same, but tasks are throttled one by one as they return to user space.
+    PerTask,
+}
 
-/// Byte offsets of kernel fields, from the running kernel's BTF.
+/// Offsets that are used through `bpf_probe_read_kernel`, to index arrays.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Offsets {
-    pub task_state: u32,
-    pub task_exit_state: u32,
-    pub task_tid: u32,
-    pub task_pid: u32,
-    pub task_prio: u32,
-    pub task_comm: u32,
-    pub task_cpu: u32,
-    pub task_on_cpu: u32,
-    pub task_css_set: u32,
-    pub task_thread_pid: u32,
-    pub pid_level: u32,
+pub struct ProbedOffsets {
     pub pid_numbers: u32,
     pub upid_size: u32,
     pub upid_nr: u32,
     pub upid_namespace: u32,
     pub namespace_inode: u32,
-    /// `dfl_cgrp` under cgroup v2; the cpu controller's entry in `subsys` under v1.
-    pub css_set_member: u32,
-    pub css_cgroup: u32,
-    pub cgroup_flags: u32,
-    pub cgroup_node: u32,
-    pub cgroup_root: u32,
-    pub root_hierarchy: u32,
-    pub node_id: u32,
-    pub node_name: u32,
-    pub node_parent: u32,
+    pub group_queues: u32,
+    pub queue_throttle_total: u32,
+    pub queue_throttle_start: u32,
+    pub queue_throttle_count: u32,
     pub padding: u32,
 }
 
-/// The one map entry that user space writes while the programs run.
+/// A field of a kernel structure.
+///
+/// Rust has no CO-RE. The programs load from a placeholder offset instead, and the loader rewrites
+/// those instructions with what the running kernel's BTF says. Should the compiler merge two such
+/// loads into one, every verifier rejects the program.
+#[derive(Clone, Copy, Debug)]
+pub enum Field {
+    TaskState,
+    TaskExitState,
+    TaskFlags,
+    TaskTid,
+    TaskPid,
+    TaskPrio,
+    TaskCommLow,
+    TaskCommHigh,
+    TaskCpu,
+    TaskOnCpu,
+    TaskCssSet,
+    TaskThreadPid,
+    TaskGroup,
+    TaskQueue,
+    PidLevel,
+    /// The cgroup under v2; the cpu controller's state under v1.
+    CssSetMember,
+    CssCgroup,
+    CgroupFlags,
+    CgroupNode,
+    CgroupRoot,
+    RootHierarchy,
+    NodeId,
+    NodeName,
+    NodeParent,
+    GroupQuota,
+    QueueThrottleTotal,
+    QueueThrottleStart,
+    QueueThrottleCount,
+    QueueRunQueue,
+    RunQueueClock,
+    RunQueueLostIdle,
+}
+
+impl Field {
+    /// Beyond the end of every map value, so no other load has such an offset.
+    pub const FIRST_PLACEHOLDER: i16 = 0x7000;
+
+    pub const fn placeholder(self) -> i16 {
+        Self::FIRST_PLACEHOLDER + 8 * self as i16
+    }
+}
+
+/// The one entry that all CPUs read and that changes while the programs run.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Control {
     /// When the last hook was attached, or 0 before that.
     pub armed_at: u64,
+    /// Raised, atomically and from either side, to make every task look its cgroup up again.
+    pub cgroup_generation: u64,
 }

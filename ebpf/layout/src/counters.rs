@@ -1,17 +1,6 @@
-//! Histograms and counters. Each CPU writes only its own.
+//! Counters. Each CPU writes only its own.
 
-use crate::{BUCKETS, CGROUP_BUCKETS, State, TaskSlot};
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Histogram<const N: usize>
-where
-    [u64; N]: Default,
-{
-    /// Nanoseconds; wraps.
-    pub sum: u64,
-    pub counts: [u64; N],
-}
+use crate::{CGROUP_BUCKETS, Causes, Histogram, State, Stopwatch, TaskSlot};
 
 /// Why the kernel side could not measure or keep something.
 #[derive(Clone, Copy)]
@@ -26,9 +15,11 @@ pub enum Loss {
     Switch,
     /// An event on a CPU that was added after the rings were sized.
     Cpu,
+    /// A delay past the incident threshold was not its cgroup's worst, or found no room.
+    Incident,
 }
 
-pub const LOSSES: usize = 5;
+pub const LOSSES: usize = 6;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -38,30 +29,27 @@ pub struct Totals {
     pub idle_switches: u64,
     pub migrations: u64,
     pub lost: [u64; LOSSES],
-    pub delay: Histogram<BUCKETS>,
-    pub run: Histogram<BUCKETS>,
+    pub delay: Histogram,
+    pub run: Histogram,
     /// By the [`State`] in which the wait began.
-    pub wait: [Histogram<BUCKETS>; State::COUNT],
-}
-
-/// What a CPU is doing now.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Current {
-    /// Twice the number of records written, plus one while a hook is at work.
-    pub sequence: u64,
-    /// The last switch, or 0 before the first.
-    pub since: u64,
-    pub tid: u32,
-    pub cgroup_slot: u32,
+    pub wait: [Histogram; State::COUNT],
 }
 
 #[repr(C, align(64))]
 pub struct Cpu {
-    pub current: Current,
+    /// Twice the number of records written, plus one while a hook is at work.
+    pub sequence: u64,
+    /// The last switch, or 0 if that is unknown.
+    pub since: u64,
+    /// The task that is running.
+    pub tid: u32,
+    pub class: u32,
+    pub cgroup_slot: u32,
+    /// By [`crate::Class`].
+    pub stopwatches: [Stopwatch; 4],
+    pub totals: Totals,
     /// No new cgroup slot is sought before this time, once they have run out.
     pub cgroups_full_until: u64,
-    pub totals: Totals,
     /// Stands in for a task that found no slot.
     pub spare_slot: TaskSlot,
 }
@@ -70,8 +58,23 @@ pub struct Cpu {
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
 pub struct CgroupCounters {
-    pub run: u64,
-    pub delay: Histogram<CGROUP_BUCKETS>,
+    /// Its kernel threads, and its user tasks.
+    pub run: [Stopwatch; 2],
+    /// These add up to the sum of its delays.
+    pub causes: Causes,
+    pub delays: [u64; CGROUP_BUCKETS],
+}
+
+/// One cgroup on all CPUs. Seldom written.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct CgroupState {
+    /// Set by the kernel side. Unlike a notice, a flag cannot be dropped.
+    pub is_removed: u64,
+    /// Set by user space: the slot that this cgroup shares with the rest of its pod or unit, or 0.
+    pub counted_in: u64,
+    /// The current second above the worst delay that was sent in it.
+    pub worst: u64,
 }
 
 /// The slot of cgroups that have none of their own.

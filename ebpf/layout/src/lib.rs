@@ -1,4 +1,4 @@
-//! The memory that runlag's eBPF programs share with user space.
+//! The memory that runlag's eBPF programs share with user space, and the arithmetic on it.
 //!
 //! Linux 5.10 gives BPF no fence and no compare-and-swap, so every word has one writer, and
 //! whatever spans several words can be validated by its reader.
@@ -6,12 +6,18 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+mod causes;
 mod config;
 mod counters;
+mod histogram;
 mod record;
+mod sample;
 mod task;
 
+pub use causes::*;
 pub use config::*;
 pub use counters::*;
+pub use histogram::*;
 pub use record::*;
+pub use sample::*;
 pub use task::*;

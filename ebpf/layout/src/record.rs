@@ -8,6 +8,8 @@ use crate::Stamp;
 /// A delay that was not measured.
 pub const UNKNOWN: u64 = (1 << 48) - 1;
 
+pub const WHOLE_SHARE: u64 = (1 << 10) - 1;
+
 const TID_MASK: u64 = (1 << 22) - 1;
 const IS_MIGRATION: u64 = 1 << 63;
 
@@ -32,6 +34,13 @@ pub struct Arrival {
     pub delay: u64,
     /// See [`crate::waker`].
     pub waker: u64,
+    /// How much of the delay a CPU quota caused, out of [`WHOLE_SHARE`].
+    pub throttled_share: u16,
+}
+
+impl Arrival {
+    pub const UNMEASURED: Self =
+        Self { tid: 0, prio: 0, left: Stamp(0), delay: UNKNOWN, waker: 0, throttled_share: 0 };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +61,7 @@ impl Record {
         let (task, [a, b, c], last) = match body {
             Body::Switch { state, cgroup_id, next } => {
                 let tids = next.waker << 32 | u64::from(next.tid) << 8 | u64::from(next.prio);
+                let tids = tids | u64::from(next.throttled_share) << 54;
                 let delay = next.waker >> 32 << 48 | next.delay;
                 (task | u64::from(state) << 52, [next.left.0, tids, delay], cgroup_id)
             }
@@ -84,7 +94,8 @@ impl Record {
                 prio: b as u8,
                 left: Stamp(a),
                 delay: c & UNKNOWN,
-                waker: c >> 48 << 32 | b >> 32,
+                waker: c >> 48 << 32 | b >> 32 & TID_MASK,
+                throttled_share: (b >> 54) as u16,
             };
             Body::Switch { state: (task >> 52) as u8, cgroup_id: last as u32, next }
         } else {

@@ -1,5 +1,7 @@
 //! Per-task state.
 
+use crate::{Readings, Stopwatch};
+
 /// How a task last left a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -81,8 +83,14 @@ pub struct TaskSlot {
     pub tid: u32,
 
     // Written when the task is switched, under the run queue's lock.
+    /// The rest of this group holds while this and `css_set` are unchanged.
+    pub cgroup_generation: u32,
+    pub css_set: u64,
     pub cgroup_id: u32,
     pub cgroup_slot: u32,
+    /// A [`crate::Class`].
+    pub class: u32,
+    pub has_quota: u32,
     pub switched: Stamp,
     /// `woken` as it stood when the task last got a CPU.
     pub woken_before: u64,
@@ -91,6 +99,14 @@ pub struct TaskSlot {
     pub woken: u64,
     /// See [`waker`].
     pub waker: u64,
+
+    // Written by whichever hook makes the task ready, and when it migrates.
+    /// Its CPU's stopwatches, set back by what it has already waited on other CPUs.
+    pub readings: Readings,
+    pub throttle: Stopwatch,
+    /// 0 if `throttle` says nothing of the task's present queue.
+    pub throttle_noted_at: u64,
+    pub throttled_elsewhere: u64,
 }
 
 /// How many slots a tid may try before it goes without.

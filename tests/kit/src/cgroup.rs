@@ -37,8 +37,39 @@ impl Cgroup {
         fs::write(self.folder.join("cgroup.procs"), "0")
     }
 
+    /// The same, with so much weight that whatever else the host is running hardly competes.
+    pub fn favoured() -> Result<Self> {
+        let cgroup = Self::scratch()?;
+        // Neither file exists where the cpu controller is off.
+        let _ = fs::write(cgroup.folder.join("cpu.shares"), "200000");
+        let _ = fs::write(cgroup.folder.join("cpu.weight"), "10000");
+        Ok(cgroup)
+    }
+
+    /// Allows a cgroup just below the root, and its descendants, so many percent of one CPU.
+    pub fn limit(&self, percent: u32) -> Result<Quota> {
+        if self.is_v1() {
+            fs::write(self.folder.join("cpu.cfs_quota_us"), format!("{percent}000"))?;
+            return Ok(Quota(None));
+        }
+        let controllers = root()?.join("cgroup.subtree_control");
+        let was_enabled = self.folder.join("cpu.max").exists();
+        fs::write(&controllers, "+cpu")?;
+        fs::write(self.folder.join("cpu.max"), format!("{percent}000 100000"))?;
+        Ok(Quota((!was_enabled).then_some(controllers)))
+    }
+
     pub fn is_v1(&self) -> bool {
         self.folder.join("tasks").exists()
+    }
+}
+
+/// Disables cgroup v2's cpu controller again, if it had to be enabled.
+pub struct Quota(Option<PathBuf>);
+
+impl Drop for Quota {
+    fn drop(&mut self) {
+        let _ = self.0.as_ref().map(|controllers| fs::write(controllers, "-cpu"));
     }
 }
 

@@ -93,9 +93,13 @@ impl<'a> Placement<'a> {
 }
 
 pub fn pin(cpu: usize) -> io::Result<()> {
+    set_cpu(None, cpu)
+}
+
+fn set_cpu(task: Option<Pid>, cpu: usize) -> io::Result<()> {
     let mut cpus = CpuSet::new();
     cpus.set(cpu);
-    Ok(rustix::thread::sched_setaffinity(None, &cpus)?)
+    Ok(rustix::thread::sched_setaffinity(task, &cpus)?)
 }
 
 pub struct Process {
@@ -122,6 +126,10 @@ impl Process {
             Ok((std::mem::replace(&mut last, now) == now && self.status("State")?.starts_with('S'))
                 .then_some(()))
         })
+    }
+
+    pub fn move_to(&self, cpu: usize) -> io::Result<()> {
+        set_cpu(Some(self.pid), cpu)
     }
 
     pub fn signal(&self, signal: Signal) -> Result<()> {

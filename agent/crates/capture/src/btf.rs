@@ -2,7 +2,6 @@
 //! distributions backport these changes.
 
 use btf_rs::{Btf, BtfType, Struct, Type};
-use runlag_layout::Offsets;
 
 use crate::Error;
 use crate::host::BTF_PATH;
@@ -14,40 +13,8 @@ impl KernelTypes {
         Btf::from_file(BTF_PATH).map(Self).map_err(|error| Error::NoBtf(error.to_string()))
     }
 
-    pub fn offsets(&self, is_cgroup_v1: bool) -> Result<Offsets, Error> {
-        let task = |paths| self.offset("task_struct", paths);
-        Ok(Offsets {
-            task_state: task("__state state")?,
-            task_exit_state: task("exit_state")?,
-            task_tid: task("pid")?,
-            task_pid: task("tgid")?,
-            task_prio: task("prio")?,
-            task_comm: task("comm")?,
-            task_cpu: task("cpu thread_info.cpu")?,
-            task_on_cpu: task("on_cpu")?,
-            task_css_set: task("cgroups")?,
-            task_thread_pid: task("thread_pid")?,
-            pid_level: self.offset("pid", "level")?,
-            pid_numbers: self.offset("pid", "numbers")?,
-            upid_size: self.structure("upid")?.size() as u32,
-            upid_nr: self.offset("upid", "nr")?,
-            upid_namespace: self.offset("upid", "ns")?,
-            namespace_inode: self.offset("pid_namespace", "ns.inum")?,
-            css_set_member: if is_cgroup_v1 {
-                self.offset("css_set", "subsys")? + 8 * self.cpu_controller()?
-            } else {
-                self.offset("css_set", "dfl_cgrp")?
-            },
-            css_cgroup: self.offset("cgroup_subsys_state", "cgroup")?,
-            cgroup_flags: self.offset("cgroup", "self.flags")?,
-            cgroup_node: self.offset("cgroup", "kn")?,
-            cgroup_root: self.offset("cgroup", "root")?,
-            root_hierarchy: self.offset("cgroup_root", "hierarchy_id")?,
-            node_id: self.offset("kernfs_node", "id")?,
-            node_name: self.offset("kernfs_node", "name")?,
-            node_parent: self.offset("kernfs_node", "__parent parent")?,
-            padding: 0,
-        })
+    pub fn size(&self, structure: &str) -> Result<u32, Error> {
+        Ok(self.structure(structure)?.size() as u32)
     }
 
     /// Whether `sched_switch` passes `prev_state` after its two tasks.
@@ -76,7 +43,7 @@ impl KernelTypes {
     }
 
     /// The offset of the first of the space-separated `paths` that exists.
-    fn offset(&self, structure: &str, paths: &str) -> Result<u32, Error> {
+    pub fn offset(&self, structure: &str, paths: &str) -> Result<u32, Error> {
         let outer = self.structure(structure)?;
         let found = paths.split(' ').find_map(|path| self.member_offset(&outer, path));
         found.ok_or_else(|| Error::KernelLacks(format!("field `{paths}` in struct {structure}")))
@@ -103,7 +70,7 @@ impl KernelTypes {
         })
     }
 
-    fn cpu_controller(&self) -> Result<u32, Error> {
+    pub fn cpu_controller(&self) -> Result<u32, Error> {
         let id = self.named("cgroup_subsys_id").find_map(|named| {
             let Type::Enum(ids) = named else { return None };
             let is_cpu =

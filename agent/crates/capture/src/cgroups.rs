@@ -1,22 +1,32 @@
 //! Reads each cgroup's counters, and takes back the slots of cgroups that were removed.
 
 use std::collections::BTreeMap;
+use std::mem::offset_of;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use aya::Ebpf;
-use aya::maps::{HashMap, Map, MapData, MapError, Queue, RingBuf};
-use runlag_layout::{CgroupCounters, OTHER_CGROUP, RENAMED_CGROUP};
+use aya::maps::{HashMap, MapData, Queue, RingBuf};
+use runlag_layout::{
+    CGROUP_BUCKETS, CgroupCounters, CgroupState, Control, OTHER_CGROUP, RENAMED_CGROUP,
+};
+use rustc_hash::FxHashMap;
 
 use crate::cgroup_names::{Levels, Names};
 use crate::error::During;
+use crate::loader::take_map;
 use crate::mapped::Mapped;
-use crate::totals::add_histogram;
-use crate::{Capture, Distribution, Error, lock};
+use crate::totals::add_each;
+use crate::{Capture, Causes, Distribution, Error, lock};
 
 /// Exiting tasks can still run in a cgroup just after its removal.
 const REMOVAL_GRACE_NS: u64 = 200_000_000;
 
-/// What one cgroup's own tasks did since it was last collected.
+/// Names the pod or unit that a cgroup's path lies in. Its cgroups share one set of counters, so
+/// they are each other's "own cgroup".
+pub type GroupOf = Arc<dyn Fn(&[u8]) -> String + Send + Sync>;
+
+/// What the tasks of one cgroup, and of those counted with it, did since it was last collected.
 #[derive(Debug)]
 pub struct CgroupUsage {
     pub id: u32,
@@ -24,6 +34,7 @@ pub struct CgroupUsage {
     pub path: Option<Vec<u8>>,
     pub run_ns: u64,
     pub delay: Distribution,
+    pub causes: Causes,
     /// The cgroup is gone, and this is the last that is heard of it.
     pub is_removed: bool,
 }
@@ -35,115 +46,159 @@ pub enum Collect {
     Removed,
 }
 
+#[derive(Default)]
 struct Owner {
     id: u32,
     removal_seen_at: Option<u64>,
+    group: Option<String>,
+    /// Cgroups that are counted in this one's slot, which therefore outlives them.
+    followers: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    run: u64,
+    causes: runlag_layout::Causes,
+    delays: [u64; CGROUP_BUCKETS],
 }
 
 pub(crate) struct Cgroups {
     counters: Mapped<CgroupCounters>,
-    removed: Mapped<u64>,
+    states: Mapped<CgroupState>,
+    control: Mapped<Control>,
     slots: HashMap<MapData, u32, u32>,
     free: Queue<MapData, u32>,
     notices: RingBuf<MapData>,
     owners: BTreeMap<u32, Owner>,
+    group_of: Option<GroupOf>,
+    /// The slot that each group is counted in.
+    leaders: FxHashMap<String, u32>,
     /// By slot. The kernel's counters run on from one owner to the next.
-    collected: Vec<CgroupCounters>,
+    collected: Vec<Sums>,
     names: Names,
 }
 
 impl Cgroups {
-    pub fn new(programs: &mut Ebpf) -> Result<Self, Error> {
+    pub fn new(programs: &mut Ebpf, group_of: Option<GroupOf>) -> Result<Self, Error> {
         let mut cgroups = Self {
             counters: Mapped::new(programs, "CGROUP_COUNTERS")?,
-            removed: Mapped::new(programs, "CGROUP_REMOVED")?,
-            slots: take(programs, "CGROUP_SLOTS")?,
-            free: take(programs, "CGROUP_FREE")?,
-            notices: take(programs, "CGROUP_NOTICES")?,
-            owners: BTreeMap::from([(OTHER_CGROUP, Owner { id: 0, removal_seen_at: None })]),
+            states: Mapped::new(programs, "CGROUP_STATES")?,
+            control: Mapped::new(programs, "CONTROL")?,
+            slots: take_map(programs, "CGROUP_SLOTS")?,
+            free: take_map(programs, "CGROUP_FREE")?,
+            notices: take_map(programs, "CGROUP_NOTICES")?,
+            owners: BTreeMap::from([(OTHER_CGROUP, Owner::default())]),
+            group_of,
+            leaders: FxHashMap::default(),
             collected: Vec::new(),
             names: Names::default(),
         };
-        for slot in 1..cgroups.removed.len() as u32 {
+        for slot in 1..cgroups.states.len() as u32 {
             cgroups.free.push(slot, 0).during("fill the cgroup table")?;
         }
         Ok(cgroups)
     }
 
     pub fn bytes(&self) -> u64 {
-        self.counters.bytes() + self.removed.bytes()
+        self.counters.bytes() + self.states.bytes()
     }
 
     fn read_notices(&mut self) {
-        while let Some(notice) = self.notices.next() {
+        while let Some(notice) = self.notices.next().map(|notice| notice.to_vec()) {
             let Some((slot, levels)) = notice.split_first_chunk() else { continue };
             let (slot, levels) = (u32::from_ne_bytes(*slot), Levels::parse(levels));
             if slot == RENAMED_CGROUP {
                 self.names.rename(&levels);
             } else if let Some(id) = levels.id() {
-                self.owners.insert(slot, Owner { id, removal_seen_at: None });
                 self.names.insert(levels);
+                let group = self.group_of.as_ref().and_then(|of| Some(of(&self.names.path(id)?)));
+                if let Some(group) = &group {
+                    self.join(slot, group);
+                }
+                self.owners.insert(slot, Owner { id, group, ..Owner::default() });
             }
+        }
+    }
+
+    fn join(&mut self, slot: u32, group: &str) {
+        let leader = *self.leaders.entry(group.into()).or_insert(slot);
+        if let Some(owner) = self.owners.get_mut(&leader) {
+            owner.followers += 1;
+            owner.removal_seen_at = None;
+            let counted_in = self.states.word(slot as usize, offset_of!(CgroupState, counted_in));
+            counted_in.store(leader.into(), Ordering::Release);
+            self.control
+                .word(0, offset_of!(Control, cgroup_generation))
+                .fetch_add(1, Ordering::SeqCst);
         }
     }
 
     /// The slots to collect, each with whether it is for the last time.
     fn due(&mut self, which: Collect, now: u64) -> Vec<(u32, bool)> {
         let due = self.owners.iter_mut().filter_map(|(&slot, owner)| {
-            let is_removed = self.removed.get(slot as usize) != 0
+            let is_removed = self.states.get(slot as usize).is_removed != 0
+                && owner.followers == 0
                 && now >= *owner.removal_seen_at.get_or_insert(now) + REMOVAL_GRACE_NS;
             (is_removed || which == Collect::All).then_some((slot, is_removed))
         });
         due.collect()
     }
 
-    fn sum_over_cpus(&self, slots: &[(u32, bool)]) -> Vec<CgroupCounters> {
-        let mut sums = vec![CgroupCounters::default(); slots.len()];
-        for first in (0..self.counters.len()).step_by(self.removed.len()) {
+    /// Stays in progress are included, because a CPU hog may not switch for minutes.
+    fn sum_over_cpus(&self, slots: &[(u32, bool)], now: u64) -> Vec<Sums> {
+        let mut sums = vec![Sums::default(); slots.len()];
+        for first in (0..self.counters.len()).step_by(self.states.len()) {
             for (sum, &(slot, _)) in sums.iter_mut().zip(slots) {
                 let part = self.counters.get(first + slot as usize);
-                sum.run = sum.run.wrapping_add(part.run);
-                add_histogram(&mut sum.delay, &part.delay);
+                sum.run = part.run.iter().fold(sum.run, |sum, run| sum.wrapping_add(run.at(now)));
+                add_each(&mut sum.causes, &part.causes);
+                add_each(&mut sum.delays, &part.delays);
             }
         }
         sums
     }
 
-    fn settle(&mut self, slot: u32, is_removed: bool, mut sum: CgroupCounters) -> CgroupUsage {
+    fn settle(&mut self, slot: u32, is_removed: bool, mut sum: Sums) -> CgroupUsage {
         let index = slot as usize;
         if self.collected.len() <= index {
-            self.collected.resize(index + 1, CgroupCounters::default());
+            self.collected.resize(index + 1, Sums::default());
         }
         let before = self.collected[index];
-        // A stay that ends during a reading is in neither its counter nor its CPU; it shows later.
+        // A task that moves takes its stay in progress along, which must not turn a counter back.
         let run_ns = (sum.run.wrapping_sub(before.run) as i64).max(0) as u64;
-        sum.run = before.run.wrapping_add(run_ns);
+        if !is_removed {
+            sum.run = before.run.wrapping_add(run_ns);
+        }
         self.collected[index] = sum;
 
         let id = self.owners[&slot].id;
         let path = self.names.path(id);
         if is_removed {
-            self.release(slot, id);
+            self.release(slot);
         }
-        let delay = Distribution::between(&before.delay, &sum.delay);
-        CgroupUsage { id, path, run_ns, delay, is_removed }
+        let causes =
+            Causes(std::array::from_fn(|at| sum.causes[at].wrapping_sub(before.causes[at])));
+        let delay = Distribution::between(&before.delays, &sum.delays, causes.total());
+        CgroupUsage { id, path, run_ns, delay, causes, is_removed }
     }
 
-    fn release(&mut self, slot: u32, id: u32) {
-        self.owners.remove(&slot);
+    fn release(&mut self, slot: u32) {
+        let Some(Owner { id, group, .. }) = self.owners.remove(&slot) else { return };
+        if let Some(group) = group {
+            match self.leaders.get(&group).and_then(|leader| self.owners.get_mut(leader)) {
+                Some(leader) => leader.followers -= 1,
+                None => drop(self.leaders.remove(&group)),
+            }
+        }
         self.names.retire(id);
         let forgotten = self.slots.remove(&id);
-        self.removed.word(slot as usize, 0).store(0, Ordering::Release);
+        for offset in (0..size_of::<CgroupState>()).step_by(8) {
+            self.states.word(slot as usize, offset).store(0, Ordering::Release);
+        }
         if let Err(error) = forgotten.and_then(|()| self.free.push(slot, 0)) {
             log::warn!("cannot reuse a removed cgroup's slot: {error}");
         }
     }
-}
-
-fn take<M: TryFrom<Map, Error = MapError>>(programs: &mut Ebpf, name: &str) -> Result<M, Error> {
-    let action = format!("open the map {name}");
-    let map = programs.take_map(name).ok_or("the eBPF object has no such map").during(&action)?;
-    map.try_into().during(&action)
 }
 
 impl Capture {
@@ -151,18 +206,8 @@ impl Capture {
     pub fn collect_cgroups(&self, which: Collect) -> Vec<CgroupUsage> {
         let mut cgroups = lock(&self.cgroups);
         cgroups.read_notices();
-        let now = self.now();
-        let due = cgroups.due(which, now);
-        if due.is_empty() {
-            return Vec::new();
-        }
-        let mut sums = cgroups.sum_over_cpus(&due);
-        // A CPU hog may not switch for minutes, so the stays in progress count too.
-        for current in self.rings.running() {
-            if let Ok(at) = due.binary_search_by_key(&current.cgroup_slot, |&(slot, _)| slot) {
-                sums[at].run = sums[at].run.wrapping_add(now.saturating_sub(current.since));
-            }
-        }
+        let due = cgroups.due(which, self.now());
+        let sums = cgroups.sum_over_cpus(&due, self.now());
         let settled = due.into_iter().zip(sums);
         settled.map(|((slot, is_removed), sum)| cgroups.settle(slot, is_removed, sum)).collect()
     }

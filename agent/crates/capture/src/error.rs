@@ -32,6 +32,11 @@ pub enum Error {
     #[error("cannot read {path} ({error}); mount /proc and /sys")]
     Host { path: &'static str, error: io::Error },
 
+    #[error(
+        "cannot sample stacks, which needs kernel.perf_event_paranoid of 2 or less, or CAP_SYS_ADMIN"
+    )]
+    Sampler(#[source] Cause),
+
     #[error("{0}")]
     Settings(String),
 

@@ -59,6 +59,8 @@ pub struct Arrival {
     pub is_new: bool,
     /// Since it became ready. Its wakeup, if it had one, was this long ago.
     pub delay: Option<u64>,
+    /// The part of the delay that a CPU quota caused, to a thousandth of the delay.
+    pub throttled: u64,
     /// `None` when it had stayed runnable.
     pub waker: Option<Waker>,
 }
@@ -176,6 +178,7 @@ impl Arrival {
             left_as: TaskState::of(next.left.state() as u8),
             is_new: next.left.state() == State::New as u64,
             delay: (next.delay != layout::UNKNOWN).then_some(next.delay),
+            throttled: next.delay * u64::from(next.throttled_share) / layout::WHOLE_SHARE,
             waker: cpu.map(|cpu| Waker { tid: next.waker as u32, cpu }),
         }
     }

@@ -9,13 +9,17 @@ mod btf;
 mod census;
 mod cgroup_names;
 mod cgroups;
+mod delays;
 mod error;
 mod event;
 pub mod host;
 mod loader;
 mod mapped;
+mod offsets;
 mod pending;
+mod relocate;
 mod ring;
+mod sampler;
 mod settings;
 mod stream;
 mod totals;
@@ -26,9 +30,11 @@ use aya::Ebpf;
 use aya_log::EbpfLogger;
 use runlag_layout::TaskSlot;
 
-pub use cgroups::{CgroupUsage, Collect};
+pub use cgroups::{CgroupUsage, Collect, GroupOf};
+pub use delays::{Causes, NotableDelay};
 pub use error::Error;
 pub use event::{Arrival, Event, Migration, Stay, Switch, Task, TaskState, Waker};
+pub use sampler::StackSample;
 pub use settings::{MAX_BOUNDS, MAX_CGROUP_BOUNDS, Settings};
 pub use stream::Stream;
 pub use totals::{Distribution, Totals};
@@ -45,6 +51,9 @@ pub struct Capture {
     cgroups: Mutex<cgroups::Cgroups>,
     totals: Mutex<totals::Accumulator>,
     at_start: pending::AtStart,
+    delay_notices: Mutex<aya::maps::RingBuf<aya::maps::MapData>>,
+    timers: Mutex<sampler::Timers>,
+    samples: Mapped<runlag_layout::StackSample>,
     armed_at: u64,
     map_bytes: u64,
 }

@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use aya::Ebpf;
 use aya::maps::Map;
 use memmap2::{MmapOptions, MmapRaw};
-use runlag_layout::{CgroupCounters, Current, Record, TaskSlot, Totals};
+use runlag_layout::{
+    CgroupCounters, CgroupState, DelayNotice, Record, StackSample, TaskSlot, Totals,
+};
 
 use crate::Error;
 use crate::error::During;
@@ -23,7 +25,13 @@ macro_rules! plain {
         unsafe impl Plain for $name {}
     )*};
 }
-plain!(u64, CgroupCounters, Current, Record, TaskSlot, Totals);
+plain!(u64, CgroupCounters, CgroupState, DelayNotice, Record, StackSample, TaskSlot, Totals);
+
+/// `None` if the length is not that of a `P`.
+pub fn from_bytes<P: Plain>(bytes: &[u8]) -> Option<P> {
+    // SAFETY: the length is checked, and any bits are a valid `P`.
+    (bytes.len() == size_of::<P>()).then(|| unsafe { bytes.as_ptr().cast::<P>().read_unaligned() })
+}
 
 pub struct Mapped<T> {
     memory: MmapRaw,

@@ -1,9 +1,9 @@
 //! The per-CPU rings, which the kernel overwrites without regard to their readers.
 
 use std::mem::offset_of;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::Ordering;
 
-use runlag_layout::{Body, Cpu, Current, Record, Subject, Totals};
+use runlag_layout::{Body, Cpu, Record, Subject, Totals};
 
 use crate::mapped::Mapped;
 
@@ -39,7 +39,7 @@ impl Rings {
     }
 
     fn sequence(&self, cpu: usize) -> u64 {
-        self.cpus.word(cpu, offset_of!(Cpu, current.sequence)).load(Ordering::Acquire)
+        self.cpus.word(cpu, offset_of!(Cpu, sequence)).load(Ordering::Acquire)
     }
 
     pub fn head(&self, cpu: usize) -> Head {
@@ -87,16 +87,6 @@ impl Rings {
     pub fn totals(&self) -> impl Iterator<Item = Totals> {
         let used = (0..self.cpus.len()).filter(|&cpu| self.sequence(cpu) != 0);
         used.map(|cpu| self.cpus.part(cpu, offset_of!(Cpu, totals)))
-    }
-
-    /// Each CPU that is running a task, and is not in the middle of a switch.
-    pub fn running(&self) -> impl Iterator<Item = Current> {
-        (0..self.count()).filter_map(|cpu| {
-            let before = self.sequence(cpu);
-            let current: Current = self.cpus.part(cpu, offset_of!(Cpu, current));
-            fence(Ordering::Acquire);
-            (before & 1 == 0 && self.sequence(cpu) == before && current.tid != 0).then_some(current)
-        })
     }
 }
 

@@ -1,9 +1,9 @@
 //! What the caller chooses, and the table sizes that follow from it.
 
-use runlag_layout::{BUCKETS, CGROUP_BUCKETS, NO_BOUND, Record};
+use runlag_layout::{BUCKETS, CGROUP_BUCKETS, Record};
 
-use crate::Error;
 use crate::host::Cpus;
+use crate::{Error, GroupOf};
 
 pub const MAX_BOUNDS: usize = BUCKETS - 1;
 pub const MAX_CGROUP_BOUNDS: usize = CGROUP_BUCKETS - 1;
@@ -12,15 +12,18 @@ const MIB: u64 = 1 << 20;
 const MIN_RING_BYTES: u64 = 64 << 10;
 const MAX_ARRAY_BYTES: u64 = 2048 * MIB;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Settings {
-    /// Upper bounds of the histograms' buckets in nanoseconds, ascending.
+    /// Upper bounds of the histograms' buckets in nanoseconds: ascending, whole microseconds.
     pub bounds: Vec<u64>,
     pub cgroup_bounds: Vec<u64>,
     /// `None` scales with the number of CPUs.
     pub recorder_bytes: Option<u64>,
     pub max_tasks: Option<u32>,
     pub max_cgroups: Option<u32>,
+    pub group_of: Option<GroupOf>,
+    /// Given this, [`crate::Capture::notable_delays`] has something to tell.
+    pub incident_ns: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +50,7 @@ impl Settings {
             let most = MAX_ARRAY_BYTES / per_slot - 1;
             return Err(Error::Settings(format!("max-cgroups can be at most {most} on this host")));
         }
-        let tasks = self.max_tasks.unwrap_or((cpus.present * 1024).max(65536));
+        let tasks = self.max_tasks.unwrap_or((cpus.present * 4096).clamp(1 << 15, 1 << 18));
         Ok(Sizes {
             cpus,
             ring_records: 1 << (recorder / recorded / size_of::<Record>() as u64).ilog2(),
@@ -58,20 +61,17 @@ impl Settings {
     }
 }
 
-pub(crate) fn padded<const N: usize>(bounds: &[u64]) -> [u64; N] {
-    std::array::from_fn(|at| bounds.get(at).copied().filter(|_| at < N - 1).unwrap_or(NO_BOUND))
-}
-
 #[cfg(test)]
 mod tests {
-    use runlag_layout::{CgroupCounters, Cpu, TaskSlot};
+    use runlag_layout::{CgroupCounters, Cpu, SAMPLES_PER_CPU, StackSample, TaskSlot};
 
     use super::*;
 
     fn default_mib(present: u32, possible: u32) -> u64 {
         let sizes = Settings::default().sizes(Cpus { present, possible }).unwrap();
         let per_cpu = sizes.ring_records as usize * size_of::<Record>()
-            + sizes.cgroup_slots as usize * size_of::<CgroupCounters>();
+            + sizes.cgroup_slots as usize * size_of::<CgroupCounters>()
+            + SAMPLES_PER_CPU as usize * size_of::<StackSample>();
         let bytes = per_cpu * sizes.cpus.recorded() as usize
             + possible as usize * size_of::<Cpu>()
             + sizes.task_slots as usize * size_of::<TaskSlot>();
@@ -81,7 +81,7 @@ mod tests {
     #[test]
     fn default_tables_leave_room_for_the_agent() {
         assert!(default_mib(2, 2) <= 24);
-        assert!(default_mib(256, 256) <= 480);
+        assert!(default_mib(256, 256) <= 484);
     }
 
     #[test]

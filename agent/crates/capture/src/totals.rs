@@ -15,7 +15,7 @@ pub struct Distribution {
 impl Distribution {
     pub fn add(&mut self, other: &Self) {
         self.counts.resize(self.counts.len().max(other.counts.len()), 0);
-        self.counts.iter_mut().zip(&other.counts).for_each(|(count, more)| *count += more);
+        add_each(&mut self.counts, &other.counts);
         self.sum_ns += other.sum_ns;
     }
 
@@ -23,22 +23,26 @@ impl Distribution {
         self.counts.iter().sum()
     }
 
-    /// What was observed between two readings of a kernel histogram.
-    pub(crate) fn between<const N: usize>(old: &Histogram<N>, new: &Histogram<N>) -> Self
-    where
-        [u64; N]: Default,
-    {
-        let counts = new.counts.iter().zip(old.counts).map(|(new, old)| new - old).collect();
-        Self { counts, sum_ns: new.sum.wrapping_sub(old.sum).into() }
+    /// What was observed between two readings of a kernel histogram's counts.
+    pub(crate) fn between(old: &[u64], new: &[u64], sum_ns: u64) -> Self {
+        Self {
+            counts: new.iter().zip(old).map(|(new, old)| new - old).collect(),
+            sum_ns: sum_ns.into(),
+        }
+    }
+
+    fn advance(&mut self, old: &Histogram, new: &Histogram) {
+        self.add(&Self::between(&old.counts, &new.counts, new.sum.wrapping_sub(old.sum)));
     }
 }
 
-pub(crate) fn add_histogram<const N: usize>(total: &mut Histogram<N>, part: &Histogram<N>)
-where
-    [u64; N]: Default,
-{
+pub(crate) fn add_each(totals: &mut [u64], parts: &[u64]) {
+    totals.iter_mut().zip(parts).for_each(|(total, part)| *total = total.wrapping_add(*part));
+}
+
+fn add_histogram(total: &mut Histogram, part: &Histogram) {
     total.sum = total.sum.wrapping_add(part.sum);
-    total.counts.iter_mut().zip(part.counts).for_each(|(count, more)| *count += more);
+    add_each(&mut total.counts, &part.counts);
 }
 
 #[derive(Clone, Debug, Default)]
@@ -70,10 +74,10 @@ impl Capture {
         let mut kept = lock(&self.totals);
         let kept = &mut *kept;
         let now = self.sum_over_cpus();
-        kept.delay.add(&Distribution::between(&kept.last.delay, &now.delay));
-        kept.run.add(&Distribution::between(&kept.last.run, &now.run));
+        kept.delay.advance(&kept.last.delay, &now.delay);
+        kept.run.advance(&kept.last.run, &now.run);
         for (state, wait) in kept.wait.iter_mut().enumerate() {
-            wait.add(&Distribution::between(&kept.last.wait[state], &now.wait[state]));
+            wait.advance(&kept.last.wait[state], &now.wait[state]);
         }
         kept.last = now;
 
@@ -88,6 +92,7 @@ impl Capture {
             ("wakeup", Loss::Wakeup),
             ("switch", Loss::Switch),
             ("added_cpu", Loss::Cpu),
+            ("incident", Loss::Incident),
         ];
         Totals {
             delay: kept.delay.clone(),
@@ -103,12 +108,9 @@ impl Capture {
 
     fn sum_over_cpus(&self) -> runlag_layout::Totals {
         let mut sum = runlag_layout::Totals::default();
-        let add = |total: &mut [u64], part: &[u64]| {
-            total.iter_mut().zip(part).for_each(|(count, more)| *count += more);
-        };
         for cpu in self.rings.totals() {
-            add(&mut sum.switches, &cpu.switches);
-            add(&mut sum.lost, &cpu.lost);
+            add_each(&mut sum.switches, &cpu.switches);
+            add_each(&mut sum.lost, &cpu.lost);
             sum.idle_switches += cpu.idle_switches;
             sum.migrations += cpu.migrations;
             add_histogram(&mut sum.delay, &cpu.delay);

@@ -19,7 +19,7 @@ fn rings() -> Rings {
 fn write(rings: &Rings, cpu: usize, time: u64) {
     let position = rings.cpus.word(cpu, 0).load(Ordering::Relaxed) >> 1;
     let tid = position as u32;
-    let next = layout::Arrival { tid: tid + 1, prio: 121, left: Stamp(0), delay: 7, waker: 0 };
+    let next = layout::Arrival { tid: tid + 1, prio: 121, delay: 7, ..layout::Arrival::UNMEASURED };
     let body = Body::Switch { state: State::Sleeping as u8, cgroup_id: 1, next };
     let record =
         Record::pack(position, time, Subject { tid, pid: 1, prio: 121, comm: [0; 2] }, body);
@@ -74,14 +74,16 @@ fn bodies() -> impl Strategy<Value = Body> {
         Just(0),
         (0..1u32 << 22, 0..8192u32).prop_map(|(tid, cpu)| layout::waker(tid, cpu))
     ];
-    let arrivals = (0..1u32 << 22, any::<u8>(), any::<u64>(), 0..=layout::UNKNOWN, wakers)
-        .prop_map(|(tid, prio, left, delay, waker)| layout::Arrival {
-            tid,
-            prio,
-            left: Stamp(left),
-            delay,
-            waker,
-        });
+    let arrivals =
+        (0..1u32 << 22, any::<u8>(), any::<u64>(), 0..=layout::UNKNOWN, wakers, 0..1024u16)
+            .prop_map(|(tid, prio, left, delay, waker, throttled_share)| layout::Arrival {
+                tid,
+                prio,
+                left: Stamp(left),
+                delay,
+                waker,
+                throttled_share,
+            });
     prop_oneof![
         (0..16u8, any::<u32>(), arrivals).prop_map(|(state, cgroup_id, next)| Body::Switch {
             state,

@@ -1,0 +1,111 @@
+//! Where the running kernel keeps the fields that the programs read.
+
+use runlag_layout::{Field, ProbedOffsets, ThrottleClock};
+
+use crate::Error;
+use crate::btf::KernelTypes;
+
+/// Each field's structure, and the paths that it has had there.
+const ALWAYS: &[(Field, &str, &str)] = &[
+    (Field::TaskState, "task_struct", "__state state"),
+    (Field::TaskExitState, "task_struct", "exit_state"),
+    (Field::TaskFlags, "task_struct", "flags"),
+    (Field::TaskTid, "task_struct", "pid"),
+    (Field::TaskPid, "task_struct", "tgid"),
+    (Field::TaskPrio, "task_struct", "prio"),
+    (Field::TaskCommLow, "task_struct", "comm"),
+    (Field::TaskCpu, "task_struct", "cpu thread_info.cpu"),
+    (Field::TaskOnCpu, "task_struct", "on_cpu"),
+    (Field::TaskCssSet, "task_struct", "cgroups"),
+    (Field::TaskThreadPid, "task_struct", "thread_pid"),
+    (Field::PidLevel, "pid", "level"),
+    (Field::CssCgroup, "cgroup_subsys_state", "cgroup"),
+    (Field::CgroupFlags, "cgroup", "self.flags"),
+    (Field::CgroupNode, "cgroup", "kn"),
+    (Field::CgroupRoot, "cgroup", "root"),
+    (Field::RootHierarchy, "cgroup_root", "hierarchy_id"),
+    (Field::NodeId, "kernfs_node", "id"),
+    (Field::NodeName, "kernfs_node", "name"),
+    (Field::NodeParent, "kernfs_node", "__parent parent"),
+];
+
+pub struct Offsets {
+    pub fields: Vec<(Field, u32)>,
+    pub probed: ProbedOffsets,
+    pub throttle_clock: ThrottleClock,
+}
+
+impl Offsets {
+    pub fn find(types: &KernelTypes, is_cgroup_v1: bool) -> Result<Self, Error> {
+        let probed = ProbedOffsets {
+            pid_numbers: types.offset("pid", "numbers")?,
+            upid_size: types.size("upid")?,
+            upid_nr: types.offset("upid", "nr")?,
+            upid_namespace: types.offset("upid", "ns")?,
+            namespace_inode: types.offset("pid_namespace", "ns.inum")?,
+            ..ProbedOffsets::default()
+        };
+        let mut offsets = Self { fields: Vec::new(), probed, throttle_clock: ThrottleClock::None };
+        offsets.add(types, ALWAYS)?;
+        offsets.fields.push((Field::TaskCommHigh, types.offset("task_struct", "comm")? + 8));
+        let member = if is_cgroup_v1 {
+            types.offset("css_set", "subsys")? + 8 * types.cpu_controller()?
+        } else {
+            types.offset("css_set", "dfl_cgrp")?
+        };
+        offsets.fields.push((Field::CssSetMember, member));
+        if types.offset("cfs_rq", "throttle_count").is_ok()
+            && let Err(error) = offsets.add_throttling(types)
+        {
+            log::warn!("throttling will be taken for other causes: {error}");
+        }
+        Ok(offsets)
+    }
+
+    fn add(&mut self, types: &KernelTypes, fields: &[(Field, &str, &str)]) -> Result<(), Error> {
+        for &(field, structure, paths) in fields {
+            self.fields.push((field, types.offset(structure, paths)?));
+        }
+        Ok(())
+    }
+
+    fn add_throttling(&mut self, types: &KernelTypes) -> Result<(), Error> {
+        let has = |structure, path| types.offset(structure, path).is_ok();
+        let own = ("throttled_clock_self_time", "throttled_clock_self", "clock");
+        let (kind, (total, start, clock)) = if has("task_struct", "throttled") {
+            (ThrottleClock::PerTask, own)
+        } else if has("cfs_rq", own.0) {
+            (ThrottleClock::Own, own)
+        } else if has("cfs_rq", "throttled_clock_pelt") {
+            (
+                ThrottleClock::Pelt,
+                ("throttled_clock_pelt_time", "throttled_clock_pelt", "clock_pelt"),
+            )
+        } else {
+            (
+                ThrottleClock::Task,
+                ("throttled_clock_task_time", "throttled_clock_task", "clock_task"),
+            )
+        };
+        self.add(
+            types,
+            &[
+                (Field::TaskGroup, "task_struct", "sched_task_group"),
+                (Field::TaskQueue, "task_struct", "se.cfs_rq"),
+                (Field::GroupQuota, "task_group", "cfs_bandwidth.hierarchical_quota"),
+                (Field::QueueThrottleTotal, "cfs_rq", total),
+                (Field::QueueThrottleStart, "cfs_rq", start),
+                (Field::QueueThrottleCount, "cfs_rq", "throttle_count"),
+                (Field::QueueRunQueue, "cfs_rq", "rq"),
+                (Field::RunQueueClock, "rq", clock),
+                (Field::RunQueueLostIdle, "rq", "lost_idle_time"),
+            ],
+        )?;
+        self.probed.group_queues = types.offset("task_group", "cfs_rq")?;
+        self.probed.queue_throttle_total = types.offset("cfs_rq", total)?;
+        self.probed.queue_throttle_start = types.offset("cfs_rq", start)?;
+        self.probed.queue_throttle_count = types.offset("cfs_rq", "throttle_count")?;
+        self.throttle_clock = kind;
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! The stack sampler: a timer on each CPU, and the rings that it fills.
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::{Ordering, fence};
+
+use aya::programs::PerfEvent;
+use aya::programs::perf_event::{
+    PerfEventConfig, PerfEventLink, PerfEventScope, SamplePolicy, SoftwareEvent,
+};
+use runlag_layout::SAMPLES_PER_CPU;
+use serde::{Deserialize, Serialize};
+
+use crate::error::During;
+use crate::loader::program;
+use crate::{Capture, Error, lock};
+
+/// Where a task was at one tick of the timer. Frames are innermost first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StackSample {
+    pub time: u64,
+    pub cpu: u32,
+    pub tid: u32,
+    pub pid: u32,
+    /// Empty if the task was in user space.
+    pub kernel: Vec<u64>,
+    pub user: Vec<u64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Timers {
+    cpus: Vec<u32>,
+    links: Vec<PerfEventLink>,
+}
+
+impl Capture {
+    /// Samples each online CPU so many times a second. Call it again to follow CPU hot-plug.
+    pub fn sample_stacks(&self, hertz: u32) -> Result<(), Error> {
+        let online =
+            aya::util::online_cpus().map_err(|(path, error)| Error::Host { path, error })?;
+        let mut timers = lock(&self.timers);
+        if timers.cpus == online {
+            return Ok(());
+        }
+        *timers = Timers::default();
+        let mut programs = lock(&self.programs);
+        let sampler = program::<PerfEvent>(&mut programs, "sample_stacks")?;
+        if sampler.fd().is_err() {
+            sampler.load().during("load the stack sampler")?;
+        }
+        for &cpu in &online {
+            let link = sampler.attach(
+                PerfEventConfig::Software(SoftwareEvent::CpuClock),
+                PerfEventScope::AllProcessesOneCpu { cpu },
+                SamplePolicy::Period(1_000_000_000 / u64::from(hertz)),
+                false,
+            );
+            let link = link.and_then(|link| sampler.take_link(link));
+            timers.links.push(link.map_err(|error| Error::Sampler(error.into()))?);
+        }
+        timers.cpus = online;
+        Ok(())
+    }
+
+    /// The samples of one CPU in a span of time, in no order.
+    pub fn stack_samples(&self, cpu: u32, span: RangeInclusive<u64>) -> Vec<StackSample> {
+        let first = (cpu * SAMPLES_PER_CPU) as usize;
+        let entries = first..self.samples.len().min(first + SAMPLES_PER_CPU as usize);
+        let time = |index| self.samples.word(index, 0).load(Ordering::Acquire);
+        let frames =
+            |frames: &[u64]| frames.iter().copied().take_while(|&frame| frame != 0).collect();
+        let read = |index| {
+            let before = Some(time(index)).filter(|time| *time != 0 && span.contains(time))?;
+            let sample = self.samples.get(index);
+            fence(Ordering::Acquire);
+            let (kernel, user) = (frames(&sample.kernel), frames(&sample.user));
+            let (tid, pid) = (sample.tid, sample.pid);
+            (time(index) == before).then_some(StackSample {
+                time: before,
+                cpu,
+                tid,
+                pid,
+                kernel,
+                user,
+            })
+        };
+        entries.filter_map(read).collect()
+    }
+}

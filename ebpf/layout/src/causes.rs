@@ -1,0 +1,102 @@
+//! Splits a delay by what had the CPU meanwhile.
+//!
+//! Each CPU keeps a stopwatch for its idle task, one for kernel threads and one per cgroup. A task
+//! notes their readings when it becomes ready, and the differences when it runs are its causes.
+
+/// Accumulated nanoseconds in one word, so that another CPU can read it while it runs.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Stopwatch(u64);
+
+impl Stopwatch {
+    /// One that had reached `total`, and has been running `since` if that is given.
+    #[inline(always)]
+    pub fn new(total: u64, since: Option<u64>) -> Self {
+        let stopped = Self(total << 1);
+        since.map_or(stopped, |since| stopped.started(since))
+    }
+
+    #[inline(always)]
+    pub const fn started(self, now: u64) -> Self {
+        Self(self.0.wrapping_sub(now << 1).wrapping_add(1))
+    }
+
+    #[inline(always)]
+    pub const fn stopped(self, now: u64) -> Self {
+        Self(self.0.wrapping_add(now << 1).wrapping_sub(1))
+    }
+
+    #[inline(always)]
+    pub const fn at(self, now: u64) -> u64 {
+        ((self.0 as i64 >> 1) as u64).wrapping_add((self.0 & 1) * now)
+    }
+}
+
+/// What kind of task has a CPU.
+#[derive(Clone, Copy)]
+pub enum Class {
+    /// The CPU has not switched yet.
+    Unknown,
+    Idle,
+    Kernel,
+    User,
+}
+
+/// A reading of one CPU's stopwatches, or the difference of two.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Readings {
+    pub idle: u64,
+    pub kernel: u64,
+    /// The user tasks of one cgroup.
+    pub own: u64,
+}
+
+impl Readings {
+    #[inline(always)]
+    pub const fn minus(self, other: Self) -> Self {
+        Self {
+            idle: self.idle.wrapping_sub(other.idle),
+            kernel: self.kernel.wrapping_sub(other.kernel),
+            own: self.own.wrapping_sub(other.own),
+        }
+    }
+}
+
+pub const CAUSES: usize = 5;
+
+/// Nanoseconds of own cgroup, other cgroups, kernel threads, throttling and an idle CPU.
+pub type Causes = [u64; CAUSES];
+
+/// The parts add up to `delay`, whatever the inputs.
+///
+/// Throttling takes precedence. It overlaps mostly with idle time and never with the cgroup's own,
+/// so the rest of the delay goes to the own cgroup first and to the idle CPU last.
+#[inline(always)]
+pub fn split(delay: u64, throttled: u64, elapsed: Readings) -> Causes {
+    let mut left = delay;
+    let mut take = |part: u64| {
+        let taken = (part as i64).max(0).min(left as i64) as u64;
+        left -= taken;
+        taken
+    };
+    let others =
+        [elapsed.idle, elapsed.kernel, elapsed.own].into_iter().fold(delay, u64::wrapping_sub);
+    let throttled = take(throttled);
+    let (own, others, kernel) = (take(elapsed.own), take(others), take(elapsed.kernel));
+    [own, others, kernel, throttled, left]
+}
+
+/// One of a cgroup's worst delays.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct DelayNotice {
+    /// When the task got its CPU.
+    pub time: u64,
+    pub causes: Causes,
+    pub comm: [u64; 2],
+    pub tid: u32,
+    pub pid: u32,
+    pub cgroup_id: u32,
+    pub cpu: u32,
+}

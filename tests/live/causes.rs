@@ -1,0 +1,134 @@
+//! Staged scenes in which the cause of the delay is known.
+
+use std::thread::sleep;
+
+use anyhow::Result;
+use runlag_testkit::agent::Agent;
+use runlag_testkit::cgroup::Cgroup;
+use runlag_testkit::workload::{ENDLESS, keep_on, named, spin, spin_on};
+
+use crate::scene::{alone, assert_near, ms, start};
+
+const CAUSES: [&str; 5] = ["own_cgroup", "other_cgroup", "kernel_thread", "throttled", "idle_cpu"];
+
+/// Each cause's share of the delay that a cgroup suffers once the scene has settled.
+fn shares(agent: &Agent, cgroup: &Cgroup) -> Result<impl Fn(&str) -> f64 + use<>> {
+    let read = || {
+        let metrics = agent.scrape()?;
+        let series = |cause| {
+            format!(
+                r#"runlag_cgroup_delay_cause_seconds_total{{cgroup="{}",cause="{cause}"}}"#,
+                cgroup.path
+            )
+        };
+        let causes = CAUSES.map(|cause| metrics.0.get(&series(cause)).copied().unwrap_or(0.0));
+        let delay = metrics.of_cgroup("runlag_cgroup_sched_delay_seconds_sum", &cgroup.path);
+        assert_near(
+            "the causes",
+            causes.iter().sum::<f64>() + 1.0,
+            delay.unwrap_or(0.0) + 1.0,
+            1e-9,
+        );
+        anyhow::Ok(causes)
+    };
+    sleep(ms(500));
+    let before = read()?;
+    sleep(ms(1200));
+    let after = read()?;
+    let grown: Vec<_> = after.iter().zip(before).map(|(after, before)| after - before).collect();
+    let total: f64 = grown.iter().sum();
+    println!("{CAUSES:?} {grown:?}");
+    assert!(total > 0.1, "the scene caused only {total} s of delay");
+    Ok(move |cause: &str| grown[CAUSES.iter().position(|&known| known == cause).unwrap()] / total)
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&[])?);
+    let (ours, theirs) = (Cgroup::favoured()?, Cgroup::favoured()?);
+    let _victim = named("victim").on(1).within(&ours).spawn(spin_on)?;
+    let neighbour = named("neighbour").on(1).within(&theirs).spawn(spin_on)?;
+    assert!(shares(&agent, &ours)?("other_cgroup") >= 0.9);
+
+    let sibling = named("sibling").on(1).within(&ours).spawn(spin_on)?;
+    let before = neighbour.kernel_run()?;
+    let started = std::time::Instant::now();
+    let mix = shares(&agent, &ours)?;
+    // While the neighbour runs both of ours wait, and otherwise one waits for the other.
+    let theirs_ran =
+        (neighbour.kernel_run()? - before) as f64 / started.elapsed().as_nanos() as f64;
+    let expected = 2.0 * theirs_ran / (1.0 + theirs_ran);
+    assert!((mix("other_cgroup") - expected).abs() < 0.1, "expected {expected}");
+    assert!((mix("own_cgroup") - (1.0 - expected)).abs() < 0.1, "expected {expected}");
+
+    drop(neighbour);
+    assert!(shares(&agent, &ours)?("own_cgroup") >= 0.9);
+    drop(sibling);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn the_cgroups_of_one_service_are_each_others_own() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&[])?);
+    let top = Cgroup::favoured()?;
+    let service = top.child("web.service")?;
+    let homes = [service.child("left")?, service.child("right")?];
+    let _rivals =
+        homes.each_ref().map(|home| named("rival").on(1).within(home).spawn(spin_on).unwrap());
+    assert!(shares(&agent, &service)?("own_cgroup") >= 0.9);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn an_ancestors_quota_is_throttling_even_for_a_task_that_sleeps_and_moves() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&[])?);
+    let limited = Cgroup::favoured()?;
+    let _quota = limited.limit(10)?;
+    let home = limited.child("inner")?;
+    let spinner = named("spinner").on(1).within(&home).spawn(spin_on)?;
+    assert!(shares(&agent, &home)?("throttled") >= 0.9);
+
+    // Woken into a queue that the spinners have already had throttled.
+    let second = named("spinner").on(0).within(&home).spawn(spin_on)?;
+    let _napper = named("napper").within(&home).spawn(|| keep_on(ENDLESS, || sleep(ms(30))))?;
+    let share = shares(&agent, &home)?;
+    assert!(share("throttled") >= 0.85 && share("idle_cpu") < 0.05);
+    drop((spinner, second));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_real_time_hog_is_charged_for_all_of_the_wait_and_not_the_last_to_run() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&[])?);
+    let home = Cgroup::favoured()?;
+    let _victims = [(); 2].map(|()| named("victim").on(1).within(&home).spawn(spin_on).unwrap());
+    let burst = || {
+        spin(ms(200));
+        sleep(ms(10));
+    };
+    let _hog = named("hog").on(1).real_time(5).spawn(|| keep_on(ENDLESS, burst))?;
+    assert!(shares(&agent, &home)?("other_cgroup") >= 0.9);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_migration_in_mid_wait_keeps_what_was_waited_before() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&[])?);
+    let home = Cgroup::favoured()?;
+    let victim = named("victim").on(1).within(&home).spawn(|| keep_on(ENDLESS, || sleep(ms(1))))?;
+    // Each time, the victim waits behind the hog on CPU 1 until it is moved to the idle CPU 0.
+    let block_and_move = || {
+        victim.move_to(1).unwrap();
+        spin(ms(100));
+        victim.move_to(0).unwrap();
+        sleep(ms(20));
+    };
+    let _hog = named("hog").on(1).real_time(5).spawn(|| keep_on(ENDLESS, block_and_move))?;
+    assert!(shares(&agent, &home)?("other_cgroup") >= 0.9);
+    Ok(())
+}
