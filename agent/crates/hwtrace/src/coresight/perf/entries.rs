@@ -86,7 +86,7 @@ impl Recording {
                 } else {
                     aux.offset
                 };
-                unclaimed += ring.size(reached..start);
+                unclaimed = unclaimed.saturating_add(ring.size(reached..start));
                 // No byte is decoded twice.
                 let parts = ring.present(start.max(reached)..end);
                 missing = missing.saturating_add(end - start - ring.size(start..end));
@@ -102,7 +102,7 @@ impl Recording {
                 }
             }
             // The end is padded to eight bytes.
-            unclaimed += ring.size(reached..u64::MAX) / 8 * 8;
+            unclaimed = unclaimed.saturating_add(ring.size(reached..u64::MAX) / 8 * 8);
         }
         if !is_snapshot && missing > 0 {
             notes.push(format!(
