@@ -25,11 +25,12 @@ fn analyse(file: &[u8]) -> Result<()> {
     while let Ok(true) = recording.read(&mut events) {
         for event in &events {
             latency.process(event);
-            let Some(line) = timehist.process(event) else { continue };
-            layout.line(&mut out, &line, Labels::default());
-            if let (Line::Row(row), Some(stacks)) = (line, recording.stacks()) {
-                stacks.lock().frames(row.stack);
-            }
+            timehist.process(event, |line| {
+                layout.line(&mut out, &line, Labels::default());
+                if let (Line::Row(row), Some(stacks)) = (line, recording.stacks()) {
+                    stacks.lock().frames(row.stack);
+                }
+            });
         }
         out.clear();
     }

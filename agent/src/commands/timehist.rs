@@ -81,22 +81,24 @@ pub fn run(args: Args) -> Result<()> {
     if prints_rows {
         layout.header(&mut out.buffer);
     }
-    let mut events = Vec::new();
+    let (mut events, mut has_lines) = (Vec::new(), false);
     while input.read(&mut events) {
         for event in &events {
-            if let Some(line) = timehist.process(event)
-                && (prints_rows || matches!(line, Line::Lost { .. }))
-            {
-                let labels = match &line {
-                    Line::Row(row) if layout.cgroup => {
-                        Labels { cgroup: input.cgroup(row.cgroup), ..Labels::default() }
-                    }
+            timehist.process(event, |line| {
+                has_lines = true;
+                let labels = match line {
+                    Line::Lost { .. } => Labels::default(),
+                    _ if !prints_rows => return,
+                    Line::Row(row) => Labels { cgroup: input.cgroup(row.cgroup), stack: &[] },
                     _ => Labels::default(),
                 };
                 layout.line(&mut out.buffer, &line, labels);
-            }
+            });
         }
-        out.flush_if_full()?;
+        // Without events, the next read may wait for a pipe.
+        if out.is_full() || events.is_empty() && has_lines {
+            out.flush()?;
+        }
     }
     if input.has_data() {
         if args.summary || args.with_summary {
@@ -104,6 +106,9 @@ pub fn run(args: Args) -> Result<()> {
             layout.summary(&mut out.buffer, &summary, input.cpus(), &mut |_| Vec::new());
         }
         out.flush()?;
+        if !has_lines {
+            log::warn!("no row matches");
+        }
     }
     input.finish()
 }

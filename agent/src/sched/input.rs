@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use runlag_capture::host;
-use runlag_sched::{Event, Filter, Kind, MAX_CPUS, Seconds, Window};
+use runlag_sched::{Event, Filter, Kind, Seconds, Window};
 use runlag_schedfile::Options;
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
@@ -64,7 +64,7 @@ impl InputArgs {
             bail!(Usage("--cgroup needs --last: a recording does not name cgroups".into()));
         }
         let file = FileInput::open(self.input.as_deref(), options, prints_rows)?;
-        let cpus = file.recording.header().cpus().map_or(0, |(_, online)| online.min(MAX_CPUS));
+        let cpus = file.recording.cpus();
         Ok(self.input_of(Source::File(file.into()), cpus, &self.selection.pid, &self.selection.tid))
     }
 
@@ -135,11 +135,11 @@ impl Input {
         matches!(self.source, Source::Flight(_))
     }
 
-    /// The number of CPUs, or 0 if a recording does not say.
     pub fn cpus(&self) -> u32 {
         self.cpus
     }
 
+    #[inline]
     pub fn cgroup(&self, number: u32) -> Option<&str> {
         self.cgroups.get(&number).map(String::as_str)
     }
@@ -158,6 +158,11 @@ impl Input {
         };
         if lost > 0 {
             log::warn!("the recorder lost {lost} events; values across them are unknown");
+        }
+        if let Source::File(file) = &self.source
+            && let late @ 1.. = file.recording.late_switches()
+        {
+            log::warn!("{late} switches are out of order in the file; waits near them may be off");
         }
         let has_data = self.has_data();
         match (self.fault, self.span, &self.source) {

@@ -21,8 +21,8 @@ impl Output {
         Ok(Self { buffer: Vec::with_capacity(2 * PIECE), file })
     }
 
-    pub fn flush_if_full(&mut self) -> Result<()> {
-        if self.buffer.len() >= PIECE { self.flush() } else { Ok(()) }
+    pub fn is_full(&self) -> bool {
+        self.buffer.len() >= PIECE
     }
 
     pub fn flush(&mut self) -> Result<()> {

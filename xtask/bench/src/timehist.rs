@@ -17,22 +17,27 @@ use wait4::Wait4;
 
 use crate::measure::{side_by_side, table_head};
 
-/// Each recording's name, flags for `perf sched record`, and arguments for `perf bench sched`.
-const RECORDINGS: [(&str, &str, &str); 4] = [
-    ("2 tasks", "", "pipe -l 450000"),
-    ("400 tasks", "", "messaging -p -g 10 -l 4000"),
-    ("2 tasks, zstd", "-z", "pipe -l 450000"),
-    ("2 tasks, call chains", "-g", "pipe -l 450000"),
+/// A name, flags for `perf sched record`, and how many pairs of tasks wake each other.
+type Recording = (&'static str, &'static str, u32);
+
+const RECORDINGS: [Recording; 4] = [
+    ("2 tasks", "", 1),
+    ("400 tasks", "", 200),
+    ("2 tasks, zstd", "-z", 1),
+    ("2 tasks, call chains", "-g", 1),
 ];
+const ROUND_TRIPS: u32 = 450_000;
 
 /// Records this host. tracefs is mounted for perf alone.
-fn recording((_, flags, workload): (&str, &str, &str)) -> Result<PathBuf> {
+fn recording((_, flags, pairs): Recording) -> Result<PathBuf> {
     let perf = tools::perf()?;
-    let name = format!("sched-bench{flags}-{}", workload.replace(' ', ""));
+    let name = format!("sched-bench{flags}-{pairs}");
+    let pair = format!("nice -n 15 \"$0\" bench sched pipe -l {}", ROUND_TRIPS / pairs);
     let script = format!(
-        "mount -t tracefs none /sys/kernel/tracing 2>/dev/null
-         nice -n -15 \"$0\" sched record -m 16M {flags} -- nice -n 15 \"$0\" bench sched {workload} &&
-         chown --reference . perf.data"
+        r#"mount -t tracefs none /sys/kernel/tracing 2>/dev/null
+        load='for _ in $(seq {pairs}); do {pair} & done; wait'
+        nice -n -15 "$0" sched record -m 16M {flags} -- sh -c "$load" "$0" &&
+            chown --reference . perf.data"#
     );
     let folder = tools::cached(&name, |sh| {
         let record = tools::as_root(sh, "unshare")?.args(["-m", "sh", "-c", &script]).arg(&perf);

@@ -1,5 +1,6 @@
 //! One record, and the fields whose presence its event decides.
 
+use crate::Endianness::LittleEndian;
 use crate::{Attr, AttrFlags, Cursor, Error, Header, ReadFormat, Result, SampleFormat as F, kind};
 
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +63,19 @@ impl<'a> Record<'a> {
     /// Reads a `SAMPLE` record of the event `attr`.
     #[inline(always)]
     pub fn sample(&self, attr: &Attr) -> Result<Sample<'a>> {
-        read_sample(self.header.cursor(self.body), attr).ok_or_else(|| self.damaged("sample"))
+        const USUAL: F = F::IDENTIFIER
+            .union(F::IP)
+            .union(F::TID)
+            .union(F::TIME)
+            .union(F::CPU)
+            .union(F::PERIOD)
+            .union(F::RAW);
+        let sample = match (self.header.endian, attr.sample_format) {
+            // With these as constants, most of the parser falls away.
+            (LittleEndian, USUAL) => read_sample(Cursor::new(self.body, LittleEndian), USUAL, attr),
+            (_, format) => read_sample(self.header.cursor(self.body), format, attr),
+        };
+        sample.ok_or_else(|| self.damaged("sample"))
     }
 
     pub fn damaged(&self, what: &'static str) -> Error {
@@ -107,8 +120,7 @@ fn read_id(cursor: &mut Cursor, format: F, id: &mut SampleId) -> Option<()> {
 }
 
 #[inline(always)]
-fn read_sample<'a>(mut cursor: Cursor<'a>, attr: &Attr) -> Option<Sample<'a>> {
-    let format = attr.sample_format;
+fn read_sample<'a>(mut cursor: Cursor<'a>, format: F, attr: &Attr) -> Option<Sample<'a>> {
     let mut sample = Sample::default();
     if format.contains(F::IDENTIFIER) {
         sample.id.id = Some(cursor.u64()?);

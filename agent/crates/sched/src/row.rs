@@ -27,8 +27,8 @@ pub struct Row {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Line {
-    Row(Row),
+pub enum Line<'a> {
+    Row(&'a Row),
     Wakeup { time: u64, cpu: u32, wakeup: Wakeup },
     Migration { time: u64, cpu: u32, migration: Migration },
     Lost { time: u64, cpu: u32, count: u64 },

@@ -23,7 +23,7 @@ impl Runs {
         self.count += 1;
         let Some(run) = run else { return self.unknown += 1 };
         self.total = self.total.saturating_add(run);
-        self.min = Some(self.min.map_or(run, |min| min.min(run)));
+        self.min = Some(self.min.unwrap_or(run).min(run));
         self.max = self.max.max(Some(run));
         self.squares += (run as f64).powi(2);
     }
@@ -111,7 +111,7 @@ impl Totals {
         self.span = Some((first.min(start), last.max(end)));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, row: &Row, index: Option<TaskIndex>, waited_in: State) {
         self.cpu(row.cpu).was_busy = true;
         let Some(index) = index else { return };
@@ -129,6 +129,7 @@ impl Totals {
     }
 
     /// `before` is the task to charge, and its call chain.
+    #[inline(always)]
     pub fn add_idle(&mut self, row: &Row, before: Option<(TaskIndex, u32)>) {
         self.cpu(row.cpu).idle.add(row.run);
         let Some((index, stack)) = before else { return };

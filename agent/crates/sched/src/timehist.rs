@@ -1,9 +1,9 @@
 //! `timehist`: selects and clips rows, and sums them up.
 
+use crate::Window;
 use crate::summary::{Summary, Totals};
 use crate::tracker::slot;
 use crate::{Event, Filter, Handover, Kind, Line, Migration, Task, TaskIndex, Tracker, Wakeup};
-use crate::{Row, Window};
 
 #[derive(Clone, Debug, Default)]
 pub struct TimehistOptions {
@@ -31,14 +31,22 @@ impl Timehist {
         Self { options, tracker, totals, last_to_leave }
     }
 
-    /// Takes the next event, and gives the line that it is worth.
-    #[inline]
-    pub fn process(&mut self, event: &Event) -> Option<Line> {
-        let Event { time, cpu, .. } = *event;
+    /// Takes the next event, and shows `emit` the line that it is worth, if any.
+    #[inline(always)]
+    pub fn process(&mut self, event: &Event, emit: impl FnOnce(Line)) {
         if let Kind::Switch(switch) = &event.kind {
-            let handover = self.tracker.switch(time, cpu, switch);
-            return self.row(handover).map(Line::Row);
+            let mut handover = self.tracker.switch(event.time, event.cpu, switch);
+            if self.select(&mut handover) {
+                emit(Line::Row(&handover.row));
+            }
+        } else if let Some(line) = self.observe(event) {
+            emit(line);
         }
+    }
+
+    #[inline(always)]
+    fn observe(&mut self, event: &Event) -> Option<Line<'static>> {
+        let Event { time, cpu, .. } = *event;
         let index = self.tracker.observe(event);
         if !self.options.window.contains(time) {
             return None;
@@ -68,9 +76,10 @@ impl Timehist {
         self.totals.summarise(&self.tracker, &self.options, cpus)
     }
 
-    #[inline]
-    fn row(&mut self, handover: Handover) -> Option<Row> {
-        let Handover { mut row, index, waited_in, previous_switch, .. } = handover;
+    /// Clips the row and adds it to the sums. True if it is to be shown.
+    #[inline(always)]
+    fn select(&mut self, handover: &mut Handover) -> bool {
+        let Handover { ref mut row, index, waited_in, previous_switch, .. } = *handover;
         let TimehistOptions { window, filter, idle_only, summary, .. } = &self.options;
         let mut before = None;
         if *idle_only {
@@ -81,7 +90,7 @@ impl Timehist {
         // Like perf, a window with a stop leaves out each CPU's first row, which has no start.
         let start = row.time - row.run.unwrap_or(0);
         if !window.overlaps(start, row.time) || window.stop.is_some() && previous_switch.is_none() {
-            return None;
+            return false;
         }
         row.run = row.run.map(|run| window.share(run, row.time));
         row.time = window.clip(row.time);
@@ -91,18 +100,18 @@ impl Timehist {
             || !filter.has_delay(row.delay)
         {
             self.totals.is_partial = true;
-            return None;
+            return false;
         }
         if !filter.has_cpu(row.cpu) {
-            return None;
+            return false;
         }
         if *summary {
             match (row.task.is_idle(), before) {
-                (true, before) => self.totals.add_idle(&row, before),
-                (false, _) => self.totals.add(&row, (!idle_only).then_some(index), waited_in),
+                (true, before) => self.totals.add_idle(row, before),
+                (false, _) => self.totals.add(row, (!idle_only).then_some(index), waited_in),
             }
         }
-        (!idle_only || row.task.is_idle() && before.is_some()).then_some(row)
+        !idle_only || row.task.is_idle() && before.is_some()
     }
 
     /// The tasks of a wakeup or migration, if either is of interest.

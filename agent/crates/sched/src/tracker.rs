@@ -259,8 +259,11 @@ impl Tracker {
 impl TaskState {
     #[inline]
     fn update(&mut self, seen: &Task) {
-        self.task.pid = seen.pid.or(self.task.pid);
-        if !seen.name.is_empty() {
+        // Storing what is already there would stall the copy that follows.
+        if seen.pid != self.task.pid && seen.pid.is_some() {
+            self.task.pid = seen.pid;
+        }
+        if seen.name != self.task.name && !seen.name.is_empty() {
             self.task.name = seen.name;
         }
     }

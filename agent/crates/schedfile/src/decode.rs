@@ -1,6 +1,6 @@
 //! Turns records into events, in file order.
 
-use runlag_perfdata::{Body, Endianness, Record, Sample, kind};
+use runlag_perfdata::{Body, Endianness, Record, kind};
 use runlag_sched::{Kind, MAX_CPUS, Migration, Switch, Task, Wakeup};
 
 use crate::ids::Ids;
@@ -16,6 +16,7 @@ pub(crate) struct Decoder {
     tracepoints: Vec<Option<Tracepoint>>,
     wants_runtimes: bool,
     cpus: Vec<Cpu>,
+    switched_cpus: usize,
     pub ids: Ids,
     stacks: Option<SharedStacks>,
     /// Dropped events, as the rings reported them, and as the kernel's counters had them at the
@@ -41,7 +42,15 @@ impl Decoder {
     ) -> Self {
         let cpus = vec![Cpu::default(); rings.min(MAX_CPUS as usize)];
         let wants_runtimes = options.runtimes;
-        Self { tracepoints, wants_runtimes, cpus, ids: Ids::default(), stacks, lost: [0; 2] }
+        Self {
+            tracepoints,
+            wants_runtimes,
+            cpus,
+            switched_cpus: 0,
+            ids: Ids::default(),
+            stacks,
+            lost: [0; 2],
+        }
     }
 
     #[inline(always)]
@@ -50,10 +59,18 @@ impl Decoder {
             return self.sideband(record, events);
         }
         let index = record.attr_index().ok_or_else(|| record.damaged("event id"))?;
-        if self.tracepoints.get(index).is_some_and(Option::is_some) {
-            let sample = record.sample(&record.header.attrs()[index])?;
-            self.sample(index, &sample, record.header.endian, events)
+        match self.tracepoints.get(index) {
+            Some(Some(Tracepoint { fields: Fields::Runtime { .. }, .. }))
+                if !self.wants_runtimes && self.switched_cpus == self.cpus.len() => {}
+            Some(Some(_)) => {
+                // One copy for each byte order, in which that is a constant.
+                match record.header.endian {
+                    Endianness::LittleEndian => self.sample::<false>(index, record, events),
+                    Endianness::BigEndian => self.sample::<true>(index, record, events),
+                }
                 .ok_or_else(|| record.damaged("scheduler event"))?;
+            }
+            _ => {}
         }
         Ok(())
     }
@@ -76,14 +93,15 @@ impl Decoder {
         }
     }
 
-    #[inline(always)]
-    fn sample(
+    #[inline(never)]
+    fn sample<const IS_BIG_ENDIAN: bool>(
         &mut self,
         index: usize,
-        sample: &Sample,
-        endian: Endianness,
+        record: &Record,
         events: &mut Chunker,
     ) -> Option<()> {
+        let endian = if IS_BIG_ENDIAN { Endianness::BigEndian } else { Endianness::LittleEndian };
+        let sample = record.sample(&record.header.attrs()[index]).ok()?;
         let (time, cpu, raw) = (sample.id.time?, sample.id.cpu?, sample.raw);
         let Tracepoint { current, fields } = self.tracepoints[index].as_ref()?;
         let state = cpu_state(&mut self.cpus, cpu)?;
@@ -91,7 +109,8 @@ impl Decoder {
         let running = current.integer(raw, endian)? as u32;
         match fields {
             Fields::Switch(fields) => {
-                state.has_switched = true;
+                self.switched_cpus +=
+                    usize::from(!std::mem::replace(&mut state.has_switched, true));
                 let prev = fields.prev.read(raw, endian)?;
                 let stacks = self.stacks.as_ref().filter(|_| !prev.is_idle());
                 events.push(

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::{io, mem, thread};
 
 use runlag_perfdata::{Header, Reader, SampleFormat};
-use runlag_sched::Event;
+use runlag_sched::{Event, Kind, MAX_CPUS};
 
 use crate::decode::{Decoder, SIDEBAND};
 use crate::scan::{Piece, Scanner, Status};
@@ -26,6 +26,10 @@ pub struct Recording {
     header: Header,
     stacks: Option<SharedStacks>,
     has_inferred_formats: bool,
+    cpus: u32,
+    /// The time of the latest event that has been given out.
+    latest: u64,
+    late_switches: u64,
     pieces: Receiver<Piece>,
     sorter: Sorter,
     status: Status,
@@ -62,11 +66,23 @@ impl Recording {
         let decoder = Decoder::new(tracepoints, rings, options, stacks.clone());
 
         let header = reader.header().clone();
+        let cpus = header.cpus().map_or(rings as u32, |(_, online)| online).min(MAX_CPUS);
         let (sender, pieces) = mpsc::sync_channel(4);
         let scanner = Scanner::new(reader, decoder);
         thread::Builder::new().spawn(move || scanner.run(&sender)).map_err(Error::Thread)?;
         let (sorter, status, end) = Default::default();
-        Ok(Self { header, stacks, has_inferred_formats, pieces, sorter, status, end })
+        Ok(Self {
+            header,
+            stacks,
+            has_inferred_formats,
+            cpus,
+            latest: 0,
+            late_switches: 0,
+            pieces,
+            sorter,
+            status,
+            end,
+        })
     }
 
     /// Replaces `events` with the next few hundred, or with none while it reads ahead. False at
@@ -79,7 +95,7 @@ impl Recording {
             self.sorter.take(limit, events).map_err(Error::Sort)?;
         }
         match &mut self.end {
-            _ if !events.is_empty() => self.settle_sideband(events),
+            _ if !events.is_empty() => self.settle(events),
             Some(end) => return Ok(mem::replace(end, Ok(())).map(|()| false)?),
             None => {
                 let piece =
@@ -91,7 +107,11 @@ impl Recording {
         Ok(true)
     }
 
-    fn settle_sideband(&self, events: &mut Vec<Event>) {
+    fn settle(&mut self, events: &mut Vec<Event>) {
+        let late = events.iter().take_while(|event| event.time < self.latest);
+        self.late_switches +=
+            late.filter(|event| matches!(event.kind, Kind::Switch(_))).count() as u64;
+        self.latest = self.latest.max(events[events.len() - 1].time);
         if self.status.is_foreign {
             events.retain(|event| event.cpu != SIDEBAND);
         }
@@ -100,6 +120,16 @@ impl Recording {
 
     pub fn header(&self) -> &Header {
         &self.header
+    }
+
+    /// The number of CPUs that were online.
+    pub fn cpus(&self) -> u32 {
+        self.cpus
+    }
+
+    /// How many switches came later in the file than its rounds allow, and so out of order.
+    pub fn late_switches(&self) -> u64 {
+        self.late_switches
     }
 
     /// The bytes read so far, and the recording's size if that is known.

@@ -7,6 +7,10 @@ use runlag_perfdata::{Error, Reader, Result, kind};
 use crate::decode::Decoder;
 use crate::{Chunker, Chunks};
 
+const PIECE_CHUNKS: usize = 16;
+/// Bounds a piece of a file that has few scheduler events, so that progress is seen.
+const PIECE_BYTES: u64 = 8 << 20;
+
 pub(crate) struct Scanner {
     reader: Reader<'static>,
     decoder: Decoder,
@@ -65,19 +69,23 @@ impl Scanner {
         }
     }
 
-    /// Reads about a megabyte, or to the end of a round. False at the end of the recording.
+    /// Reads enough to be worth waking the other thread for. False at the end of the recording.
     fn step(&mut self) -> Result<bool> {
         let Self { reader, decoder, chunker, rounds } = self;
-        let has_rounds = !reader.has_parts();
-        for _ in 0..4 {
+        let (has_rounds, (start, size)) = (!reader.has_parts(), reader.progress());
+        while chunker.ended() < PIECE_CHUNKS && reader.progress().0 - start < PIECE_BYTES {
             reader.visit_buffered(|record| decoder.decode(record, chunker))?;
             let Some(record) = reader.next_record()? else { return Ok(false) };
-            if record.kind == kind::FINISHED_ROUND && has_rounds {
-                decoder.finish_round(rounds[2].unwrap_or(0));
-                *rounds = [rounds[1], rounds[2], Some(chunker.seal())];
+            if record.kind != kind::FINISHED_ROUND || !has_rounds {
+                decoder.decode(&record, chunker)?;
+                continue;
+            }
+            decoder.finish_round(rounds[2].unwrap_or(0));
+            *rounds = [rounds[1], rounds[2], Some(chunker.seal())];
+            // A pipe's next round may be long in coming.
+            if size.is_none() {
                 break;
             }
-            decoder.decode(&record, chunker)?;
         }
         Ok(true)
     }

@@ -47,6 +47,10 @@ impl Chunker {
         self.latest
     }
 
+    pub(crate) fn ended(&self) -> usize {
+        self.full.len()
+    }
+
     /// The chunks that have ended since the last call.
     pub fn take(&mut self) -> Chunks {
         Chunks(mem::take(&mut self.full))
@@ -56,8 +60,7 @@ impl Chunker {
 pub struct Chunks(Vec<Vec<Event>>);
 
 pub struct Sorter {
-    /// For each chunk: the time of its next event, its serial number, and its place in `chunks`.
-    heap: BinaryHeap<Reverse<(u64, u64, usize)>>,
+    heap: BinaryHeap<Reverse<Head>>,
     chunks: Vec<Chunk>,
     vacant: Vec<usize>,
     serial: u64,
@@ -65,6 +68,31 @@ pub struct Sorter {
     resident: usize,
     budget: usize,
     file: Option<File>,
+}
+
+/// From the top bit down: the time of a chunk's next event, the chunk's serial number, and its
+/// place in `chunks`. One number compares faster than three.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Head(u128);
+
+impl Head {
+    const PLACE_BITS: u32 = 28;
+
+    fn new(time: u64, serial: u64, place: usize) -> Self {
+        Self((serial << Self::PLACE_BITS | place as u64).into()).at(time)
+    }
+
+    fn at(self, time: u64) -> Self {
+        Self(u128::from(time) << 64 | u128::from(self.0 as u64))
+    }
+
+    fn time(self) -> u64 {
+        (self.0 >> 64) as u64
+    }
+
+    fn place(self) -> usize {
+        self.0 as usize % (1 << Self::PLACE_BITS)
+    }
 }
 
 #[derive(Default)]
@@ -101,7 +129,7 @@ impl Sorter {
                 Chunk { spilled: Some(self.spill(&events, place)?), ..Chunk::default() }
             };
             self.serial += 1;
-            self.heap.push(Reverse((first, self.serial, place)));
+            self.heap.push(Reverse(Head::new(first, self.serial, place)));
         }
         Ok(())
     }
@@ -111,9 +139,9 @@ impl Sorter {
     pub fn take(&mut self, limit: u64, out: &mut Vec<Event>) -> io::Result<()> {
         while out.len() < CHUNK_EVENTS / 2
             && let Some(mut top) = self.heap.peek_mut()
-            && top.0.0 <= limit
+            && top.0.time() <= limit
         {
-            let place = top.0.2;
+            let place = top.0.place();
             let chunk = &mut self.chunks[place];
             if let (Some(size), Some(file)) = (chunk.spilled, &self.file) {
                 let mut bytes = vec![0; size];
@@ -125,7 +153,7 @@ impl Sorter {
             out.push(chunk.events[chunk.taken]);
             chunk.taken += 1;
             if let Some(next) = chunk.events.get(chunk.taken) {
-                top.0.0 = next.time;
+                top.0 = top.0.at(next.time);
                 continue;
             }
             PeekMut::pop(top);

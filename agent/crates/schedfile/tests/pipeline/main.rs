@@ -32,8 +32,13 @@ fn read(file: &[u8]) -> (Vec<Event>, Result<()>) {
 
 fn rows_with(options: TimehistOptions, events: &[Event]) -> Vec<Row> {
     let mut timehist = Timehist::new(options);
-    let lines = events.iter().filter_map(|event| timehist.process(event));
-    lines.filter_map(|line| if let Line::Row(row) = line { Some(row) } else { None }).collect()
+    let mut rows = Vec::new();
+    for event in events {
+        timehist.process(event, |line| {
+            rows.extend(if let Line::Row(row) = line { Some(*row) } else { None })
+        });
+    }
+    rows
 }
 
 fn rows(events: &[Event]) -> Vec<Row> {

@@ -63,7 +63,7 @@ fn a_reused_tid_is_a_new_task() {
     assert_eq!((rows(&events)[3].wait, rows(&events)[3].delay), (None, Some(4)));
 
     let mut timehist = Timehist::new(TimehistOptions { summary: true, ..Default::default() });
-    assert_eq!(events.iter().filter_map(|event| timehist.process(event)).count(), 4);
+    events.iter().for_each(|event| timehist.process(event, |_| ()));
     let tasks = timehist.summary(1).tasks;
     assert!(tasks.iter().map(|task| task.sums.runs.total).eq([10, 1]));
 }
@@ -84,7 +84,7 @@ fn a_clock_that_steps_back_gives_no_value() {
 #[test]
 fn a_cpu_that_never_idles_is_not_called_idle() {
     let mut timehist = Timehist::new(TimehistOptions { summary: true, ..Default::default() });
-    timehist.process(&switch(10, 0, 7, b'R', 8));
+    timehist.process(&switch(10, 0, 7, b'R', 8), |_| ());
     let mut text = Vec::new();
     let layout = runlag_sched::print::Layout::default();
     layout.summary(&mut text, &timehist.summary(1), 1, &mut |_| Vec::new());
