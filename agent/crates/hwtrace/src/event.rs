@@ -23,11 +23,18 @@ pub enum Gap {
     Loop,
     /// A return whose call went by during an earlier gap.
     UnknownReturn,
+    /// A virtual machine ran, whose code is not known. This is no error.
+    Guest,
 }
 
 impl Gap {
+    /// Whether the same gap straight afterwards is just this one going on.
+    pub(crate) fn can_last(self) -> bool {
+        matches!(self, Self::NoCode | Self::Guest)
+    }
+
     pub fn is_error(self) -> bool {
-        self != Self::Unrecorded
+        !matches!(self, Self::Unrecorded | Self::Guest)
     }
 }
 
@@ -40,6 +47,7 @@ impl fmt::Display for Gap {
             Self::BadPacket => "bad packet",
             Self::Mismatch => "trace and code disagree",
             Self::NoCode => "no code for this address",
+            Self::Guest => "code of a virtual machine",
             Self::Loop => "endless loop in the code",
             Self::UnknownReturn => "return from a call that was not seen",
         })

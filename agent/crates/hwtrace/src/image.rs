@@ -1,5 +1,6 @@
 //! The files that traced code came from, and the functions in them.
 
+use std::borrow::Cow;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use rustc_hash::FxHashMap;
@@ -11,6 +12,12 @@ pub struct ImageId(pub(crate) u32);
 pub trait Contents: Send + Sync {
     /// The bytes from `offset` on, as far as they are contiguous.
     fn code(&self, offset: u64) -> &[u8];
+
+    /// Up to `limit` bytes from `offset` on. An image that is not in memory has only this.
+    fn read(&self, offset: u64, limit: usize) -> Cow<'_, [u8]> {
+        let code = self.code(offset);
+        Cow::Borrowed(&code[..code.len().min(limit)])
+    }
 
     /// The stretch of a function's code that holds `offset`.
     fn extent(&self, _offset: u64) -> Option<Extent> {
@@ -43,6 +50,8 @@ pub struct Extent {
     pub entry: u64,
     /// A PLT entry or a thunk, which only passes control on.
     pub is_stub: bool,
+    /// False where only unwind tables tell of the function.
+    pub is_named: bool,
 }
 
 type Opened = Result<Box<dyn Contents>, String>;
@@ -93,18 +102,24 @@ pub struct Function(u32);
 impl Function {
     /// Code that no symbol covers.
     pub const UNKNOWN: Self = Self(0);
+    const STUB: u32 = 1;
+    const NAMED: u32 = 2;
 
     pub fn index(self) -> usize {
-        (self.0 >> 1) as usize
+        (self.0 >> 2) as usize
     }
 
-    /// Good for looking the function up. Whether it is a stub is lost.
+    /// Good for looking the function up. Its flags are lost.
     pub(crate) fn from_index(index: usize) -> Self {
-        Self((index as u32) << 1)
+        Self((index as u32) << 2)
     }
 
     pub(crate) fn is_stub(self) -> bool {
-        self.0 & 1 != 0
+        self.0 & Self::STUB != 0
+    }
+
+    pub(crate) fn is_named(self) -> bool {
+        self.0 & Self::NAMED != 0
     }
 }
 
@@ -116,11 +131,14 @@ pub(crate) type Entry = (Option<ImageId>, u64);
 pub(crate) struct Functions(Mutex<(FxHashMap<Entry, Function>, Vec<Entry>)>);
 
 impl Functions {
-    pub fn number(&self, entry: Entry, is_stub: bool) -> Function {
+    pub fn number(&self, entry: Entry, extent: Option<&Extent>) -> Function {
+        let flags = extent.map_or(0, |it| {
+            (u32::from(it.is_stub) * Function::STUB) | (u32::from(it.is_named) * Function::NAMED)
+        });
         let (numbers, entries) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         *numbers.entry(entry).or_insert_with(|| {
             entries.push(entry);
-            Function((entries.len() as u32) << 1 | u32::from(is_stub))
+            Function((entries.len() as u32) << 2 | flags)
         })
     }
 

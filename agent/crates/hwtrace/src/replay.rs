@@ -188,7 +188,7 @@ impl<'a> Replay<'a> {
                 }
             }
             Event::Thread(thread) if thread != lane.context.thread => {
-                self.catch_up(source);
+                self.catch_up(source, sink);
                 let lane = &mut self.lanes[source];
                 (lane.context.thread, lane.stack) = (thread, None);
             }
@@ -204,6 +204,7 @@ impl<'a> Replay<'a> {
     }
 
     fn apply_to_stack(&mut self, source: usize, event: Event, is_open: bool, sink: &mut impl Sink) {
+        let is_back = self.lanes[source].stack.is_none() || matches!(event, Event::Begin { .. });
         let number = self.stack_of(source);
         let (lane, (stack, seen)) = (&mut self.lanes[source], &mut self.stacks[number]);
         let context = &lane.context;
@@ -212,9 +213,10 @@ impl<'a> Replay<'a> {
             stack.replace_program(&mut watcher);
         }
         *seen = *context;
-        if let (Event::Begin { .. }, Some(thread), Clock::Kernel) =
-            (event, context.thread, lane.source.clock)
-        {
+        if is_open && stack.now() < *self.window.start() {
+            stack.open_window(*self.window.start(), &mut watcher);
+        }
+        if let (true, Some(thread), Clock::Kernel) = (is_back, context.thread, lane.source.clock) {
             stack.come_back(context.time, self.sideband.time_off_cpu(thread.tid, context.time));
         }
         stack.advance(context.time);
@@ -235,7 +237,7 @@ impl<'a> Replay<'a> {
                 let place = address.and_then(|it| self.sideband.place(context.space, it));
                 let own_cause = Cause::new(gap, place.map(|place| place.image));
                 let cause = lane.cause.filter(|_| gap == Gap::UnknownReturn).unwrap_or(own_cause);
-                let goes_on = lane.is_lost && gap == Gap::NoCode && lane.cause == Some(cause);
+                let goes_on = lane.is_lost && gap.can_last() && lane.cause == Some(cause);
                 (lane.is_tracing, lane.is_lost, lane.cause) = (false, true, Some(cause));
                 stack.gap(&mut watcher);
                 if is_open && !goes_on {
@@ -257,33 +259,30 @@ impl<'a> Replay<'a> {
     fn stack_of(&mut self, source: usize) -> usize {
         let lane = &mut self.lanes[source];
         *lane.stack.get_or_insert_with(|| {
-            let Context { thread, time, .. } = lane.context;
             // Idle tasks share an id, and without a clock a thread cannot be followed across CPUs.
-            let tid = thread.map(|thread| thread.tid);
+            let tid = lane.context.thread.map(|thread| thread.tid);
             let is_local = tid.is_none_or(|tid| tid == 0) || lane.source.clock == Clock::None;
             let key = (tid, is_local.then_some(source));
             let number = *self.stack_numbers.entry(key).or_insert(self.stacks.len());
             if number == self.stacks.len() {
                 self.stacks.push((ThreadStack::default(), lane.context));
             }
-            if let (Some(tid), Clock::Kernel) = (tid, lane.source.clock) {
-                self.stacks[number].0.come_back(time, self.sideband.time_off_cpu(tid, time));
-            }
             number
         })
     }
 
     /// Brings the stack of the thread that `source` is tracing up to the source's time.
-    fn catch_up(&mut self, source: usize) {
+    fn catch_up(&mut self, source: usize, sink: &mut impl Sink) {
         let lane = &self.lanes[source];
-        if let Some(number) = lane.stack.filter(|_| lane.is_tracing) {
-            self.stacks[number].0.advance(lane.context.time.min(*self.window.end()));
+        if lane.is_tracing && lane.stack.is_some() {
+            let is_open = self.window.contains(&lane.context.time);
+            self.apply_to_stack(source, Event::Folded(0), is_open, sink);
         }
     }
 
     /// Ends the calls that are still open, as partial ones.
     pub fn finish(&mut self, sink: &mut impl Sink) {
-        (0..self.lanes.len()).for_each(|source| self.catch_up(source));
+        (0..self.lanes.len()).for_each(|source| self.catch_up(source, sink));
         for (stack, seen) in &mut self.stacks {
             let context = &Context { time: stack.now(), ..*seen };
             let is_open = self.window.contains(&context.time);

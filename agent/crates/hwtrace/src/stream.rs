@@ -49,3 +49,15 @@ pub trait Piece: Send {
         None
     }
 }
+
+/// Wherever the trace is kept.
+pub trait Storage: Send + Sync {
+    /// Fills all of `bytes`.
+    fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()>;
+}
+
+impl Storage for Vec<u8> {
+    fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()> {
+        io::Read::read_exact(&mut self.get(position as usize..).unwrap_or_default(), bytes)
+    }
+}

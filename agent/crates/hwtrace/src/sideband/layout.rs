@@ -13,6 +13,16 @@ pub struct Mapping {
     pub image: ImageId,
 }
 
+impl Mapping {
+    fn parts(&self) -> (u64, u64, Placement) {
+        (
+            self.start,
+            self.start.saturating_add(self.len),
+            (self.image, self.start.wrapping_sub(self.offset)),
+        )
+    }
+}
+
 /// An image, and what to subtract from an address to get an offset in it.
 pub(crate) type Placement = (ImageId, u64);
 
@@ -35,30 +45,38 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub fn map(&mut self, time: u64, mapping: Mapping) {
-        let (start, end) = (mapping.start, mapping.start.saturating_add(mapping.len));
-        let placement = (mapping.image, start.wrapping_sub(mapping.offset));
+        let (start, end, placement) = mapping.parts();
         if self.last_holds(start, end, placement) {
             return;
         }
-        self.split(start);
-        self.split(end);
+        self.fill(mapping);
         let version = self.changes.len() as u32 + 1;
-        let (mut holes, mut covered, mut replaces) = (Vec::new(), start, false);
-        for (&from, segment) in self.segments.range_mut(start..end) {
-            holes.push(covered..from);
-            covered = segment.end;
+        let mut replaces = false;
+        for (_, segment) in self.segments.range_mut(start..end) {
             if segment.history.last().is_some_and(|(_, last)| *last != placement) {
                 segment.history.push((version, placement));
                 replaces = true;
             }
         }
-        holes.push(covered..end);
-        for hole in holes.into_iter().filter(|hole| !hole.is_empty()) {
-            let segment = Segment { end: hole.end, history: vec![(0, placement)] };
-            self.segments.insert(hole.start, segment);
-        }
         if replaces {
             self.changes.push(time.max(self.changes.last().copied().unwrap_or(0)));
+        }
+    }
+
+    /// Maps only the addresses that have never been mapped.
+    pub fn fill(&mut self, mapping: Mapping) {
+        let (start, end, placement) = mapping.parts();
+        self.split(start);
+        self.split(end);
+        let (mut holes, mut covered) = (Vec::new(), start);
+        for (&from, segment) in self.segments.range(start..end) {
+            holes.push(covered..from);
+            covered = segment.end;
+        }
+        holes.push(covered..end);
+        for hole in holes.into_iter().filter(|hole| !hole.is_empty()) {
+            self.segments
+                .insert(hole.start, Segment { end: hole.end, history: vec![(0, placement)] });
         }
     }
 

@@ -85,6 +85,11 @@ impl Sideband {
         self.layouts[index].map(time, mapping);
     }
 
+    /// Maps code into every address space, wherever nothing of the kind has been mapped.
+    pub fn fill(&mut self, mapping: Mapping) {
+        self.shared.fill(mapping);
+    }
+
     pub fn fork(&mut self, parent: Thread, child: Thread, time: u64) {
         self.inherit_name(parent, child, time);
         if child.pid != parent.pid {
@@ -164,8 +169,8 @@ impl Sideband {
     pub(crate) fn code(&self, region: &Region, address: u64, limit: usize) -> Cow<'_, [u8]> {
         let limit = (region.end - address).min(limit as u64) as usize;
         let contents = self.image(region.image).contents();
-        let code = contents.map_or(&[][..], |it| it.code(address.wrapping_sub(region.bias)));
-        let mut code = Cow::Borrowed(&code[..code.len().min(limit)]);
+        let offset = address.wrapping_sub(region.bias);
+        let mut code = contents.map(|contents| contents.read(offset, limit)).unwrap_or_default();
         if let Some((_, done)) = region.shared
             && self.pokes.near(address, limit).next().is_some()
         {

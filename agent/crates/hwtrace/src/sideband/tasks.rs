@@ -109,6 +109,11 @@ impl Sideband {
         Some((name, until))
     }
 
+    /// Whether any record says which thread ran on `cpu`.
+    pub fn knows_cpu(&self, cpu: u32) -> bool {
+        !self.switches(cpu).is_empty()
+    }
+
     pub(crate) fn switches(&self, cpu: u32) -> &[Switch] {
         self.tasks.switches.get(&cpu).map_or(&[], Vec::as_slice)
     }

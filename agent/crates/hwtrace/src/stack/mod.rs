@@ -112,9 +112,13 @@ impl Frames for [Frame] {
 
     #[inline]
     fn jump(&self, to: Landing) -> Option<Jump> {
-        let is_in_stub = self.last()?.function.is_stub();
-        if is_in_stub && to.spot != Spot::Inside {
-            return Some(Jump::Resolve);
+        // `strlen@plt` says more than the bare address of whichever strlen suits the CPU.
+        if self.last()?.function.is_stub() {
+            return Some(if to.function.is_named() {
+                Jump::Resolve
+            } else {
+                Jump::Unwind(self.len())
+            });
         }
         let (base, function) = (self.base()?, to.function);
         let earlier = self[base..].iter().rposition(|frame| frame.function == function);

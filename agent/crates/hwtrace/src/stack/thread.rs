@@ -34,6 +34,8 @@ pub(crate) struct ThreadStack {
     off_cpu_before: Vec<u64>,
     /// This many outer frames have had a gap in them.
     cut: usize,
+    /// This many outer frames began before the window.
+    early: usize,
     /// The observer has heard of this many. A stub is kept from it until its target is known.
     announced: usize,
     flow: Flow,
@@ -71,6 +73,17 @@ impl ThreadStack {
     pub fn spend_elsewhere(&mut self, time: u64) {
         if let Some(frame) = self.frames.last_mut() {
             frame.elsewhere = frame.elsewhere.saturating_add(time);
+        }
+    }
+
+    /// Forgets the time before `start`, and shows the frames that are already there.
+    pub fn open_window(&mut self, start: u64, observer: &mut impl Observer) {
+        self.now = self.now.max(start);
+        (self.early, self.announced) = (self.frames.len(), self.frames.len());
+        self.off_cpu_before.fill(self.off_cpu);
+        for depth in 0..self.early {
+            (self.frames[depth].start, self.frames[depth].elsewhere) = (self.now, 0);
+            observer.enter(&self.call(depth));
         }
     }
 
@@ -282,6 +295,7 @@ impl ThreadStack {
             self.off_cpu_before.pop();
             self.announced = call.depth;
             self.cut = self.cut.min(call.depth);
+            self.early = self.early.min(call.depth);
             self.spend_elsewhere(call.end - call.start);
             observer.exit(&call);
         }
@@ -302,11 +316,13 @@ impl ThreadStack {
         self.off_cpu_before.drain(..count);
         self.announced -= count;
         self.cut = self.cut.saturating_sub(count);
+        self.early = self.early.saturating_sub(count);
     }
 
     fn call(&self, depth: usize) -> Call {
         let frame = &self.frames[depth];
-        let (saw_entry, duration) = (frame.link != Link::Unseen, self.now - frame.start);
+        let saw_entry = frame.link != Link::Unseen && depth >= self.early;
+        let duration = self.now - frame.start;
         Call {
             function: frame.function,
             depth,

@@ -60,6 +60,11 @@ impl Node {
         takes_bit: false,
     };
 
+    pub fn block(&self) -> Block {
+        let (start, end) = (self.range.start, self.range.end());
+        Block { start, end, instructions: self.range.instructions.into(), branch: self.branch }
+    }
+
     pub fn last_address(&self) -> u64 {
         self.range.end().wrapping_sub(self.last_len.into())
     }
@@ -196,6 +201,8 @@ impl<'a> Blocks<'a> {
     pub fn is_crossing(&self, from: NodeId, to: NodeId) -> bool {
         let (source, target) = (self.get(from), self.get(to));
         match (source.spot, target.spot) {
+            // A stub is only on the way: what counts is where it leads.
+            _ if target.function.is_stub() => false,
             (Spot::Unnamed, Spot::Unnamed) => {
                 source.region != target.region && self.image(from) != self.image(to)
             }
@@ -222,7 +229,7 @@ impl<'a> Blocks<'a> {
             Some(region) => (Some(region.image), node.range.start.wrapping_sub(region.bias)),
             None => (None, node.range.start),
         };
-        node.function = self.sideband.functions.number(entry, false);
+        node.function = self.sideband.functions.number(entry, None);
     }
 
     #[inline(never)]
@@ -276,7 +283,7 @@ impl<'a> Blocks<'a> {
             return Some((extent, function));
         }
         let extent = self.sideband.image(image).contents()?.extent(offset)?;
-        let function = self.sideband.functions.number((Some(image), extent.entry), extent.is_stub);
+        let function = self.sideband.functions.number((Some(image), extent.entry), Some(&extent));
         self.last_function = Some((image, extent, function));
         Some((extent, function))
     }

@@ -22,7 +22,7 @@ use self::returns::Returns;
 use self::runs::Runs;
 use crate::event::Event;
 use crate::stack::Frame;
-use crate::{Batch, Gap, ImageId, Mode, Profile, Sideband, Source, Space};
+use crate::{Batch, Gap, ImageId, Mode, Profile, Sideband, Source, Space, Taken};
 
 /// How much a walker tells. Less is faster.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -172,6 +172,10 @@ impl<'a> Walker<'a> {
         self.profile
     }
 
+    pub fn space(&self) -> Space {
+        self.blocks.space()
+    }
+
     pub fn sideband(&self) -> &'a Sideband {
         self.sideband
     }
@@ -199,14 +203,7 @@ impl<'a> Walker<'a> {
     /// The block that runs next.
     #[inline]
     pub fn block(&self) -> Option<Block> {
-        let node = self.is_following().then(|| self.blocks.get(self.at))?;
-        let (start, end) = (node.range.start, node.range.end());
-        Some(Block {
-            start,
-            end,
-            instructions: node.range.instructions.into(),
-            branch: node.branch,
-        })
+        self.is_following().then(|| self.blocks.get(self.at).block())
     }
 
     /// How many instructions this walker has walked, in all its pieces.
@@ -248,7 +245,7 @@ impl<'a> Walker<'a> {
         self.mode = self.mode();
         let address = (node != NOWHERE).then(|| self.blocks.get(node).range.start);
         let cause = Cause::new(gap, self.blocks.image(node));
-        if !(self.is_lost && gap == Gap::NoCode && self.cause == Some(cause)) {
+        if !(self.is_lost && gap.can_last() && self.cause == Some(cause)) {
             self.tell(Event::Gap { gap, address });
         }
         if gap != Gap::UnknownReturn {
@@ -301,7 +298,13 @@ impl<'a> Walker<'a> {
     /// The instruction at `address` ran.
     pub fn sample(&mut self, address: u64) {
         self.catch_up();
+        self.is_lost = false;
         self.tell(Event::Sample(address));
+    }
+
+    /// A branch whose ends the packets give away.
+    pub fn sample_branch(&mut self, branch: Taken) {
+        self.tell(Event::Branch(branch));
     }
 
     #[inline]

@@ -100,6 +100,20 @@ impl Walker<'_> {
         bits
     }
 
+    /// Takes the next indirect branch of x86 code to `address`. False if none comes next.
+    #[inline(always)]
+    pub(crate) fn jump_to(&mut self, address: u64) -> bool {
+        self.run_to_decision(|_| false);
+        let node = self.blocks.get(self.at);
+        if node.takes_bit || !self.is_following() {
+            return false;
+        }
+        let mode = node.range.mode;
+        self.leave_block();
+        self.goto(address, mode);
+        true
+    }
+
     #[inline(always)]
     fn finish_call(&mut self, run: &Run) {
         self.calls += 1;

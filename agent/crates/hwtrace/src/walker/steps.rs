@@ -1,7 +1,7 @@
 //! One block or one branch at a time: the definition of what the walker does.
 
 use super::blocks::{NOWHERE, NodeId, PENDING};
-use super::{Async, Departure, Detail, Walker};
+use super::{Async, Block, Departure, Detail, Walker};
 use crate::event::Event;
 use crate::stack::Landing;
 use crate::{BranchKind, Gap, Mode, Range, Role, Taken};
@@ -226,25 +226,27 @@ impl Walker<'_> {
 
     /// Runs up to `address`, which must come before any branch that the trace would have decided.
     pub fn run_to(&mut self, address: u64) -> bool {
-        let is_there = self.try_run_to(address);
-        if !is_there && self.is_following() {
-            self.gap(Gap::Mismatch);
-        }
-        is_there
+        self.run_until(address, false)
     }
 
-    /// Like [`run_to`](Self::run_to), but stays at the block that is in the way.
-    pub(crate) fn try_run_to(&mut self, address: u64) -> bool {
-        self.run_until(address, false)
+    /// The block that would stop [`run_to`](Self::run_to), found without running anything.
+    pub(crate) fn stop_short_of(&mut self, address: u64) -> Option<Block> {
+        let mut id = self.at;
+        for _ in 0..MAX_UNTRACED_BLOCKS {
+            let node = self.blocks.get(id);
+            if address.wrapping_sub(node.range.start) < u64::from(node.range.len.max(1)) {
+                return None;
+            } else if !node.is_automatic() {
+                break;
+            }
+            (id, _) = self.blocks.follow(id, true);
+        }
+        Some(self.blocks.get(id).block())
     }
 
     /// Runs up to `address`, with every branch on the way not taken.
     pub fn run_straight_to(&mut self, address: u64) -> bool {
-        let is_there = self.run_until(address, true);
-        if !is_there && self.is_following() {
-            self.gap(Gap::Mismatch);
-        }
-        is_there
+        self.run_until(address, true)
     }
 
     fn run_until(&mut self, address: u64, is_straight: bool) -> bool {
@@ -257,10 +259,15 @@ impl Walker<'_> {
             if distance == 0 {
                 return true;
             } else if distance < node.range.len.into() {
-                return self.run_part(|len, _| u64::from(len) >= distance) == address;
+                if self.run_part(|len, _| u64::from(len) >= distance) == address {
+                    return true;
+                }
+                self.gap(Gap::Mismatch);
+                return false;
             }
             let can_pass = if is_straight { distance >> 63 == 0 } else { node.is_automatic() };
             if !can_pass && node.range.instructions > 0 {
+                self.gap(Gap::Mismatch);
                 return false;
             }
             self.step(!is_straight);
@@ -297,14 +304,14 @@ impl Walker<'_> {
         part.end()
     }
 
-    /// Runs to the next block that needs the trace, or whose branch goes to `target`.
-    pub(crate) fn run_to_decision(&mut self, target: Option<u64>) {
+    /// Runs to the next block that needs the trace, or whose direct branch has a chosen target.
+    pub(crate) fn run_to_decision(&mut self, stops_before: impl Fn(u64) -> bool) {
         for _ in 0..MAX_UNTRACED_BLOCKS {
             let node = self.blocks.get(self.at);
             let goes_to = node.branch.and_then(|branch| branch.target).map(|(address, _)| address);
             if node.range.instructions == 0 {
                 return self.step(true);
-            } else if !node.is_automatic() || target.is_some() && goes_to == target {
+            } else if !node.is_automatic() || goes_to.is_some_and(&stops_before) {
                 return;
             }
             self.step(true);
@@ -314,7 +321,7 @@ impl Walker<'_> {
 
     /// Runs through the next branch that the trace decides. False if that did not use up `bit`.
     pub(super) fn decide(&mut self, bit: bool) -> bool {
-        self.run_to_decision(None);
+        self.run_to_decision(|_| false);
         if !self.is_following() {
             return false;
         }
@@ -347,8 +354,8 @@ impl Walker<'_> {
     }
 
     /// Runs through the next indirect branch of x86 code, and leaves it pending.
-    pub fn run_through_indirect(&mut self) {
-        self.run_to_decision(None);
+    pub(crate) fn run_through_indirect(&mut self) {
+        self.run_to_decision(|_| false);
         if self.blocks.get(self.at).takes_bit {
             return self.gap(Gap::Mismatch);
         }
@@ -356,7 +363,7 @@ impl Walker<'_> {
     }
 
     /// Runs the next x86 block and leaves its branch pending, whatever kind it is.
-    pub fn leave_block(&mut self) {
+    pub(crate) fn leave_block(&mut self) {
         self.catch_up();
         if self.is_at_return() {
             self.returns.pop();

@@ -1,0 +1,120 @@
+//! Looks for the file that a recording names.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use crate::{Binary, Error, hex};
+
+#[derive(Clone, Debug)]
+pub struct Finder {
+    symfs: Option<PathBuf>,
+    /// perf's build-id caches.
+    pub(crate) caches: Vec<PathBuf>,
+}
+
+impl Finder {
+    /// `symfs` stands for the root folder of the machine that was recorded.
+    pub fn new(symfs: Option<&Path>) -> Self {
+        let own = env::var_os("PERF_BUILDID_DIR").map(PathBuf::from);
+        let own = own.or_else(|| Some(env::home_dir()?.join(".debug")));
+        let caches = symfs.map(|symfs| symfs.join(".debug")).into_iter().chain(own).collect();
+        Self { symfs: symfs.map(Path::to_owned), caches }
+    }
+
+    /// A finder that looks nowhere but in `root`.
+    pub fn confined(root: &Path) -> Self {
+        Self { symfs: Some(root.to_owned()), caches: Vec::new() }
+    }
+
+    /// `path` as it is here.
+    pub(crate) fn rooted(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        self.symfs.as_deref().unwrap_or("/".as_ref()).join(path.strip_prefix("/").unwrap_or(path))
+    }
+
+    pub(crate) fn has_symfs(&self) -> bool {
+        self.symfs.is_some()
+    }
+
+    /// The places in the caches for the file `name` of a build.
+    pub(crate) fn cached(&self, build_id: Option<&[u8]>, name: &str) -> Vec<PathBuf> {
+        let folders = build_id.into_iter().flat_map(spellings);
+        let folders = folders.flat_map(|id| self.caches.iter().map(move |cache| cache.join(&id)));
+        // Before Linux 4.8 the entry was the file itself.
+        folders.map(|entry| if entry.is_dir() { entry.join(name) } else { entry }).collect()
+    }
+
+    /// The file `path`, or `[vdso]`. With a build id, only that build will do.
+    pub fn open(&self, path: &[u8], build_id: Option<&[u8]>) -> Result<Binary, Error> {
+        let path = Path::new(OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)));
+        let is_vdso = path.as_os_str().as_bytes().starts_with(b"[vdso");
+        let mut places = vec![self.rooted(path)];
+        places.extend(self.cached(build_id, if is_vdso { "vdso" } else { "elf" }));
+        if let Some(symfs) = &self.symfs {
+            places.extend(path.file_name().map(|name| symfs.join(name)));
+            places.extend(
+                Some(path.to_owned()).filter(|_| build_id.is_some() && !self.caches.is_empty()),
+            );
+        } else if !path.is_absolute() {
+            places.remove(0);
+        }
+        let mut binary =
+            first_of(&places, build_id).or_else(|error| match is_vdso && build_id.is_some() {
+                true => Self::own_vdso()?.check(build_id, "this kernel's vDSO".as_ref()),
+                false => Err(error),
+            })?;
+        binary.debug_files = self.debug_files(path, binary.build_id());
+        Ok(binary)
+    }
+
+    fn debug_files(&self, path: &Path, build_id: Option<&[u8]>) -> Vec<PathBuf> {
+        let Some(id) = build_id.and_then(|id| spellings(id).next()) else { return Vec::new() };
+        let by_id = Path::new("/usr/lib/debug").join(id).with_extension("debug");
+        let beside = self.rooted(path).with_added_extension("debug");
+        [vec![self.rooted(&by_id), by_id, beside], self.cached(build_id, "debug")].concat()
+    }
+
+    /// The vDSO that the running kernel gives this process.
+    pub fn own_vdso() -> Result<Binary, Error> {
+        let read = || {
+            let maps = fs::read("/proc/self/maps")?;
+            let maps = String::from_utf8_lossy(&maps);
+            let line = maps.lines().find(|line| line.ends_with(" [vdso]")).unwrap_or_default();
+            let mut ends =
+                line.split(['-', ' ']).map_while(|end| u64::from_str_radix(end, 16).ok());
+            let (start, end) = ends.next().zip(ends.next()).ok_or(io::ErrorKind::NotFound)?;
+            let mut bytes = vec![0; (end - start) as usize];
+            File::open("/proc/self/mem")?.read_exact_at(&mut bytes, start).map(|()| bytes)
+        };
+        read().map(Binary::from_bytes).map_err(|error| Error::Unreadable("the vDSO".into(), error))
+    }
+}
+
+/// `.build-id/ab/cdef`, and the same without the zeros that an old perf added.
+fn spellings(id: &[u8]) -> impl Iterator<Item = PathBuf> {
+    let short =
+        [8, 16].into_iter().filter(|len| id.len() > *len && id[*len..].iter().all(|it| *it == 0));
+    [id.len()].into_iter().chain(short).filter_map(|len| {
+        let (first, rest) = id[..len].split_first()?;
+        Some(format!(".build-id/{first:02x}/{}", hex(rest)).into())
+    })
+}
+
+/// The first of `places` that has the right build, or else the most telling failure.
+pub(crate) fn first_of(places: &[PathBuf], build_id: Option<&[u8]>) -> Result<Binary, Error> {
+    let mut failure = Error::NoFile;
+    for place in places {
+        match (Binary::open(place).and_then(|binary| binary.check(build_id, place)), &failure) {
+            (Ok(binary), _) => return Ok(binary),
+            (Err(error), Error::NoFile) => failure = error,
+            (Err(Error::NotFound(_)), _) => {}
+            (Err(error), Error::NotFound(_)) => failure = error,
+            _ => {}
+        }
+    }
+    Err(failure)
+}

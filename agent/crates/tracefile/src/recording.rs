@@ -1,0 +1,139 @@
+//! One pass over perf.data, which notes all but the trace itself.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use runlag_hwtrace::Storage;
+use runlag_perfdata::{Aux, Auxtrace, Body, Header, Reader, Record, SampleId, TimeConv, kind};
+
+use crate::images::Images;
+use crate::sideband::Facts;
+use crate::{Error, Input, Options, intel};
+
+/// `PERF_AUXTRACE_*`.
+const INTEL_PT: u32 = 1;
+
+pub struct Recording {
+    pub header: Header,
+    pub storage: Arc<dyn Storage>,
+    /// The type and words of AUXTRACE_INFO.
+    pub info: Option<(u32, Vec<u64>)>,
+    /// In file order, each cut to what the file has of it.
+    pub buffers: Vec<Auxtrace>,
+    pub aux: Vec<(SampleId, Aux)>,
+    /// AUX_OUTPUT_HW_ID records, with their CPUs.
+    pub hardware_ids: Vec<(Option<u32>, u64)>,
+    pub time_conv: Option<TimeConv>,
+    facts: Facts,
+    lost_records: u64,
+    events: Vec<(u64, String)>,
+    fault: Option<Error>,
+}
+
+impl Recording {
+    pub fn read(
+        mut reader: Reader,
+        storage: Arc<dyn Storage>,
+        len: u64,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let mut recording = Self {
+            header: Header::default(),
+            storage,
+            info: None,
+            buffers: Vec::new(),
+            aux: Vec::new(),
+            hardware_ids: Vec::new(),
+            time_conv: None,
+            facts: Facts::default(),
+            lost_records: 0,
+            events: Vec::new(),
+            fault: None,
+        };
+        let mut read_all = || {
+            while let Some(record) = reader.next_record()? {
+                recording.add(&record, len, options)?;
+            }
+            Ok(())
+        };
+        match read_all() {
+            Err(fault) if recording.buffers.is_empty() => return Err(fault),
+            outcome => recording.fault = outcome.err(),
+        }
+        recording.header = reader.header().clone();
+        Ok(recording)
+    }
+
+    fn add(&mut self, record: &Record, len: u64, options: &Options) -> Result<(), Error> {
+        let (body, id) = (record.parse()?, record.sample_id()?);
+        if options.keeps_events && record.kind < kind::HEADER_ATTR {
+            self.events.push((id.time.unwrap_or(0), describe(record, &body, &id)));
+        }
+        match body {
+            Body::AuxtraceInfo { trace_type, words } => self.info = Some((trace_type, words)),
+            Body::Auxtrace(buffer) => {
+                let size = buffer.size.min(len.saturating_sub(buffer.file_offset));
+                self.buffers.push(Auxtrace { size, ..buffer });
+            }
+            Body::Aux(aux) => self.aux.push((id, aux)),
+            Body::AuxOutputHwId(hardware_id) => self.hardware_ids.push((id.cpu, hardware_id)),
+            Body::TimeConv(time_conv) => self.time_conv = Some(time_conv),
+            Body::Lost { count, .. } => self.lost_records = self.lost_records.saturating_add(count),
+            body => self.facts.add(record, body, &id)?,
+        }
+        Ok(())
+    }
+
+    pub fn open(mut self, kcore_dir: Option<PathBuf>, options: &Options) -> Result<Input, Error> {
+        let (trace_type, words) = self.info.take().ok_or(Error::NoTrace)?;
+        self.events.sort_by_key(|(time, _)| *time);
+        let mut input = Input {
+            bytes: Some(self.buffers.iter().map(|buffer| buffer.size).sum()),
+            events: std::mem::take(&mut self.events),
+            fault: self.fault.take(),
+            ..Input::default()
+        };
+        if self.lost_records > 0 {
+            input.notes.push(format!(
+                "the recorder lost {} records, so mappings and threads may be missing",
+                self.lost_records
+            ));
+        }
+        let mut images = Images::new(&self.header, kcore_dir, options);
+        std::mem::take(&mut self.facts).apply(&mut input.sideband, &mut images);
+        images.map_rest_of_kernel(&mut input.sideband);
+        match trace_type {
+            INTEL_PT => intel::add_streams(&self, &words, &mut images, options, &mut input)?,
+            2 => return Err(Error::Unsupported("Intel BTS")),
+            4 => return Err(Error::Unsupported("Arm SPE")),
+            _ => return Err(Error::Unsupported("this kind of AUX data")),
+        }
+        Ok(input)
+    }
+}
+
+/// A line for the decoder's log.
+fn describe(record: &Record, body: &Body, id: &SampleId) -> String {
+    use runlag_text::escape;
+    let what = match body {
+        Body::Mmap(map) => {
+            let (start, len, offset) = (map.address, map.length, map.file_offset);
+            format!("MMAP {start:#x}({len:#x}) @ {offset:#x} {}", escape(map.path))
+        }
+        Body::Comm(comm) => format!("COMM {} exec={}", escape(comm.name), u8::from(comm.is_exec)),
+        Body::Fork(task) => format!("FORK {}/{}", task.pid, task.tid),
+        Body::Exit(task) => format!("EXIT {}/{}", task.pid, task.tid),
+        Body::Switch(switch) => format!("SWITCH {}", if switch.is_out { "OUT" } else { "IN" }),
+        Body::Aux(Aux { offset, size, flags }) => {
+            format!("AUX {offset:#x}({size:#x}) flags={flags:#x}")
+        }
+        Body::ItraceStart { .. } => "ITRACE_START".into(),
+        Body::TextPoke { address, new, .. } => format!("TEXT_POKE {address:#x} {new:02x?}"),
+        Body::Lost { count, .. } => format!("LOST {count}"),
+        _ if record.kind == kind::SAMPLE => "SAMPLE".into(),
+        _ => format!("TYPE_{}", record.kind),
+    };
+    let (cpu, pid, tid) =
+        (id.cpu.map_or(-1, i64::from), id.pid.unwrap_or(-1), id.tid.unwrap_or(-1));
+    format!("cpu {cpu} {pid}/{tid} PERF_RECORD_{what}")
+}

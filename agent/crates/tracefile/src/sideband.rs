@@ -1,0 +1,141 @@
+//! perf's records about tasks and mappings, put in time order.
+
+use runlag_hwtrace::{Sideband, Thread};
+use runlag_perfdata::constants::{PERF_RECORD_MISC_KERNEL, PERF_RECORD_MISC_USER};
+use runlag_perfdata::tracing::Field;
+use runlag_perfdata::{Body, Record, SampleId, kind};
+use runlag_text::escape;
+
+use crate::Error;
+use crate::images::{Images, Map};
+
+/// On a FORK that perf made up for a task that was there already. Its mappings follow.
+const MISC_FORK_EXEC: u16 = 1 << 13;
+
+enum Fact {
+    Map(Box<Map>),
+    Name {
+        thread: Thread,
+        name: Box<str>,
+        is_exec: bool,
+    },
+    Fork {
+        parent: Thread,
+        child: Thread,
+    },
+    Poke(Box<(u64, Vec<u8>, Vec<u8>)>),
+    In {
+        cpu: Option<u32>,
+        thread: Thread,
+    },
+    Out {
+        cpu: Option<u32>,
+        thread: Thread,
+        next: Option<Thread>,
+    },
+    /// The tracepoint that perf used before Linux 4.3. It names no process.
+    Tracepoint {
+        cpu: Option<u32>,
+        thread: Thread,
+        next: u32,
+    },
+}
+
+#[derive(Default)]
+pub struct Facts {
+    facts: Vec<(u64, Fact)>,
+    /// The number of `sched_switch` and its `next_pid`, once a sample has called for them.
+    sched_switch: Option<Option<(u64, Field)>>,
+    has_switch_records: bool,
+}
+
+/// A task that has been reaped has the id -1.
+fn thread(pid: i32, tid: i32) -> Thread {
+    Thread { pid: pid as u32, tid: tid as u32 }
+}
+
+impl Facts {
+    pub fn add(&mut self, record: &Record, body: Body, id: &SampleId) -> Result<(), Error> {
+        let (cpu, own) = (id.cpu, id.pid.zip(id.tid).map(|(pid, tid)| thread(pid, tid)));
+        let fact = match (body, own) {
+            (Body::Mmap(map), _) => {
+                let pid = match map.cpu_mode {
+                    PERF_RECORD_MISC_KERNEL => None,
+                    0 | PERF_RECORD_MISC_USER if map.is_executable => Some(map.pid as u32),
+                    _ => return Ok(()),
+                };
+                let (start, len, offset) = (map.address, map.length, map.file_offset);
+                let (path, build_id) = (map.path.to_vec(), map.build_id);
+                Fact::Map(Box::new(Map { pid, start, len, offset, path, build_id }))
+            }
+            (Body::Comm(comm), _) => {
+                let name = escape(comm.name).into();
+                Fact::Name { thread: thread(comm.pid, comm.tid), name, is_exec: comm.is_exec }
+            }
+            (Body::Fork(task), _) if record.misc & MISC_FORK_EXEC == 0 => Fact::Fork {
+                parent: thread(task.ppid, task.ptid),
+                child: thread(task.pid, task.tid),
+            },
+            (Body::TextPoke { address, old, new }, _) => {
+                Fact::Poke(Box::new((address, old.to_vec(), new.to_vec())))
+            }
+            (Body::ItraceStart { pid, tid }, _) => Fact::In { cpu, thread: thread(pid, tid) },
+            (Body::Switch(switch), Some(own)) => {
+                self.has_switch_records = true;
+                let next = switch.other.map(|(pid, tid)| thread(pid, tid));
+                if switch.is_out {
+                    Fact::Out { cpu, thread: own, next }
+                } else {
+                    Fact::In { cpu, thread: own }
+                }
+            }
+            (_, Some(thread)) if record.kind == kind::SAMPLE => match self.next_task(record)? {
+                Some(next) => Fact::Tracepoint { cpu, thread, next },
+                None => return Ok(()),
+            },
+            _ => return Ok(()),
+        };
+        self.facts.push((id.time.filter(|time| *time != u64::MAX).unwrap_or(0), fact));
+        Ok(())
+    }
+
+    fn next_task(&mut self, record: &Record) -> Result<Option<u32>, Error> {
+        let sched_switch = self.sched_switch.get_or_insert_with(|| {
+            let formats = record.header.tracepoint_formats()?;
+            let format = formats.iter().find(|format| format.name == "sched_switch")?;
+            Some((format.id, format.field("next_pid")?))
+        });
+        Ok(match (record.attr(), sched_switch) {
+            (Some(attr), Some((id, field))) if attr.tracepoint() == Some(*id) => {
+                field.integer(record.sample(attr)?.raw, record.header.endian).map(|tid| tid as u32)
+            }
+            _ => None,
+        })
+    }
+
+    pub fn apply(mut self, sideband: &mut Sideband, images: &mut Images) {
+        self.facts.sort_by_key(|(time, _)| *time);
+        for (time, fact) in self.facts {
+            match fact {
+                Fact::Map(map) => images.map(sideband, time, *map),
+                Fact::Name { thread, name, is_exec } => {
+                    sideband.name_thread(thread, time, &name);
+                    if is_exec {
+                        sideband.exec(thread.pid, time);
+                    }
+                }
+                Fact::Fork { parent, child } => sideband.fork(parent, child, time),
+                Fact::Poke(poke) => sideband.poke(time, poke.0, &poke.1, &poke.2),
+                Fact::In { cpu, thread } => sideband.switch_in(cpu, time, thread),
+                Fact::Out { cpu, thread, next } => sideband.switch_out(cpu, time, thread, next),
+                Fact::Tracepoint { .. } if self.has_switch_records => {}
+                Fact::Tracepoint { cpu, thread, next } => {
+                    let next =
+                        sideband.thread(next, time).unwrap_or(Thread { pid: next, tid: next });
+                    sideband.switch_out(cpu, time, thread, Some(next));
+                    sideband.switch_in(None, time, next);
+                }
+            }
+        }
+    }
+}
