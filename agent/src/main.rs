@@ -9,6 +9,7 @@ mod logging;
 mod metrics;
 mod sched;
 mod settings;
+mod trace;
 
 use std::process::ExitCode;
 

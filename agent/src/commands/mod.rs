@@ -1,7 +1,9 @@
 //! One module per subcommand.
 
 mod agent;
+mod decode;
 mod doctor;
+mod dump;
 mod latency;
 mod record;
 mod tail;
@@ -19,6 +21,10 @@ pub enum Command {
     Latency(latency::Args),
     /// Write scheduler events to a perf.data file: from now on, or the last seconds
     Record(record::Args),
+    /// Show what the CPU executed, from recorded Intel PT or CoreSight trace
+    Decode(decode::Args),
+    /// Show each packet of a hardware trace
+    Dump(dump::Args),
     /// Check what this host supports, and how to fix what is missing
     Doctor(doctor::Args),
 }
@@ -29,6 +35,8 @@ impl Command {
             Self::Timehist(args) => timehist::run(args),
             Self::Latency(args) => latency::run(args),
             Self::Record(args) => record::run(&args),
+            Self::Decode(args) => decode::run(&args),
+            Self::Dump(args) => dump::run(&args),
             Self::Agent(args) => agent::run(&args),
             Self::Tail(args) => tail::run(args),
             Self::Doctor(args) => doctor::run(&args),

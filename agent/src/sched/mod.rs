@@ -4,4 +4,4 @@ mod file;
 pub mod flight;
 pub mod input;
 pub mod output;
-mod progress;
+pub mod progress;

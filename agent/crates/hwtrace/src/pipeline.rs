@@ -149,6 +149,7 @@ impl Shared<'_> {
                 waiting.push(Reverse((next, source)));
             } else if let Some((batch, bytes)) = self.next_batch(source, walker)? {
                 replay.totals.bytes += bytes;
+                sink.progress(replay.totals.bytes);
                 replay.load(source, batch);
                 waiting.push(Reverse((replay.time(source), source)));
             }

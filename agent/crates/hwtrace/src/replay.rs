@@ -34,6 +34,8 @@ pub trait Sink {
     /// `depth` is that of the thread's stack.
     fn gap(&mut self, _: &Context, _: Gap, _address: Option<u64>, _depth: usize) {}
     fn log(&mut self, _: &Context, _line: &str) {}
+    /// This many bytes of trace have been decoded.
+    fn progress(&mut self, _bytes: u64) {}
     /// Whether to stop decoding, as when nobody reads the output any more.
     fn is_done(&self) -> bool {
         false

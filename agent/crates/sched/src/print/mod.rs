@@ -9,6 +9,7 @@ mod summary;
 mod text;
 
 pub use latency::{latency_json, latency_text};
+pub use put::Put;
 
 use crate::summary::Summary;
 use crate::{Line, Row};

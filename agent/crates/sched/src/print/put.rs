@@ -16,7 +16,7 @@ static TRIPLES: [[u8; 3]; 1000] = {
     triples
 };
 
-pub(super) trait Put {
+pub trait Put {
     fn text(&mut self, text: &str) -> &mut Self;
     /// The first `length` of `bytes`. Copying all and cutting back is faster than a `memcpy` call.
     fn prefix<const N: usize>(&mut self, bytes: &[u8; N], length: usize) -> &mut Self;

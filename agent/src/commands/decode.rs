@@ -1,0 +1,153 @@
+//! `runlag decode`: what the CPU executed, from recorded hardware trace.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, bail};
+use runlag_hwtrace::{Clock, Totals};
+use runlag_sched::Window;
+
+use crate::exit::Usage;
+use crate::trace::input::{ImageArgs, InputArgs};
+use crate::trace::itrace::{Itrace, Period};
+use crate::trace::printer::{Log, Printer, Request, View};
+use crate::trace::report;
+
+/// Each thread learns the code for itself, and one of them has to put the results in order.
+const MOST_DEFAULT_THREADS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    input: InputArgs,
+    #[command(flatten)]
+    images: ImageArgs,
+    #[command(flatten)]
+    view: ViewArgs,
+    /// As in perf: i[PERIOD] instructions, b branches, c calls, r returns, q quick, e errors
+    /// (-o, -l), d log (+a, -a, +e, +o)
+    #[arg(long, value_name = "OPTS")]
+    itrace: Option<Itrace>,
+    /// Only this span, in the seconds of the time column; either end may be left out
+    #[arg(long, value_name = "START,STOP", allow_hyphen_values = true)]
+    time: Option<Window>,
+    /// The output is the same for any number [default: the CPUs, up to 8]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// One JSON object per line
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+#[group(multiple = false)]
+struct ViewArgs {
+    /// Each run of executed code: SOURCE START END INSTRUCTIONS
+    #[arg(long)]
+    ranges: bool,
+    /// The call tree, with times
+    #[arg(long)]
+    calls: bool,
+    /// Each function's count, total and own time, and percentiles (the default)
+    #[arg(long)]
+    functions: bool,
+    /// Totals
+    #[arg(long)]
+    stats: bool,
+}
+
+impl Args {
+    fn request(&self) -> Result<Request> {
+        let ViewArgs { ranges, calls, functions, stats } = self.view;
+        let mut itrace = self.itrace.unwrap_or_default();
+        let functions = functions || itrace == Itrace::default();
+        let views = [
+            (ranges, View::Ranges),
+            (calls, View::Calls),
+            (stats, View::Stats),
+            (functions, View::Functions),
+        ];
+        let view = views.into_iter().find(|(is_chosen, _)| *is_chosen).map(|(_, view)| view);
+        if itrace.quick > 0 && view.is_some() {
+            bail!(Usage(
+                "--itrace=q walks no code, so it gives no ranges, calls, functions or stats".into()
+            ));
+        }
+        if itrace.quick > 0 && !itrace.branches && !itrace.errors && itrace.log.is_none() {
+            itrace.instructions.get_or_insert(Period::Instructions(1));
+        }
+        if self.json && itrace.log.is_some_and(|log| log.to_output) {
+            bail!(Usage("--itrace=d+o would put lines of text among those of --json".into()));
+        }
+        Ok(Request { view, itrace, is_json: self.json })
+    }
+
+    fn threads(&self) -> NonZeroUsize {
+        let cpus = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        let chosen = self.threads.and_then(|threads| NonZeroUsize::new(threads.into()));
+        chosen.unwrap_or_else(|| cpus().min(MOST_DEFAULT_THREADS))
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let request = args.request()?;
+    let itrace = request.itrace;
+    let mut options = args.images.options()?;
+    options.keeps_events = itrace.log.is_some_and(|log| log.all_events || !log.no_events);
+    options.is_very_quick = itrace.quick > 1;
+    let input = args.input.open(&args.images, &options)?;
+    let sources: Vec<_> = input.streams.iter().map(|stream| stream.source()).collect();
+    let window = args.time.map(|window| window.clip(0)..=window.clip(u64::MAX));
+    if window.is_some() && sources.iter().any(|source| source.clock != Clock::Kernel) {
+        bail!("{}: --time needs trace with the kernel's time, which this lacks", args.input.name());
+    }
+
+    let mut printer = Printer::new(request, &input.sideband, sources.clone(), input.tick)?;
+    printer.total_bytes = input.bytes;
+    if let Some(log) = itrace.log {
+        printer.log = Some(Log::new(log, input.protocol, sources, input.events, window.as_ref())?);
+    }
+    let log_name = printer.log.as_ref().and_then(Log::file_name).map(str::to_owned);
+    let (detail, log, threads) = (request.detail(), itrace.log.is_some(), args.threads());
+    let options = runlag_hwtrace::Options { detail, log, threads, window, piece_size: None };
+    let summary = runlag_hwtrace::decode(&input.sideband, input.streams, &options, &mut printer);
+    let summary = summary.with_context(|| args.input.name())?;
+    let clock = printer.clock(&summary);
+    let has_printed = printer.finish(&summary)?;
+
+    let late_note = input.late_notes.and_then(|note| note());
+    for message in
+        report::losses(&input.sideband, &summary.totals, &itrace).iter().chain(&late_note)
+    {
+        log::warn!("{message}");
+    }
+    if clock == Clock::Relative && request.view != Some(View::Ranges) {
+        log::info!("times are relative: ticks of the trace's own clock, not the kernel's time");
+    }
+    let is_blank = summary.totals.instructions == 0 && itrace.quick == 0;
+    match log_name {
+        Some(name) => log::info!("the decoder's log is in {name}"),
+        None if !has_printed || is_blank => {
+            log::info!("{}", why_empty(args, &request, &summary.totals))
+        }
+        None => {}
+    }
+    input.fault.map_or(Ok(()), |fault| Err(fault).with_context(|| args.input.name()))
+}
+
+fn why_empty(args: &Args, request: &Request, totals: &Totals) -> &'static str {
+    let only_errors = request.itrace.instructions.is_none() && !request.itrace.branches;
+    match totals {
+        Totals { instructions: 0, errors: 0, .. } if args.time.is_some() => {
+            "no code was traced within --time"
+        }
+        Totals { bytes: 0, .. } => "the recording holds no trace data",
+        Totals { packets: 0, .. } => "the trace has no sync point to start from",
+        Totals { instructions: 0, errors: 1.., .. } => {
+            "no code could be followed; see --symfs and --image"
+        }
+        _ if only_errors && request.view.is_none() => "there are no errors to report",
+        Totals { instructions: 0, .. } => "the trace shows no code running",
+        _ if request.view.is_some() => "the trace shows no call, and no symbol covers its code",
+        _ => "the trace has nothing that --itrace asks for",
+    }
+}

@@ -1,0 +1,60 @@
+//! `--functions`: a row for each function, those with the most time of their own first.
+
+use std::cmp::Reverse;
+
+use runlag_hwtrace::{Clock, FunctionTimes, Profile};
+use runlag_sched::print::Put;
+
+use super::labels::PutTrace;
+use super::names::Names;
+
+const TIMES: [&str; 6] = ["total", "self", "p50", "p99", "max", "off_cpu"];
+const WIDTH: usize = 14;
+
+fn times(row: &FunctionTimes) -> [Option<u64>; 6] {
+    [Some(row.total), Some(row.own), row.p50, row.p99, row.max, Some(row.off_cpu)]
+}
+
+/// Says whether there was anything to print.
+pub fn print(
+    out: &mut Vec<u8>,
+    profile: &Profile,
+    names: &mut Names,
+    clock: Clock,
+    is_json: bool,
+) -> bool {
+    let rows = profile.functions().into_iter();
+    let mut rows: Vec<_> = rows.map(|row| (row, names.function(row.function).clone())).collect();
+    // Every column takes part, as two static functions can have the same name.
+    rows.sort_unstable_by(|a, b| {
+        let [a, b] = [a, b].map(|(row, name)| {
+            (Reverse((row.own, row.count)), &name.name, name.image, times(row), row.partial)
+        });
+        a.cmp(&b)
+    });
+    if !is_json && !rows.is_empty() {
+        let unit = if clock == Clock::Relative { "ticks" } else { "us" };
+        out.formatted(format_args!("{:>10}", "count"));
+        for name in TIMES {
+            out.formatted(format_args!(" {:>WIDTH$}", format!("{name}_{unit}")));
+        }
+        out.text(" partial  function\n");
+    }
+    for (row, name) in &rows {
+        if is_json {
+            out.text("{").text(&name.json[1..]).text(",\"count\":").number(row.count);
+            for (name, time) in TIMES.into_iter().zip(times(row)) {
+                out.json_time(name, clock, time);
+            }
+            out.text(",\"partial\":").number(row.partial).text("}\n");
+        } else {
+            out.aligned(row.count, 10);
+            for time in times(row) {
+                out.text(" ").duration(clock, time, WIDTH);
+            }
+            out.text(" ").aligned(row.partial, 7).text("  ").text(&name.name);
+            out.text(" (").text(name.image.unwrap_or("[unknown]")).text(")\n");
+        }
+    }
+    !rows.is_empty()
+}

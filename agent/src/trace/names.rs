@@ -1,0 +1,105 @@
+//! Addresses and functions as text. Each is worked out once.
+
+use runlag_hwtrace::{Function, ImageId, Sideband, Space};
+use runlag_sched::print::Put;
+use rustc_hash::FxHashMap;
+
+const MOST_LOCATIONS: usize = 1 << 18;
+
+#[derive(Clone)]
+pub struct FunctionName<'a> {
+    /// Its symbol, or else its file and offset.
+    pub name: String,
+    pub image: Option<&'a str>,
+    /// `,"function":…,"dso":…`
+    pub json: String,
+}
+
+pub struct Names<'a> {
+    sideband: &'a Sideband,
+    is_json: bool,
+    functions: Vec<Option<FunctionName<'a>>>,
+    symbols: FxHashMap<(ImageId, u64), Option<String>>,
+    locations: FxHashMap<(u64, Space), Box<[u8]>>,
+}
+
+impl<'a> Names<'a> {
+    pub fn new(sideband: &'a Sideband, is_json: bool) -> Self {
+        let (symbols, locations) = Default::default();
+        Self { sideband, is_json, functions: Vec::new(), symbols, locations }
+    }
+
+    #[inline]
+    pub fn function(&mut self, function: Function) -> &FunctionName<'a> {
+        if self.functions.len() <= function.index() {
+            self.functions.resize(function.index() + 1, None);
+        }
+        self.functions[function.index()]
+            .get_or_insert_with(|| name_function(self.sideband, function))
+    }
+
+    /// `ADDRESS SYMBOL+OFFSET (FILE)` as in perf, or a JSON object.
+    #[inline]
+    pub fn location(&mut self, space: Space, address: u64) -> &[u8] {
+        if self.locations.len() >= MOST_LOCATIONS {
+            self.locations.clear();
+        }
+        self.locations.entry((address, space)).or_insert_with(|| {
+            let place = self.sideband.place(space, address).filter(|_| address != 0);
+            let image = place.map(|place| self.sideband.image(place.image));
+            let symbol = place.zip(image.and_then(|image| image.contents())).and_then(
+                |(place, contents)| {
+                    let start = contents.extent(place.offset)?.start;
+                    let name = self
+                        .symbols
+                        .entry((place.image, start))
+                        .or_insert_with(|| contents.name(start));
+                    Some((name.as_deref()?, place.offset.wrapping_sub(start)))
+                },
+            );
+            describe(address, symbol, image.map(|image| image.name()), self.is_json).into()
+        })
+    }
+}
+
+fn describe(
+    address: u64,
+    symbol: Option<(&str, u64)>,
+    image: Option<&str>,
+    is_json: bool,
+) -> Vec<u8> {
+    use super::labels::PutTrace;
+    let mut text = Vec::new();
+    if is_json {
+        text.text("{\"address\":").json_address(address);
+        text.text(",\"symbol\":").json(&symbol.map(|(name, _)| name));
+        text.text(",\"offset\":").json_number(symbol.map(|(_, offset)| offset));
+        text.text(",\"dso\":").json(&image).text("}");
+    } else {
+        match (text.hex(address, 16).text(" "), symbol) {
+            (text, Some((name, offset))) => text.text(name).text("+0x").hex(offset, 0),
+            (text, None) => text.text("[unknown]"),
+        };
+        text.text(" (").text(image.unwrap_or("[unknown]")).text(")");
+    }
+    text
+}
+
+#[cold]
+fn name_function(sideband: &Sideband, function: Function) -> FunctionName<'_> {
+    let entry = sideband.entry(function);
+    let image = entry.and_then(|(image, _)| Some(sideband.image(image?)));
+    let name = match (image, entry) {
+        (Some(image), Some((_, offset))) => {
+            image.contents().and_then(|it| it.name(offset)).unwrap_or_else(|| {
+                format!("{}+{offset:#x}", image.name().rsplit('/').next().unwrap_or_default())
+            })
+        }
+        (None, Some((_, address))) => format!("{address:#x}"),
+        _ => "[unknown]".into(),
+    };
+    let image = image.map(|image| image.name());
+    let json =
+        format!(",\"function\":{},\"dso\":{}", serde_json::json!(name), serde_json::json!(image));
+    FunctionName { name, image, json }
+}
