@@ -3,6 +3,7 @@
 mod commands;
 mod daemon;
 mod exit;
+mod incidents;
 mod interrupt;
 mod live;
 mod logging;

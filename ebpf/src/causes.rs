@@ -1,6 +1,6 @@
 //! Keeps each CPU's stopwatches, and reports each cgroup's worst delays.
 
-use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
+use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use runlag_layout::{
     Causes, CgroupCounters, Class, Cpu, DelayNotice, Loss, Readings, TaskSlot, UNKNOWN,
 };
@@ -82,8 +82,7 @@ pub fn report(event: &mut Recorder, task: Task, slot: &TaskSlot, delay: u64, cau
             cgroup_id: slot.cgroup_id,
             cpu: event.cpu_id,
         };
-        let flags =
-            if is_incident { aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+        let flags = if is_incident { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
         DELAY_NOTICES.output::<DelayNotice>(&notice, flags.into()).is_ok()
     });
     if is_incident && !is_sent {

@@ -5,6 +5,7 @@ use aya_ebpf::helpers::generated::bpf_seq_write;
 use runlag_layout::{CensusEntry, Field};
 
 use crate::kernel::{Pointer, Task, config, probe};
+use crate::throttle;
 
 /// The kernel nests pid namespaces at most 32 deep.
 const LEVELS: u32 = 33;
@@ -30,10 +31,15 @@ pub fn census(context: &Context) -> u32 {
 fn report(output: Pointer, task: Task) -> Option<()> {
     let pid: Pointer = task.0.field(Field::TaskThreadPid);
     let deepest: u32 = pid.field(Field::PidLevel);
+    let subject = task.subject(task.tid());
     let mut entry = CensusEntry {
-        tid: task.tid(),
+        comm: subject.comm,
+        tid: subject.tid,
+        pid: subject.pid,
+        cpu: task.cpu(),
+        is_throttled: throttle::is_throttled(task).into(),
         is_runnable: (task.raw_state() == 0).into(),
-        is_on_cpu: task.0.field::<u8>(Field::TaskOnCpu).into(),
+        is_on_cpu: task.0.field::<u8>(Field::TaskOnCpu),
         ..CensusEntry::default()
     };
     for level in 0..LEVELS {

@@ -18,6 +18,10 @@ pub static TASKS: Array<TaskSlot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 pub static RINGS: Array<Record> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static SAMPLES: Array<StackSample> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// By the low bits of a pid: that pid, and roughly when it was last reported busy.
+#[map]
+pub static BUSY: Array<u64> = Array::with_max_entries(256, 0);
+/// Delay notices, and the pids of busy processes.
 #[map]
 pub static DELAY_NOTICES: RingBuf = RingBuf::with_byte_size(1 << 19, 0);
 

@@ -1,14 +1,14 @@
 //! Samples stacks on a timer. A CPU hog never switches, so no hook could say what it runs.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::BPF_F_USER_STACK;
+use aya_ebpf::bindings::{BPF_F_USER_STACK, BPF_RB_FORCE_WAKEUP};
 use aya_ebpf::helpers::generated::bpf_get_stack;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns};
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use runlag_layout::SAMPLES_PER_CPU;
 
-use crate::maps::{SAMPLES, entry, publish};
+use crate::maps::{BUSY, DELAY_NOTICES, SAMPLES, entry, publish};
 
 #[perf_event]
 pub fn sample_stacks(context: PerfEventContext) {
@@ -24,6 +24,7 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     // SAFETY: the helper has no preconditions.
     let first = unsafe { bpf_get_smp_processor_id() } * SAMPLES_PER_CPU;
     let taken = &mut entry(&SAMPLES, first)?.taken;
+    let last_pid = entry(&SAMPLES, first + *taken as u32 % SAMPLES_PER_CPU)?.pid;
     *taken += 1;
     let sample = entry(&SAMPLES, first + *taken as u32 % SAMPLES_PER_CPU)?;
     publish(&mut sample.time, 0);
@@ -34,6 +35,20 @@ fn sample(context: &PerfEventContext) -> Option<()> {
         unsafe { bpf_get_stack(context.as_ptr(), frames.as_mut_ptr().cast(), bytes, flags.into()) };
     }
     // SAFETY: the helper has no preconditions.
-    publish(&mut sample.time, unsafe { bpf_ktime_get_ns() });
+    let now = unsafe { bpf_ktime_get_ns() };
+    publish(&mut sample.time, now);
+    if sample.pid == last_pid && sample.user[0] != 0 {
+        report_busy(sample.pid, now)?;
+    }
     Some(())
+}
+
+/// Lets the agent read a hog's mappings before it exits. At most every eight seconds for each.
+#[inline(always)]
+fn report_busy(pid: u32, now: u64) -> Option<()> {
+    let mark = now >> 33 << 32 | u64::from(pid);
+    if core::mem::replace(entry(&BUSY, pid % 256)?, mark) == mark {
+        return None;
+    }
+    DELAY_NOTICES.output::<u64>(u64::from(pid), BPF_RB_FORCE_WAKEUP.into()).ok()
 }

@@ -22,6 +22,12 @@ pub fn has_quota(task: Task) -> bool {
 }
 
 #[inline(always)]
+pub fn is_throttled(task: Task) -> bool {
+    !clock_is(ThrottleClock::None)
+        && task.0.field::<Pointer>(Field::TaskQueue).field::<u32>(Field::QueueThrottleCount) != 0
+}
+
+#[inline(always)]
 fn stopwatch(total: u64, start: u64, count: u32) -> Stopwatch {
     let is_counted = clock_is(ThrottleClock::Task) || clock_is(ThrottleClock::Pelt);
     let is_throttled = if is_counted { count != 0 } else { start != 0 };

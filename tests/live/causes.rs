@@ -1,5 +1,6 @@
 //! Staged scenes in which the cause of the delay is known.
 
+use std::process::Command;
 use std::thread::sleep;
 
 use anyhow::Result;
@@ -7,7 +8,7 @@ use runlag_testkit::agent::Agent;
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{ENDLESS, keep_on, named, spin, spin_on};
 
-use crate::scene::{alone, assert_near, ms, start};
+use crate::scene::{alone, assert_near, ms, set_in_guest, start, stdout};
 
 const CAUSES: [&str; 5] = ["own_cgroup", "other_cgroup", "kernel_thread", "throttled", "idle_cpu"];
 
@@ -130,5 +131,27 @@ fn a_migration_in_mid_wait_keeps_what_was_waited_before() -> Result<()> {
     };
     let _hog = named("hog").on(1).real_time(5).spawn(|| keep_on(ENDLESS, block_and_move))?;
     assert!(shares(&agent, &home)?("other_cgroup") >= 0.9);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_a_busy_kernel_thread_is_a_cause_of_its_own() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&[])?);
+    let home = Cgroup::favoured()?;
+    let _victim = named("victim").on(1).within(&home).spawn(spin_on)?;
+    // The page merger can be told to scan without pause.
+    let _owner =
+        named("owner").spawn(|| runlag_testkit::workload::offer_for_merging(16 << 20).unwrap())?;
+    stdout(
+        Command::new("sh")
+            .args(["-c", "taskset -p 2 $(pidof ksmd) && renice -n -5 -p $(pidof ksmd)"]),
+    )?;
+    for (setting, value) in [("sleep_millisecs", "0"), ("pages_to_scan", "100000"), ("run", "1")] {
+        set_in_guest(&format!("/sys/kernel/mm/ksm/{setting}"), value)?;
+    }
+    let share = shares(&agent, &home).map(|share| share("kernel_thread"));
+    set_in_guest("/sys/kernel/mm/ksm/run", "0")?;
+    assert!(share? >= 0.9);
     Ok(())
 }

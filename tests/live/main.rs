@@ -7,6 +7,7 @@
 mod agent;
 mod causes;
 mod cgroups;
+mod explain;
 mod kernel;
 mod scale;
 mod scene;

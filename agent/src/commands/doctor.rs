@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use runlag_capture::{Capture, Settings, host};
 use serde::Serialize;
 
-use crate::live::protocol::{Request, Span};
+use crate::live::protocol::{Call, Opening, Request, Span};
 use crate::live::{self, Source};
 
 #[derive(clap::Args)]
@@ -146,7 +146,8 @@ fn agent(source: &Source) -> Result<Finding> {
     let Some(agent) = live::connect(&source.socket)? else {
         return Ok((Status::Warn, format!("none on {socket}; start one with `runlag agent`")));
     };
-    let (opening, _) = live::greet(agent, &Request::new(Span::Past(Duration::MAX), None))?;
+    let everything = Call::Events(Request::new(Span::Past(Duration::MAX), None));
+    let (opening, _) = live::call::<Opening>(agent, &everything)?;
     let reach = opening.now.saturating_sub(opening.start) as f64 / 1e9;
     let version = opening.agent_version;
     Ok((

@@ -4,6 +4,8 @@ mod agent;
 mod decode;
 mod doctor;
 mod dump;
+mod explain;
+mod incidents;
 mod latency;
 mod record;
 mod tail;
@@ -15,6 +17,10 @@ pub enum Command {
     Agent(crate::settings::Layered),
     /// Show each task's wait, delay and run time as it leaves a CPU
     Tail(tail::Args),
+    /// List the long delays that were kept
+    Incidents(incidents::Args),
+    /// Say why a task waited: for whom, and what that was running
+    Explain(explain::Args),
     /// Show each stay on a CPU with the wait before it, as `perf sched timehist` does
     Timehist(timehist::Args),
     /// Show each task's scheduling delays, as `perf sched latency` does, with percentiles
@@ -39,6 +45,8 @@ impl Command {
             Self::Dump(args) => dump::run(&args),
             Self::Agent(args) => agent::run(&args),
             Self::Tail(args) => tail::run(args),
+            Self::Incidents(args) => incidents::run(args),
+            Self::Explain(args) => explain::run(args),
             Self::Doctor(args) => doctor::run(&args),
         }
     }

@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use runlag_capture::host;
-use runlag_perfdata::{Feature, Header};
 use runlag_sched::Kind;
 use runlag_schedfile::EventWriter;
 use runlag_text::escape;
@@ -102,14 +101,7 @@ struct Recorder<'a> {
 
 impl<'a> Recorder<'a> {
     fn new(draft: &'a NamedTempFile, name: &str, start: u64) -> Result<Self> {
-        let (mut header, system) = (Header::default(), rustix::system::uname());
-        header.set_string(Feature::HOSTNAME, system.nodename().to_bytes());
-        header.set_string(Feature::OSRELEASE, system.release().to_bytes());
-        header.set_string(Feature::ARCH, system.machine().to_bytes());
-        header
-            .set_string(Feature::VERSION, concat!("runlag ", env!("CARGO_PKG_VERSION")).as_bytes());
-        let cpus = host::Cpus::read()?.present;
-        header.set_cpus(cpus, cpus);
+        let header = flight::host_header()?;
         let writer =
             EventWriter::new(BufWriter::with_capacity(256 << 10, draft.as_file()), header)?;
         let failure = format!("cannot write {name}");

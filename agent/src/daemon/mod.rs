@@ -8,17 +8,25 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use runlag_capture::{Capture, host};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
 use tokio::time::MissedTickBehavior;
 
+use crate::incidents::{Desk, Watch};
 use crate::metrics::{Exporter, Service};
 use crate::settings::Settings;
 
 /// After a failed `accept`, which is usually for want of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
+
+/// What the agent's servers share.
+pub struct Host {
+    pub capture: Arc<Capture>,
+    pub desk: Arc<Desk>,
+    pub service: Service,
+}
 
 pub fn run(settings: &Settings) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -34,17 +42,18 @@ async fn serve(settings: &Settings) -> Result<()> {
     let socket = socket::Socket::bind(&settings.socket)?;
 
     let capture = Arc::new(Capture::attach(&settings.capture())?);
-    let service = Arc::new(Service::default());
-    let exporter = Rc::new(RefCell::new(Exporter::new(capture.clone(), service.clone(), settings)));
+    let watch = Watch::start(&capture, settings)?;
+    let host = Arc::new(Host { capture, desk: watch.desk.clone(), service: Service::default() });
+    let exporter = Rc::new(RefCell::new(Exporter::new(host.clone(), settings)));
     log::info!(
         "ready: metrics on http://{}/metrics, events on {}",
         port.local_addr()?,
         settings.socket.display()
     );
     tokio::select! {
-        () = http::serve(port, exporter.clone(), &service) => {}
-        () = socket.serve(&capture, &service) => {}
-        () = upkeep(&capture, &exporter) => {}
+        () = http::serve(port, exporter.clone(), &host.service) => {}
+        () = socket.serve(&host) => {}
+        () = upkeep(&host.capture, &exporter, &watch) => bail!("the incident thread has died"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -52,10 +61,10 @@ async fn serve(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-async fn upkeep(capture: &Capture, exporter: &RefCell<Exporter>) {
+async fn upkeep(capture: &Capture, exporter: &RefCell<Exporter>, watch: &Watch) {
     let mut ticks = tokio::time::interval(Capture::UPKEEP_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
+    while watch.is_alive() {
         ticks.tick().await;
         capture.forward_warnings();
         exporter.borrow_mut().upkeep();

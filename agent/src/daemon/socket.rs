@@ -10,13 +10,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use runlag_capture::{Capture, Event};
+use runlag_capture::Event;
 use rustix::fs::Mode;
 use tokio::net::UnixListener;
 
-use crate::live::protocol;
+use super::Host;
+use crate::live::protocol::{self, Call, Request};
 use crate::live::subscription::Subscription;
-use crate::metrics::Service;
 
 const MAX_CLIENTS: u64 = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -43,12 +43,11 @@ impl Socket {
         Ok(Self { listener, path: path.into() })
     }
 
-    pub async fn serve(&self, capture: &Arc<Capture>, service: &Arc<Service>) {
+    pub async fn serve(&self, host: &Arc<Host>) {
         loop {
             let client = super::accepted(async || self.listener.accept().await).await;
-            if let Err(error) = client.into_std().and_then(|client| admit(client, capture, service))
-            {
-                service.refused_connections.fetch_add(1, Relaxed);
+            if let Err(error) = client.into_std().and_then(|client| admit(client, host)) {
+                host.service.refused_connections.fetch_add(1, Relaxed);
                 log::debug!("refused a client: {error}");
             }
         }
@@ -80,25 +79,25 @@ fn clear_the_way(path: &Path) -> Result<()> {
 }
 
 /// Counts a client for as long as its thread lives.
-struct Place(Arc<Service>);
+struct Place(Arc<Host>);
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.0.clients.fetch_sub(1, Relaxed);
+        self.0.service.clients.fetch_sub(1, Relaxed);
     }
 }
 
-fn admit(mut client: UnixStream, capture: &Arc<Capture>, service: &Arc<Service>) -> io::Result<()> {
-    let (capture, place) = (capture.clone(), Place(service.clone()));
-    if service.clients.fetch_add(1, Relaxed) >= MAX_CLIENTS {
+fn admit(mut client: UnixStream, host: &Arc<Host>) -> io::Result<()> {
+    let place = Place(host.clone());
+    if host.service.clients.fetch_add(1, Relaxed) >= MAX_CLIENTS {
         let refusal = format!("the agent already has {MAX_CLIENTS} clients; stop one of them");
-        protocol::send_reply(&mut client, &Err(refusal.clone()))?;
+        protocol::send_reply(&mut client, &Err::<(), _>(refusal.clone()))?;
         return Err(io::Error::other(refusal));
     }
     client.set_nonblocking(false)?;
     client.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     std::thread::Builder::new().name("runlag-client".into()).spawn(move || {
-        if let Err(error) = converse(client, &capture, &place.0) {
+        if let Err(error) = converse(client, &place.0) {
             log::debug!("a client left: {error}");
         }
         drop(place);
@@ -106,19 +105,29 @@ fn admit(mut client: UnixStream, capture: &Arc<Capture>, service: &Arc<Service>)
     Ok(())
 }
 
-fn converse(mut client: UnixStream, capture: &Capture, service: &Service) -> io::Result<()> {
-    let request = protocol::receive_request(&mut BufReader::new(&client));
-    let (opening, mut subscription) =
-        match request.and_then(|request| Subscription::open(capture, request)) {
-            Ok(opened) => opened,
-            Err(error) => return protocol::send_reply(&mut client, &Err(format!("{error:#}"))),
-        };
-    protocol::send_reply(&mut client, &Ok(opening))?;
+fn converse(mut client: UnixStream, host: &Host) -> io::Result<()> {
+    match protocol::receive_call(&mut BufReader::new(&client)) {
+        Ok(Call::Events(request)) => send_events(client, request, host),
+        Ok(Call::Stories(query)) => reply(&mut client, host.desk.answer(query)),
+        Err(error) => reply::<()>(&mut client, Err(error)),
+    }
+}
+
+fn reply<T: serde::Serialize>(client: &mut UnixStream, outcome: Result<T>) -> io::Result<()> {
+    protocol::send_reply(client, &outcome.map_err(|error| format!("{error:#}")))
+}
+
+fn send_events(mut client: UnixStream, request: Request, host: &Host) -> io::Result<()> {
+    let (opening, mut subscription) = match Subscription::open(&host.capture, request) {
+        Ok(opened) => opened,
+        Err(error) => return reply::<()>(&mut client, Err(error)),
+    };
+    reply(&mut client, Ok(opening))?;
     loop {
         let batch = subscription.next_batch();
         for event in &batch.events {
             if let Event::Lost { count, .. } = event {
-                service.lost_records.fetch_add(*count, Relaxed);
+                host.service.lost_records.fetch_add(*count, Relaxed);
             }
         }
         protocol::send_batch(&mut client, &batch)?;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use runlag_capture::{Capture, Collect, Settings};
 
-use protocol::{Batch, Opening, Request, Span};
+use protocol::{Batch, Call, Opening, Request, Span};
 use subscription::Subscription;
 
 pub const DEFAULT_SOCKET: &str = "/run/runlag/runlag.sock";
@@ -46,7 +46,7 @@ impl Source {
         consume: impl FnOnce(Feed) -> Result<T>,
     ) -> Result<T> {
         if let Some(agent) = connect(&self.socket)? {
-            let (opening, agent) = greet(agent, &request)?;
+            let (opening, agent) = call(agent, &Call::Events(request))?;
             return consume(Feed { opening, origin: Origin::Agent(agent), is_finished: false });
         }
         let no_agent = format!("no agent is listening on {}", self.socket.display());
@@ -102,11 +102,15 @@ pub fn connect(socket: &Path) -> Result<Option<UnixStream>> {
     }
 }
 
-pub fn greet(agent: UnixStream, request: &Request) -> Result<(Opening, BufReader<UnixStream>)> {
+/// The agent's reply, and the connection for whatever follows it.
+pub fn call<T: serde::de::DeserializeOwned>(
+    agent: UnixStream,
+    call: &Call,
+) -> Result<(T, BufReader<UnixStream>)> {
     agent.set_read_timeout(Some(AGENT_TIMEOUT))?;
     let mut agent = BufReader::new(agent);
     // An agent that refuses us may hang up first; its reason is still there to be read.
-    let _ = protocol::send_request(agent.get_mut(), request);
+    let _ = protocol::send_call(agent.get_mut(), call);
     let reply = protocol::receive_reply(&mut agent).map_err(agent_failure)?;
     Ok((reply.map_err(|refusal| anyhow!(refusal))?, agent))
 }

@@ -1,7 +1,7 @@
 //! What travels over the agent's socket.
 //!
-//! The client sends a request and the agent a reply, each a line of JSON, which any two versions
-//! can exchange. Batches follow, each a little-endian `u32` length and that much postcard.
+//! The client sends a call and the agent a reply, each a line of JSON, which any two versions can
+//! exchange. Batches of events may follow, each a little-endian `u32` length and that much postcard.
 
 use std::io::{self, BufRead, Read, Write};
 use std::time::Duration;
@@ -11,11 +11,21 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::selection::Selection;
+use crate::incidents::query::Query;
 
 /// Raised with every change to the types below, or to the events.
 const VERSION: u32 = 1;
-const MAX_LINE_BYTES: u64 = 1 << 20;
+const MAX_CALL_BYTES: u64 = 1 << 20;
+const MAX_REPLY_BYTES: u64 = 64 << 20;
 const MAX_BATCH_BYTES: u32 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub enum Call {
+    /// Answered by an [`Opening`], and then batches.
+    Events(Request),
+    /// Answered by an [`Answer`](crate::incidents::query::Answer).
+    Stories(Query),
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Request {
@@ -55,7 +65,7 @@ pub struct Opening {
     pub host_ids: Vec<u32>,
 }
 
-pub type Reply = Result<Opening, String>;
+pub type Reply<T> = Result<T, String>;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Batch {
@@ -75,12 +85,12 @@ struct Versioned<T> {
     request: T,
 }
 
-pub fn send_request(to: &mut impl Write, request: &Request) -> io::Result<()> {
+pub fn send_call(to: &mut impl Write, request: &Call) -> io::Result<()> {
     send_line(to, &Versioned { protocol: VERSION, request })
 }
 
-pub fn receive_request(from: &mut impl BufRead) -> anyhow::Result<Request> {
-    let Versioned::<serde_json::Value> { protocol, request } = receive_line(from)?;
+pub fn receive_call(from: &mut impl BufRead) -> anyhow::Result<Call> {
+    let Versioned::<serde_json::Value> { protocol, request } = receive_line(from, MAX_CALL_BYTES)?;
     anyhow::ensure!(
         protocol == VERSION,
         "the agent is runlag {} and speaks protocol {VERSION}, not {protocol}; restart it, or use \
@@ -90,12 +100,12 @@ pub fn receive_request(from: &mut impl BufRead) -> anyhow::Result<Request> {
     Ok(serde_json::from_value(request)?)
 }
 
-pub fn send_reply(to: &mut impl Write, reply: &Reply) -> io::Result<()> {
+pub fn send_reply(to: &mut impl Write, reply: &Reply<impl Serialize>) -> io::Result<()> {
     send_line(to, reply)
 }
 
-pub fn receive_reply(from: &mut impl BufRead) -> io::Result<Reply> {
-    receive_line(from)
+pub fn receive_reply<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<Reply<T>> {
+    receive_line(from, MAX_REPLY_BYTES)
 }
 
 pub fn send_batch(to: &mut impl Write, batch: &Batch) -> io::Result<()> {
@@ -125,10 +135,10 @@ fn send_line(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
     to.write_all(&line)
 }
 
-fn receive_line<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
+fn receive_line<T: DeserializeOwned>(from: &mut impl BufRead, limit: u64) -> io::Result<T> {
     let mut line = Vec::new();
-    if from.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64 == MAX_LINE_BYTES {
-        return Err(io::Error::other("the message is longer than 1 MiB"));
+    if from.take(limit).read_until(b'\n', &mut line)? as u64 == limit {
+        return Err(io::Error::other(format!("the message is longer than {} MiB", limit >> 20)));
     }
     Ok(serde_json::from_slice(&line)?)
 }

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use runlag_capture::{Switch, Task};
-use runlag_sched::{Name, NumberList};
+use runlag_capture::Switch;
+use runlag_sched::{NumberList, Task};
 use runlag_text::escape;
 use serde::{Deserialize, Serialize};
 
@@ -43,16 +43,16 @@ pub struct Selection {
 impl Selection {
     /// Applies every filter but the cgroup's.
     pub fn picks(&self, switch: &Switch) -> bool {
-        let delay = || switch.stay?.arrival.delay.map(Duration::from_nanos);
-        self.picks_task(&switch.task)
-            && self.cpu.as_ref().is_none_or(|cpus| cpus.contains(switch.cpu))
-            && self.min_delay.is_none_or(|least| delay().is_some_and(|delay| delay >= least))
+        let task = Task::new(switch.task.tid, Some(switch.task.pid), &switch.task.comm);
+        self.picks_stay(&task, switch.cpu, switch.stay.and_then(|stay| stay.arrival.delay))
     }
 
-    fn picks_task(&self, task: &Task) -> bool {
-        any_of(&self.pid, |&pid| pid == task.pid)
+    pub fn picks_stay(&self, task: &Task, cpu: u32, delay_ns: Option<u64>) -> bool {
+        any_of(&self.pid, |&pid| Some(pid) == task.pid)
             && any_of(&self.tid, |&tid| tid == task.tid)
-            && any_of(&self.comm, |comm| Name::new(&task.comm).matches(comm.as_bytes()))
+            && any_of(&self.comm, |comm| task.name.matches(comm.as_bytes()))
+            && self.cpu.as_ref().is_none_or(|cpus| cpus.contains(cpu))
+            && self.min_delay.is_none_or(|least| delay_ns.map(Duration::from_nanos) >= Some(least))
     }
 
     pub fn picks_cgroup(&self, path: Option<&[u8]>) -> bool {
@@ -97,9 +97,9 @@ mod tests {
 
     #[test]
     fn a_long_name_matches_the_part_that_the_kernel_keeps() {
-        let task = Task { tid: 1, pid: 1, prio: 120, comm: *b"systemd-journal\0" };
+        let task = Task::new(1, None, b"systemd-journal");
         let named = |name: &str| Selection { comm: vec![name.into()], ..Selection::default() };
-        assert!(named("systemd-journald").picks_task(&task));
-        assert!(!named("systemd").picks_task(&task));
+        assert!(named("systemd-journald").picks_stay(&task, 0, None));
+        assert!(!named("systemd").picks_stay(&task, 0, None));
     }
 }

@@ -33,9 +33,9 @@ impl<'a> Subscription<'a> {
     pub fn open(capture: &'a Capture, request: Request) -> Result<(Opening, Self)> {
         let Request { span, mut selection, ids, pid_namespace } = request;
         let now = capture.now();
-        for ids in selection.iter_mut().flat_map(|chosen| [&mut chosen.pid, &mut chosen.tid]) {
-            *ids = host_ids(capture, pid_namespace, ids)?;
-        }
+        selection
+            .iter_mut()
+            .try_for_each(|chosen| translate_ids(capture, pid_namespace, chosen))?;
         let nanoseconds = |span: Duration| u64::try_from(span.as_nanos()).unwrap_or(u64::MAX);
         let (start, end) = match span {
             Span::Past(span) => {
@@ -99,6 +99,13 @@ impl<'a> Subscription<'a> {
         self.until = self.until.max(caught_up.unwrap_or(0));
         Batch { until: self.until, is_last: caught_up == Some(self.end), ..batch }
     }
+}
+
+/// Replaces a selection's pids and tids, which are those of `namespace`, with the host's.
+pub fn translate_ids(capture: &Capture, namespace: u32, selection: &mut Selection) -> Result<()> {
+    selection.pid = host_ids(capture, namespace, &selection.pid)?;
+    selection.tid = host_ids(capture, namespace, &selection.tid)?;
+    Ok(())
 }
 
 fn host_ids(capture: &Capture, namespace: u32, ids: &[u32]) -> Result<Vec<u32>> {

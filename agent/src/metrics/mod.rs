@@ -10,11 +10,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use prometheus::TextEncoder;
-use runlag_capture::{Capture, Causes, Collect};
+use runlag_capture::{Causes, Collect};
 
 pub use grouping::CgroupLevel;
 pub use own::Service;
 
+use crate::daemon::Host;
 use crate::settings::Settings;
 use family::{Family, seconds};
 use grouping::Grouping;
@@ -24,8 +25,7 @@ use ledger::{Ledger, OTHER};
 const LONGEST_UNREAD: Duration = Duration::from_secs(600);
 
 pub struct Exporter {
-    capture: Arc<Capture>,
-    service: Arc<Service>,
+    host: Arc<Host>,
     ledger: Ledger,
     bounds: Vec<u64>,
     cgroup_bounds: Vec<u64>,
@@ -35,12 +35,11 @@ pub struct Exporter {
 }
 
 impl Exporter {
-    pub fn new(capture: Arc<Capture>, service: Arc<Service>, settings: &Settings) -> Self {
+    pub fn new(host: Arc<Host>, settings: &Settings) -> Self {
         let Settings { cgroup_level, cgroup_include, cgroup_exclude, .. } = settings;
         let grouping = Grouping::new(*cgroup_level, cgroup_include, cgroup_exclude);
         Self {
-            capture,
-            service,
+            host,
             ledger: Ledger::new(grouping, Instant::now()),
             bounds: settings.buckets.0.clone(),
             cgroup_bounds: settings.cgroup_buckets.0.clone(),
@@ -52,7 +51,7 @@ impl Exporter {
 
     /// Settles the cgroups that have been removed, so that their slots can be used again.
     pub fn upkeep(&mut self) {
-        self.ledger.add(self.capture.collect_cgroups(Collect::Removed), Instant::now());
+        self.ledger.add(self.host.capture.collect_cgroups(Collect::Removed), Instant::now());
         if self.read_at.elapsed() > LONGEST_UNREAD {
             self.families();
         }
@@ -65,9 +64,9 @@ impl Exporter {
 
     fn families(&mut self) -> Vec<Family> {
         self.read_at = Instant::now();
-        let totals = self.capture.totals();
-        let mut families = host::families(&self.capture, &totals, &self.bounds);
-        families.extend(own::families(&self.capture, &totals, &self.service, self.started));
+        let totals = self.host.capture.totals();
+        let mut families = host::families(&self.host.capture, &totals, &self.bounds);
+        families.extend(own::families(&self.host, &totals, self.started));
 
         let none = ledger::Usage::default();
         let series = |families: &[Family]| families.iter().map(Family::series).sum::<usize>();
@@ -75,7 +74,7 @@ impl Exporter {
         // The count of those crowded out takes a series, and "other" takes a place.
         let room = self.max_series.saturating_sub(series(&families) + 1);
         let places = (room / per_cgroup).saturating_sub(1);
-        self.ledger.scrape(self.capture.collect_cgroups(Collect::All), places, self.read_at);
+        self.ledger.scrape(self.host.capture.collect_cgroups(Collect::All), places, self.read_at);
 
         families.extend(self.cgroup_families(self.ledger.series()));
         families.push(

@@ -4,10 +4,11 @@ use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use runlag_capture::{Capture, Totals};
+use runlag_capture::{Causes, Totals};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::family::Family;
+use crate::daemon::Host;
 
 /// Counted by the agent's servers.
 #[derive(Default)]
@@ -18,14 +19,12 @@ pub struct Service {
     pub refused_connections: AtomicU64,
 }
 
-pub fn families(
-    capture: &Capture,
-    totals: &Totals,
-    service: &Service,
-    started: SystemTime,
-) -> Vec<Family> {
+pub fn families(host: &Host, totals: &Totals, started: SystemTime) -> Vec<Family> {
+    let Host { capture, desk, service, .. } = host;
     let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
-    let losses = totals.lost.iter().copied().chain([
+    let thinned = |stage| if stage == "incident" { read(&desk.thinned) } else { 0 };
+    let losses = totals.lost.iter().map(|&(stage, count)| (stage, count + thinned(stage))).chain([
+        ("store", read(&desk.unsaved)),
         ("slow_client", read(&service.lost_records)),
         ("connection", read(&service.refused_connections)),
     ]);
@@ -43,6 +42,10 @@ pub fn families(
         losses.fold(
             Family::new("runlag_lost_total", "Everything dropped or not measured, by stage."),
             |family, (stage, count)| family.counter(&[("stage", stage)], count as f64),
+        ),
+        Causes::NAMES.iter().zip(&desk.incidents).fold(
+            Family::new("runlag_incidents_total", "Long delays that were captured, by main cause."),
+            |family, (cause, count)| family.counter(&[("cause", cause)], read(count) as f64),
         ),
         Family::new("runlag_build_info", "The agent's version.")
             .gauge(&[("version", env!("CARGO_PKG_VERSION"))], 1.0),

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use runlag_capture::{self as capture, Arrival, host};
+use runlag_perfdata::{Feature, Header};
 use runlag_sched::{Event, Kind, Measured, Migration, State, Switch, Task, Wakeup};
 use runlag_schedfile::{Chunker, Sorter};
 use rustc_hash::FxHashMap;
@@ -160,12 +161,24 @@ fn measured(arrival: &Arrival) -> Measured {
     Measured { tid, prio: Some(prio), wait, waited_in, delay }
 }
 
-fn look_up(tid: u32) -> Option<Task> {
+pub fn look_up(tid: u32) -> Option<Task> {
     let name = fs::read(format!("/proc/{tid}/comm")).ok()?;
     let status = fs::read(format!("/proc/{tid}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
     let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
     Some(Task::new(tid, pid, name.strip_suffix(b"\n")?))
+}
+
+/// Describes this host in a recording.
+pub fn host_header() -> Result<Header> {
+    let (mut header, system) = (Header::default(), rustix::system::uname());
+    header.set_string(Feature::HOSTNAME, system.nodename().to_bytes());
+    header.set_string(Feature::OSRELEASE, system.release().to_bytes());
+    header.set_string(Feature::ARCH, system.machine().to_bytes());
+    header.set_string(Feature::VERSION, concat!("runlag ", env!("CARGO_PKG_VERSION")).as_bytes());
+    let cpus = host::Cpus::read()?.present;
+    header.set_cpus(cpus, cpus);
+    Ok(header)
 }
 
 /// The value of `--last` or `--duration`.

@@ -1,6 +1,6 @@
 //! What `timehist`, `latency` and `record` share.
 
-mod file;
+pub mod file;
 pub mod flight;
 pub mod input;
 pub mod output;

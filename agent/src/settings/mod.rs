@@ -5,6 +5,7 @@ mod values;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::value_parser;
 use runlag_capture::{MAX_BOUNDS, MAX_CGROUP_BOUNDS};
@@ -12,6 +13,7 @@ use runlag_capture::{MAX_BOUNDS, MAX_CGROUP_BOUNDS};
 pub use file::Layered;
 pub use values::Bounds;
 
+use crate::incidents::DEFAULT_STATE_DIR;
 use crate::live::DEFAULT_SOCKET;
 use crate::metrics::CgroupLevel;
 
@@ -28,6 +30,26 @@ pub struct Settings {
     /// The Unix socket that live commands connect to
     #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
     pub socket: PathBuf,
+
+    /// Where incidents and each cgroup's history are kept
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
+    pub state_dir: PathBuf,
+
+    /// A delay this long becomes an incident
+    #[arg(long, value_name = "DUR", default_value = "50ms", value_parser = values::threshold)]
+    pub incident_threshold: Duration,
+
+    /// The most that the state directory holds; a quarter is for the history
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = values::store_size)]
+    pub store_size: u64,
+
+    /// How long incidents are kept; the history is kept for a day at most
+    #[arg(long, value_name = "DUR", default_value = "7d", value_parser = humantime::parse_duration)]
+    pub store_age: Duration,
+
+    /// Stack samples per second on each CPU, to name blockers' functions; 0 for none
+    #[arg(long, value_name = "HZ", default_value_t = 49, value_parser = value_parser!(u32).range(..=1000))]
+    pub sample_rate: u32,
 
     /// The most series to export; the least delayed cgroups share cgroup="other"
     #[arg(long, value_name = "N", default_value_t = 2500)]
@@ -78,7 +100,7 @@ impl Settings {
         let level = self.cgroup_level;
         runlag_capture::Settings {
             group_of: Some(std::sync::Arc::new(move |path| level.group(path))),
-            incident_ns: None,
+            incident_ns: Some(self.incident_threshold.as_nanos() as u64),
             bounds: self.buckets.0.clone(),
             cgroup_bounds: self.cgroup_buckets.0.clone(),
             recorder_bytes: self.recorder_memory,

@@ -48,6 +48,18 @@ pub fn size(text: &str) -> Result<u64, String> {
     size.map(|size| size.as_u64()).map_err(|_| "expected a size, such as 64MiB".into())
 }
 
+pub fn store_size(text: &str) -> Result<u64, String> {
+    Some(size(text)?)
+        .filter(|&bytes| bytes >= 1 << 20)
+        .ok_or_else(|| "expected 1MiB or more".into())
+}
+
+pub fn threshold(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_micros(100)..=LONGEST_BOUND;
+    let threshold = humantime::parse_duration(text).ok().filter(|it| allowed.contains(it));
+    threshold.ok_or_else(|| "expected a duration from 100us to a day, such as 50ms".into())
+}
+
 pub fn log_level(text: &str) -> Result<log::LevelFilter, String> {
     text.parse().map_err(|_| "expected error, warn, info or debug".into())
 }

@@ -40,14 +40,21 @@ impl<const N: usize> Bounds<N> {
         if nanoseconds <= (TABLE_MICROSECONDS as u64 - 1) * 1000 {
             // Divides by 1000 and rounds up, exactly in this range.
             let micros = (((nanoseconds + 999) * 4_294_968) >> 32) as usize;
-            return usize::from(self.by_microsecond[micros % TABLE_MICROSECONDS]) % N;
+            return usize::from(self.by_microsecond[masked(micros, TABLE_MICROSECONDS)]) % N;
         }
         let (mut bucket, mut step) = (0, N / 2);
         while step > 0 {
-            let is_above = self.bounds[(bucket + step - 1) % N].wrapping_sub(nanoseconds) >> 63;
+            let is_above =
+                self.bounds[masked(bucket + step - 1, N)].wrapping_sub(nanoseconds) >> 63;
             bucket += is_above as usize * step;
             step /= 2;
         }
-        bucket % N
+        masked(bucket, N)
     }
+}
+
+/// The compiler can prove these masks needless and would drop them, but verifiers cannot.
+#[inline(always)]
+fn masked(index: usize, length: usize) -> usize {
+    core::hint::black_box(index) % length
 }

@@ -128,9 +128,13 @@ pub const fn waker(tid: u32, cpu: u32) -> u64 {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct CensusEntry {
+    pub comm: [u64; 2],
     pub tid: u32,
-    pub is_runnable: u32,
-    pub is_on_cpu: u32,
+    pub pid: u32,
+    pub cpu: u32,
+    pub is_runnable: u8,
+    pub is_on_cpu: u8,
+    pub is_throttled: u16,
     /// The task has an entry for each pid namespace that it is visible in.
     pub namespace_inode: u32,
     pub tid_in_namespace: u32,

@@ -69,7 +69,15 @@ impl Agent {
     /// Starts in the folder that an earlier agent left.
     pub fn start_in(runlag: &Path, folder: TempDir, flags: &[&str]) -> Result<Self> {
         let child = Command::new(runlag)
-            .args(["agent", "--listen", "127.0.0.1:0", "--socket", "socket"])
+            .args([
+                "agent",
+                "--listen",
+                "127.0.0.1:0",
+                "--socket",
+                "socket",
+                "--state-dir",
+                "state",
+            ])
             .args(flags)
             .current_dir(&folder)
             .stderr(File::create(folder.path().join("log"))?)

@@ -220,6 +220,14 @@ pub fn rally<T>(partner: Placement, play: impl FnOnce(&mut Paddle) -> T) -> T {
     })
 }
 
+/// Gives the kernel's page merger this many bytes to scan, for as long as the process lives.
+pub fn offer_for_merging(bytes: usize) -> io::Result<()> {
+    let memory = Vec::from_iter(0..bytes as u64 / 8).leak();
+    let start = memory.as_mut_ptr().map_addr(|address| address.next_multiple_of(1 << 16));
+    // SAFETY: the range lies inside the leaked memory, whose contents the advice leaves as they are.
+    Ok(unsafe { rustix::mm::madvise(start.cast(), bytes / 2, rustix::mm::Advice::LinuxMergeable) }?)
+}
+
 /// The kernel's count of all switches since boot.
 pub fn kernel_switches() -> Result<u64> {
     let stat = fs::read_to_string("/proc/stat")?;

@@ -8,6 +8,7 @@ use runlag_layout::CensusEntry;
 
 use crate::error::During;
 use crate::loader::program;
+use crate::mapped::from_bytes;
 use crate::{Capture, Error, host, lock};
 
 pub(crate) fn take(programs: &mut Ebpf) -> Result<Vec<CensusEntry>, Error> {
@@ -17,14 +18,22 @@ pub(crate) fn take(programs: &mut Ebpf) -> Result<Vec<CensusEntry>, Error> {
     let mut output = census.take_link(link).during(ACTION)?.into_file().during(ACTION)?;
     let mut bytes = Vec::new();
     output.read_to_end(&mut bytes).during(ACTION)?;
-    let entries = bytes.chunks_exact(size_of::<CensusEntry>());
-    // SAFETY: each chunk is as long as an entry, which is all integers.
-    Ok(entries
-        .map(|entry| unsafe { entry.as_ptr().cast::<CensusEntry>().read_unaligned() })
-        .collect())
+    Ok(bytes.chunks_exact(size_of::<CensusEntry>()).filter_map(from_bytes).collect())
 }
 
 impl Capture {
+    /// What our own /proc calls the task with this id on the host, if it shows that task.
+    pub fn local_id(&self, host_id: u32) -> Option<u32> {
+        let namespace = host::pid_namespace();
+        if namespace == host::HOST_PID_NAMESPACE {
+            return Some(host_id);
+        }
+        let tasks = take(&mut lock(&self.programs)).ok()?;
+        let task =
+            tasks.iter().find(|task| (task.tid, task.namespace_inode) == (host_id, namespace));
+        task.map(|task| task.tid_in_namespace)
+    }
+
     /// The host's ids for pids or tids of the pid namespace with inode `namespace`.
     /// `None` for each that no task has.
     pub fn host_ids(&self, namespace: u32, ids: &[u32]) -> Result<Vec<Option<u32>>, Error> {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use aya::Ebpf;
 use aya::maps::{HashMap, MapData, Queue, RingBuf};
 use runlag_layout::{
-    CGROUP_BUCKETS, CgroupCounters, CgroupState, Control, OTHER_CGROUP, RENAMED_CGROUP,
+    CGROUP_BUCKETS, CgroupCounters, CgroupState, Class, Control, OTHER_CGROUP, RENAMED_CGROUP,
 };
 use rustc_hash::FxHashMap;
 
@@ -101,6 +101,13 @@ impl Cgroups {
 
     pub fn bytes(&self) -> u64 {
         self.counters.bytes() + self.states.bytes()
+    }
+
+    /// The time that a slot's user tasks have had on one CPU.
+    pub fn own_time(&self, cpu: u32, slot: u32, now: u64) -> Option<u64> {
+        let index = cpu as usize * self.states.len() + slot as usize;
+        (index < self.counters.len())
+            .then(|| self.counters.get(index).run[Class::User as usize % 2].at(now))
     }
 
     fn read_notices(&mut self) {

@@ -3,9 +3,10 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use runlag_layout::{CAUSES, DelayNotice, Subject};
+use runlag_layout::{CAUSES, DelayNotice, Readings, Subject};
 use rustix::event::{PollFd, PollFlags, poll};
 
+use crate::mapped::from_bytes;
 use crate::{Capture, Task, lock};
 
 /// Nanoseconds of a delay by cause, in the order of [`Causes::NAMES`].
@@ -16,6 +17,11 @@ impl Causes {
     pub const NAMES: [&str; CAUSES] =
         ["own_cgroup", "other_cgroup", "kernel_thread", "throttled", "idle_cpu"];
 
+    /// Divides a delay as the kernel side does, from the times that each kind of task had the CPU.
+    pub fn split(delay: u64, throttled: u64, idle: u64, kernel: u64, own: u64) -> Self {
+        Self(runlag_layout::split(delay, throttled, Readings { idle, kernel, own }))
+    }
+
     pub fn total(&self) -> u64 {
         self.0.iter().sum()
     }
@@ -24,32 +30,42 @@ impl Causes {
 /// A delay that was, when it ended, its cgroup's longest in that second.
 #[derive(Clone, Copy, Debug)]
 pub struct NotableDelay {
-    /// When the task got its CPU.
+    /// When the task got its CPU, or was last seen waiting.
     pub time: u64,
     pub cpu: u32,
     /// Its priority is not filled in.
     pub task: Task,
     pub cgroup: u32,
     pub causes: Causes,
+    pub is_ongoing: bool,
+}
+
+pub enum Notice {
+    Delay(NotableDelay),
+    /// The stack sampler keeps meeting this process.
+    Busy {
+        pid: u32,
+    },
 }
 
 impl Capture {
-    /// The delays since the last call, as soon as one is past the incident threshold and otherwise
-    /// after `timeout`.
-    pub fn notable_delays(&self, timeout: Duration) -> Vec<NotableDelay> {
-        let mut notices = lock(&self.delay_notices);
+    /// The notices since the last call. It waits up to `timeout` for one that is urgent: a busy
+    /// process, or a delay past the incident threshold.
+    pub fn notices(&self, timeout: Duration) -> Vec<Notice> {
+        let mut ring = lock(&self.delay_notices);
         let _ = poll(
-            &mut [PollFd::new(&notices.as_fd(), PollFlags::IN)],
+            &mut [PollFd::new(&ring.as_fd(), PollFlags::IN)],
             timeout.try_into().ok().as_ref(),
         );
-        let mut delays = Vec::new();
-        while let Some(bytes) = notices.next() {
-            delays.extend(crate::mapped::from_bytes(&bytes).map(|notice: DelayNotice| {
-                let DelayNotice { time, causes, comm, tid, pid, cgroup_id, cpu } = notice;
-                let task = Subject { tid, pid, prio: 0, comm }.into();
-                NotableDelay { time, cpu, task, cgroup: cgroup_id, causes: Causes(causes) }
+        let mut notices = Vec::new();
+        while let Some(bytes) = ring.next() {
+            notices.extend(from_bytes(&bytes).map(|pid: u64| Notice::Busy { pid: pid as u32 }));
+            notices.extend(from_bytes(&bytes).map(|notice: DelayNotice| {
+                let DelayNotice { time, causes, comm, tid, pid, cgroup_id: cgroup, cpu } = notice;
+                let (task, causes) = (Subject { tid, pid, prio: 0, comm }.into(), Causes(causes));
+                Notice::Delay(NotableDelay { time, cpu, task, cgroup, causes, is_ongoing: false })
             }));
         }
-        delays
+        notices
     }
 }

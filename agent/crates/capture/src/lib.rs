@@ -31,9 +31,10 @@ use aya_log::EbpfLogger;
 use runlag_layout::TaskSlot;
 
 pub use cgroups::{CgroupUsage, Collect, GroupOf};
-pub use delays::{Causes, NotableDelay};
+pub use delays::{Causes, NotableDelay, Notice};
 pub use error::Error;
 pub use event::{Arrival, Event, Migration, Stay, Switch, Task, TaskState, Waker};
+pub use pending::Description;
 pub use sampler::StackSample;
 pub use settings::{MAX_BOUNDS, MAX_CGROUP_BOUNDS, Settings};
 pub use stream::Stream;
@@ -62,6 +63,12 @@ impl Capture {
     /// The time on the events' clock, the host's `CLOCK_MONOTONIC`.
     pub fn now(&self) -> u64 {
         self.clock.now()
+    }
+
+    /// The date and time of a moment on the events' clock.
+    pub fn wall_clock(&self, time: u64) -> std::time::SystemTime {
+        std::time::SystemTime::now()
+            - std::time::Duration::from_nanos(self.now().saturating_sub(time))
     }
 
     /// How often [`Self::collect_cgroups`] and [`Self::forward_warnings`] want to be called.

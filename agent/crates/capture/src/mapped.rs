@@ -9,7 +9,8 @@ use aya::Ebpf;
 use aya::maps::Map;
 use memmap2::{MmapOptions, MmapRaw};
 use runlag_layout::{
-    CgroupCounters, CgroupState, DelayNotice, Record, StackSample, TaskSlot, Totals,
+    CensusEntry, CgroupCounters, CgroupState, DelayNotice, Record, StackSample, Stopwatch,
+    TaskSlot, Totals,
 };
 
 use crate::Error;
@@ -25,7 +26,18 @@ macro_rules! plain {
         unsafe impl Plain for $name {}
     )*};
 }
-plain!(u64, CgroupCounters, CgroupState, DelayNotice, Record, StackSample, TaskSlot, Totals);
+plain!(
+    u64,
+    CensusEntry,
+    Stopwatch,
+    CgroupCounters,
+    CgroupState,
+    DelayNotice,
+    Record,
+    StackSample,
+    TaskSlot,
+    Totals
+);
 
 /// `None` if the length is not that of a `P`.
 pub fn from_bytes<P: Plain>(bytes: &[u8]) -> Option<P> {
@@ -89,6 +101,14 @@ impl<T> Mapped<T> {
         T: Plain,
     {
         self.part(index, 0)
+    }
+
+    /// The indices of the entries whose first four bytes are not zero.
+    pub fn occupied(&self) -> impl Iterator<Item = usize> {
+        let firsts = self.words().iter().step_by(size_of::<T>() / 8).enumerate();
+        firsts
+            .filter(|(_, first)| first.load(Ordering::Relaxed) as u32 != 0)
+            .map(|(index, _)| index)
     }
 
     fn words(&self) -> &[AtomicU64] {

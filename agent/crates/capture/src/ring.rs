@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
-use runlag_layout::{Body, Cpu, Record, Subject, Totals};
+use runlag_layout::{Body, Class, Cpu, Readings, Record, Stopwatch, Subject, Totals};
 
 use crate::mapped::Mapped;
 
@@ -82,6 +82,16 @@ impl Rings {
             }
         }
         low
+    }
+
+    /// A CPU's stopwatches, with `own` for the cgroup's.
+    pub fn readings(&self, cpu: usize, own: u64, now: u64) -> Readings {
+        let read = |class: Class| {
+            self.cpus
+                .part::<Stopwatch>(cpu, offset_of!(Cpu, stopwatches) + 8 * class as usize)
+                .at(now)
+        };
+        Readings { idle: read(Class::Idle), kernel: read(Class::Kernel), own }
     }
 
     pub fn totals(&self) -> impl Iterator<Item = Totals> {

@@ -7,6 +7,7 @@
 //!
 //! Times are nanoseconds. What a recording does not show is `None`, never 0.
 
+pub mod blame;
 mod distribution;
 mod event;
 mod filter;

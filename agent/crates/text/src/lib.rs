@@ -33,6 +33,17 @@ pub fn escape(name: &[u8]) -> Cow<'_, str> {
     Cow::Owned(text)
 }
 
+/// The name that [`escape`] made this text from.
+pub fn unescape(text: &str) -> Vec<u8> {
+    let (mut name, mut text) = (Vec::new(), text.as_bytes());
+    while let Some(&first) = text.first() {
+        let (byte, length) = escaped_byte(text).map_or((first, 1), |byte| (byte, 4));
+        name.push(byte);
+        text = &text[length..];
+    }
+    name
+}
+
 /// The byte that `text` starts with an escape of, if [`escape`] could have written it.
 fn escaped_byte(text: &[u8]) -> Option<u8> {
     let [b'\\', b'x', high, low, ..] = *text else { return None };
@@ -66,16 +77,6 @@ mod tests {
 
     use super::*;
 
-    fn unescape(mut text: &[u8]) -> Vec<u8> {
-        let mut name = Vec::new();
-        while let Some(&first) = text.first() {
-            let (byte, length) = escaped_byte(text).map_or((first, 1), |byte| (byte, 4));
-            name.push(byte);
-            text = &text[length..];
-        }
-        name
-    }
-
     #[test]
     fn readable_names_stay_readable() {
         assert_eq!(escape("kworker/0:1 \"日本\"".as_bytes()), "kworker/0:1 \"日本\"");
@@ -97,7 +98,7 @@ mod tests {
         ) {
             let text = escape(&name);
             prop_assert!(!text.chars().any(char::is_control));
-            prop_assert_eq!(unescape(text.as_bytes()), name.clone());
+            prop_assert_eq!(unescape(&text), name.clone());
         }
     }
 }

@@ -47,23 +47,35 @@ impl Capture {
         self.rings.count() as u32
     }
 
+    /// The task that had a CPU for all of a span, if one had.
+    pub fn ran_throughout(&self, cpu: u32, span: std::ops::RangeInclusive<u64>) -> Option<u32> {
+        let cpu = Some(cpu as usize).filter(|&cpu| cpu < self.rings.count())?;
+        let stay = stay_before(&self.rings, cpu, self.rings.seek(cpu, *span.end()))?;
+        (stay.since <= *span.start()).then_some(stay.arrival.tid)
+    }
+
     /// The events from `time` on.
     pub fn stream(&self, time: u64) -> Stream<'_> {
         Stream::new(&self.rings, time)
     }
 }
 
+/// The stay that was in progress on a CPU just before the record at `position`.
+fn stay_before(rings: &Rings, cpu: usize, position: u64) -> Option<Stay> {
+    let earlier = (position.saturating_sub(LOOK_BACK)..position).rev();
+    earlier.map_while(|at| rings.read(cpu, at)).find_map(|entry| match entry {
+        (since, _, Body::Switch { next, .. }) => {
+            Some(Stay { since, arrival: Arrival::new(since, next) })
+        }
+        _ => None,
+    })
+}
+
 impl<'a> Stream<'a> {
     fn new(rings: &'a Rings, time: u64) -> Self {
         let cursor = |cpu| {
             let position = rings.seek(cpu, time);
-            let earlier = (position.saturating_sub(LOOK_BACK)..position).rev();
-            let stay = earlier.map_while(|at| rings.read(cpu, at)).find_map(|entry| match entry {
-                (since, _, Body::Switch { next, .. }) => {
-                    Some(Stay { since, arrival: Arrival::new(since, next) })
-                }
-                _ => None,
-            });
+            let stay = stay_before(rings, cpu, position);
             Cursor { cpu, position, stay, ..Cursor::default() }
         };
         Self { rings, cursors: (0..rings.count()).map(cursor).collect() }

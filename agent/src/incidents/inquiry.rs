@@ -1,0 +1,146 @@
+//! Tells a delay's story from the flight recorder.
+
+use anyhow::Result;
+use runlag_capture::{Capture, Causes, NotableDelay};
+use runlag_sched::blame::{Delay, Timeline};
+use runlag_sched::{Event, Task};
+use runlag_text::escape;
+
+use super::story::{Story, Who};
+use crate::metrics::CgroupLevel;
+use crate::sched::flight::Flight;
+
+/// How much of the time before a delay an incident's recording shows.
+pub const LEAD_NS: u64 = 20_000_000;
+/// Past this, only the events of the CPU that ended the delay are taken, and the task's own.
+const MAX_EVENTS: usize = 20_000;
+
+pub struct Inquiry<'a> {
+    pub capture: &'a Capture,
+    pub level: CgroupLevel,
+}
+
+/// What made a delay as long as it was.
+pub enum Measured {
+    All(Causes),
+    /// The flight record keeps only this; the other causes follow from the blockers.
+    Throttling(u64),
+}
+
+pub struct Subject {
+    pub delay: Delay,
+    pub cgroup: u32,
+    pub causes: Measured,
+    pub is_ongoing: bool,
+}
+
+impl From<&NotableDelay> for Subject {
+    fn from(notable: &NotableDelay) -> Self {
+        let NotableDelay { time, cpu, task, cgroup, causes, is_ongoing } = *notable;
+        let task = Task::new(task.tid, Some(task.pid), &task.comm);
+        let delay = Delay { task, ready: time.saturating_sub(causes.total()), end: time, cpu };
+        Self { delay, cgroup, causes: Measured::All(causes), is_ongoing }
+    }
+}
+
+impl Inquiry<'_> {
+    pub fn group(&self, cgroup: u32) -> Option<String> {
+        self.capture.cgroup_path(cgroup).map(|path| self.level.group(&path))
+    }
+
+    /// The events from `lead` before a delay until its end, or as many as the rings still hold.
+    pub fn events(&self, delay: &Delay, lead: u64) -> Result<Vec<Event>> {
+        use runlag_capture::Event::{Migration, Switch};
+        let start = delay.ready.saturating_sub(lead);
+        let (mut stream, mut records) = (self.capture.stream(start), Vec::new());
+        let mut is_narrow = false;
+        let is_close = |record: &runlag_capture::Event| match record {
+            Switch(switch) => switch.cpu == delay.cpu,
+            Migration(migration) => migration.task.tid == delay.task.tid,
+            _ => true,
+        };
+        // The last events are not released until the other CPUs' can no longer precede them.
+        for _ in 0..100_000 {
+            let keep =
+                |record| records.extend(Some(record).filter(|it| !is_narrow || is_close(it)));
+            match stream.read(self.capture.now(), delay.end, 4096, keep) {
+                Some(until) if until >= delay.end => break,
+                Some(_) => std::thread::sleep(std::time::Duration::from_micros(250)),
+                None => {}
+            }
+            if records.len() > MAX_EVENTS && !is_narrow {
+                is_narrow = true;
+                records.retain(is_close);
+            }
+        }
+        let (mut flight, mut events, mut part) = (Flight::new(start), Vec::new(), Vec::new());
+        flight.add(&records)?;
+        flight.finish()?;
+        while flight.take(u64::MAX, &mut part)? {
+            events.append(&mut part);
+        }
+        Ok(events)
+    }
+
+    /// With no events, the story has the causes but no blockers.
+    pub fn story(&self, subject: &Subject, events: &[Event]) -> Story {
+        let delay = &subject.delay;
+        let mut timeline = Timeline::default();
+        let cpus = 0..self.capture.recorded_cpus();
+        cpus.for_each(|cpu| timeline.lose(cpu, delay.end));
+        events.iter().for_each(|event| _ = timeline.observe(event));
+        let mut blame = timeline.blame(delay);
+        // A hog's CPU may have had no event at all.
+        let quiet = blame.moves.iter().map(|moved| moved.from).chain([delay.cpu]);
+        for cpu in quiet.filter(|_| blame.unknown > 0).collect::<Vec<_>>() {
+            if let Some(tid) = self.capture.ran_throughout(cpu, delay.ready..=delay.end) {
+                timeline.lose(cpu, 0);
+                timeline.assume_running(cpu, &self.look_up(tid));
+            }
+        }
+        if blame.unknown > 0 {
+            blame = timeline.blame(delay);
+        }
+
+        let cgroup_of = |task: &Task, recorded| match recorded {
+            _ if task.tid == delay.task.tid => Some(subject.cgroup),
+            0 => self.capture.describe(task.tid).map(|task| task.cgroup),
+            recorded => Some(recorded),
+        };
+        let mut story = Story::new(delay, &blame, |task, recorded| {
+            let path = cgroup_of(task, recorded).and_then(|id| self.capture.cgroup_path(id));
+            Who::new(task, path.map(|path| escape(&path).into_owned()))
+        });
+        story.group = self.group(subject.cgroup);
+        story.time = Some(self.capture.wall_clock(delay.end));
+        story.is_ongoing = subject.is_ongoing;
+        match subject.causes {
+            Measured::All(causes) => story.set_causes(causes),
+            Measured::Throttling(_) if blame.unknown * 10 > delay.length() => {}
+            Measured::Throttling(throttled) => {
+                let (mut kernel, mut own) = (0, 0);
+                for blocker in &blame.blockers {
+                    if self.capture.describe(blocker.task.tid).is_some_and(|task| task.is_kernel) {
+                        kernel += blocker.run;
+                    } else if cgroup_of(&blocker.task, blocker.cgroup).and_then(|id| self.group(id))
+                        == story.group
+                    {
+                        own += blocker.run;
+                    }
+                }
+                story.set_causes(Causes::split(delay.length(), throttled, blame.idle, kernel, own));
+            }
+        }
+        story
+    }
+
+    fn look_up(&self, tid: u32) -> Task {
+        let local = self.capture.local_id(tid).filter(|_| tid != 0);
+        match local.and_then(crate::sched::flight::look_up) {
+            Some(task) if task.tid == tid => task,
+            // Its pid is that of our own namespace.
+            Some(task) => Task { tid, pid: None, ..task },
+            None => Task { tid, ..Task::default() },
+        }
+    }
+}

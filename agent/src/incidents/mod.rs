@@ -1,0 +1,122 @@
+//! Why a task waited: incidents, each cgroup's history, and the questions asked of them.
+
+mod archive;
+mod disk;
+mod functions;
+mod history;
+mod inquiry;
+mod investigator;
+pub mod lookup;
+pub mod narrate;
+mod processes;
+pub mod query;
+mod quota;
+mod store;
+pub mod story;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result};
+use runlag_capture::{Capture, Causes};
+
+pub use archive::DEFAULT_STATE_DIR;
+
+use crate::metrics::CgroupLevel;
+use crate::settings::Settings;
+use archive::{Archive, Limits};
+use inquiry::Inquiry;
+use investigator::Investigator;
+use processes::Processes;
+
+/// What the investigator shares with the agent's servers.
+pub struct Desk {
+    capture: Arc<Capture>,
+    level: CgroupLevel,
+    state_dir: PathBuf,
+    processes: Mutex<Processes>,
+    is_stopping: AtomicBool,
+    /// By cause.
+    pub incidents: [AtomicU64; Causes::NAMES.len()],
+    /// Delays past the threshold that the quotas turned away.
+    pub thinned: AtomicU64,
+    /// Writes to the state directory that failed.
+    pub unsaved: AtomicU64,
+}
+
+/// Stops the investigator when dropped, once it has saved what it holds.
+pub struct Watch {
+    pub desk: Arc<Desk>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Watch {
+    pub fn start(capture: &Arc<Capture>, settings: &Settings) -> Result<Self> {
+        let state_dir = settings.state_dir.clone();
+        let limits = Limits {
+            state_dir: state_dir.clone(),
+            bytes: settings.store_size,
+            age: settings.store_age,
+        };
+        let trouble = format!("cannot use {} (set by --state-dir)", state_dir.display());
+        let archive = match Archive::open(&limits) {
+            Err(error) if archive::may_recover(&state_dir, &error) => {
+                log::warn!(
+                    "{trouble}: {error}; incidents are counted but not kept until that changes"
+                );
+                None
+            }
+            archive => Some(archive.context(trouble)?),
+        };
+        if settings.sample_rate > 0
+            && let Err(error) = capture.sample_stacks(settings.sample_rate)
+        {
+            log::warn!("{:#}; delays are explained without functions", anyhow::Error::new(error));
+        }
+        let desk = Arc::new(Desk {
+            capture: capture.clone(),
+            level: settings.cgroup_level,
+            state_dir,
+            processes: Mutex::new(Processes::new()),
+            is_stopping: AtomicBool::new(false),
+            incidents: Default::default(),
+            thinned: AtomicU64::new(0),
+            unsaved: AtomicU64::new(0),
+        });
+        let threshold = settings.incident_threshold.as_nanos() as u64;
+        let investigator =
+            Investigator::new(desk.clone(), limits, archive, threshold, settings.sample_rate);
+        let thread = std::thread::Builder::new()
+            .name("runlag-incident".into())
+            .spawn(|| investigator.run())?;
+        Ok(Self { desk, thread: Some(thread) })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.desk.is_stopping.store(true, Relaxed);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Desk {
+    fn inquiry(&self) -> Inquiry<'_> {
+        Inquiry { capture: &self.capture, level: self.level }
+    }
+
+    fn processes(&self) -> MutexGuard<'_, Processes> {
+        self.processes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn count_incident(&self, story: &story::Story) {
+        let cause = Causes::NAMES.iter().position(|name| Some(*name) == story.cause.as_deref());
+        cause.inspect(|&cause| _ = self.incidents[cause].fetch_add(1, Relaxed));
+    }
+}

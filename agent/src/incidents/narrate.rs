@@ -1,0 +1,143 @@
+//! A story in plain words.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::story::{Blocker, FunctionSource, Story, Who};
+
+const STACK_FRAMES: usize = 5;
+
+/// A duration to three or four digits.
+pub struct Short(pub u64);
+
+impl Display for Short {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        let time = self.0 as f64;
+        out.pad(&match self.0 {
+            ..1_000_000 => format!("{:.0} us", time / 1e3),
+            1_000_000..1_000_000_000 => format!("{:.1} ms", time / 1e6),
+            _ => format!("{:.2} s", time / 1e9),
+        })
+    }
+}
+
+impl Display for Who {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        let comm = self.comm.as_deref().unwrap_or("?");
+        out.pad(&match self.pid {
+            _ if self.tid == 0 => comm.into(),
+            Some(pid) if pid != self.tid => format!("{comm}[{}/{pid}]", self.tid),
+            _ => format!("{comm}[{}]", self.tid),
+        })
+    }
+}
+
+impl Who {
+    fn placed(&self) -> String {
+        self.cgroup
+            .as_ref()
+            .map_or_else(|| self.to_string(), |cgroup| format!("{self} in {cgroup}"))
+    }
+}
+
+impl Story {
+    /// One sentence: who waited, how long, and why.
+    pub fn verdict(&self) -> String {
+        let waited = if self.is_ongoing { "was still waiting after" } else { "waited" };
+        format!("{} {waited} {} {}.", self.task.placed(), Short(self.delay_ns), self.reason())
+    }
+
+    fn reason(&self) -> String {
+        let whom = match self.cause.as_deref() {
+            Some("throttled") => return "because its cgroup had used up its CPU quota".into(),
+            Some("idle_cpu") if self.causes_ns.is_none() => {
+                return "while its CPU was idle: a CPU quota, or a slow wake-up".into();
+            }
+            Some("idle_cpu") => return "for an idle CPU to wake up".into(),
+            Some("own_cgroup") => "tasks of its own cgroup",
+            Some("other_cgroup") => "tasks of other cgroups",
+            Some("kernel_thread") => "kernel threads",
+            _ => "other tasks",
+        };
+        match self.blockers.first() {
+            Some(first) if first.run_ns * 2 >= self.delay_ns => {
+                let doing =
+                    first.functions.first().map(|name| format!(", which was running {name}"));
+                format!("for {}{}", first.task.placed(), doing.unwrap_or_default())
+            }
+            Some(first) => format!("for {whom}, {} the longest", first.task.placed()),
+            None => format!("for {whom}"),
+        }
+    }
+
+    fn share(&self, time: u64) -> String {
+        format!("{:.0}%", 100.0 * time as f64 / self.delay_ns.max(1) as f64)
+    }
+
+    fn write_facts(&self, out: &mut Formatter) -> fmt::Result {
+        let mut fact = |name: &str, value: String| writeln!(out, "  {name:<10} {value}");
+        self.id.clone().map(|id| fact("Incident", id)).transpose()?;
+        let time = self.time.map(|time| humantime::format_rfc3339_millis(time).to_string());
+        let time = time.unwrap_or_else(|| runlag_sched::Seconds(self.time_ns).to_string());
+        fact("When", format!("until {time}, on CPU {}", self.cpu))?;
+        if let Some(waker) = &self.waker {
+            let by =
+                if waker.task.tid == 0 { "an interrupt".into() } else { waker.task.to_string() };
+            fact("Woken by", format!("{by} on CPU {}", waker.cpu))?;
+        }
+        for moved in &self.migrations {
+            let (from, to) = (moved.from_cpu, moved.to_cpu);
+            fact(
+                "Migrated",
+                format!("from CPU {from} to CPU {to} after {}", Short(moved.after_ns)),
+            )?;
+        }
+        let mut causes: Vec<_> = self.causes_ns.iter().flatten().collect();
+        causes.retain(|(_, time)| **time * 200 >= self.delay_ns);
+        causes.sort_by_key(|(_, time)| std::cmp::Reverse(**time));
+        let parts = causes
+            .iter()
+            .map(|(name, time)| format!("{name} {} ({})", Short(**time), self.share(**time)));
+        if causes.is_empty() {
+            Ok(())
+        } else {
+            fact("Causes", parts.collect::<Vec<_>>().join(", "))
+        }
+    }
+
+    fn write_blocker(&self, out: &mut Formatter, blocker: &Blocker) -> fmt::Result {
+        self.write_time(out, blocker.run_ns, &blocker.task.placed())?;
+        blocker.stacks.iter().try_for_each(|stack| {
+            let frames = stack.frames[..stack.frames.len().min(STACK_FRAMES)].join(" < ");
+            writeln!(out, "{:>21.0}%  {frames}", stack.share * 100.0)
+        })
+    }
+
+    fn write_time(&self, out: &mut Formatter, time: u64, what: &str) -> fmt::Result {
+        writeln!(out, "  {:>4} {:>9}  {what}", self.share(time), Short(time))
+    }
+}
+
+impl Display for Story {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        writeln!(out, "{}\n", self.verdict())?;
+        self.write_facts(out)?;
+        let source = match self.functions_from {
+            Some(FunctionSource::HardwareTrace) => "functions from hardware trace",
+            Some(FunctionSource::StackSamples) => "functions from stack samples",
+            Some(FunctionSource::NearbyStackSamples) => {
+                "functions from stack samples around the delay"
+            }
+            None => "no functions were traced or sampled",
+        };
+        writeln!(out, "\nOn the CPU meanwhile ({source}):")?;
+        self.blockers.iter().try_for_each(|blocker| self.write_blocker(out, blocker))?;
+        let rest = [
+            (self.other_blockers_ns, "other tasks"),
+            (self.idle_ns, "idle"),
+            (self.unknown_ns, "not on record"),
+        ];
+        rest.iter()
+            .filter(|(time, _)| *time > 0)
+            .try_for_each(|(time, what)| self.write_time(out, *time, what))
+    }
+}
