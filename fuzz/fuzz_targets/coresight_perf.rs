@@ -4,8 +4,8 @@
 
 use std::sync::Arc;
 
+use runlag_hwtrace::Storage;
 use runlag_hwtrace::Thread;
-use runlag_hwtrace::coresight::Storage;
 use runlag_hwtrace::coresight::perf::{Aux, Auxtrace, Owner, Recording};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

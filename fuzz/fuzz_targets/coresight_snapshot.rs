@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use runlag_hwtrace::Image;
-use runlag_hwtrace::coresight::Storage;
+use runlag_hwtrace::Storage;
 use runlag_hwtrace::coresight::snapshot::{self, Folder};
 
 struct Files<'a>(Vec<&'a str>);

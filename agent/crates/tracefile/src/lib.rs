@@ -4,6 +4,7 @@
 //! [`runlag_hwtrace::decode`]. The trace stays in its file until it is decoded, and an image is
 //! opened when the trace first reaches it.
 
+mod coresight;
 mod images;
 mod intel;
 mod raw;
@@ -31,6 +32,10 @@ pub enum Error {
     PerfData(#[from] runlag_perfdata::Error),
     #[error(transparent)]
     Image(#[from] runlag_symbols::Error),
+    #[error(transparent)]
+    CoreSight(#[from] runlag_hwtrace::coresight::perf::Error),
+    #[error(transparent)]
+    Snapshot(#[from] runlag_hwtrace::coresight::snapshot::Error),
     #[error(
         "the recording holds no hardware trace; make one with `perf record -e intel_pt//` or \
          `-e cs_etm//`"
@@ -87,8 +92,11 @@ impl Storage for FileStorage {
     }
 }
 
-/// Opens perf.data: a file, a folder, or `-` for standard input.
+/// Opens perf.data (a file, a folder, or `-` for standard input) or a CoreSight snapshot folder.
 pub fn open(path: &Path, options: &Options) -> Result<Input, Error> {
+    if let Some(folder) = coresight::snapshot_folder(path) {
+        return coresight::open_snapshot(folder);
+    }
     let file = runlag_perfdata::seekable(path)?;
     let len = file.metadata()?.len();
     let reader = Reader::new(file.try_clone()?)?;

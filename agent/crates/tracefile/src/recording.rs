@@ -8,10 +8,11 @@ use runlag_perfdata::{Aux, Auxtrace, Body, Header, Reader, Record, SampleId, Tim
 
 use crate::images::Images;
 use crate::sideband::Facts;
-use crate::{Error, Input, Options, intel};
+use crate::{Error, Input, Options, coresight, intel};
 
 /// `PERF_AUXTRACE_*`.
 const INTEL_PT: u32 = 1;
+const CS_ETM: u32 = 3;
 
 pub struct Recording {
     pub header: Header,
@@ -104,6 +105,7 @@ impl Recording {
         images.map_rest_of_kernel(&mut input.sideband);
         match trace_type {
             INTEL_PT => intel::add_streams(&self, &words, &mut images, options, &mut input)?,
+            CS_ETM => coresight::add_streams(&self, words, &mut input)?,
             2 => return Err(Error::Unsupported("Intel BTS")),
             4 => return Err(Error::Unsupported("Arm SPE")),
             _ => return Err(Error::Unsupported("this kind of AUX data")),

@@ -9,27 +9,10 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::frames::{Deformatter, Framing, Share, Shares};
+use crate::Storage;
 
 const CHUNK: u64 = 64 << 10;
 const KEPT_CHUNKS: usize = 64;
-
-/// Where trace is kept: a file, or memory.
-pub trait Storage: Send + Sync {
-    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()>;
-}
-
-impl Storage for Vec<u8> {
-    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        let mut rest = usize::try_from(offset).ok().and_then(|at| self.get(at..)).unwrap_or(&[]);
-        io::Read::read_exact(&mut rest, into)
-    }
-}
-
-impl Storage for std::fs::File {
-    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        std::os::unix::fs::FileExt::read_exact_at(self, into, offset)
-    }
-}
 
 /// The chunks that were last taken apart, of all the buffers of a recording.
 #[derive(Default)]

@@ -8,7 +8,8 @@ pub enum ThreadIds {
     #[default]
     None,
     ContextId,
-    /// A 32-bit kernel keeps the address space number in the low byte.
+    /// A 32-bit kernel keeps the address space number in the low byte. An id that is a known
+    /// thread's as it stands is taken so, as perf takes it.
     ContextIdAboveAsid,
     /// A kernel at EL2 writes CONTEXTIDR_EL2, which is traced as the VMID.
     Vmid,
@@ -56,7 +57,9 @@ impl Identity {
         let tid = match self.ids {
             ThreadIds::None => None,
             ThreadIds::ContextId => report.context_id,
-            ThreadIds::ContextIdAboveAsid => report.context_id.map(|id| id >> 8),
+            ThreadIds::ContextIdAboveAsid => report
+                .context_id
+                .map(|id| if sideband.thread(id, u64::MAX).is_some() { id } else { id >> 8 }),
             ThreadIds::Vmid => report.vmid,
         };
         let Some(processes) = self.processes else {

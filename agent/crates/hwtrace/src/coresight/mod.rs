@@ -21,7 +21,7 @@ pub mod snapshot;
 mod stream;
 mod unit;
 
-pub use buffer::{Buffer, Recent, Storage};
+pub use buffer::{Buffer, Recent};
 pub use frames::{Deformatter, Framing, Share, Shares};
 pub use identity::{Identity, ThreadIds};
 pub(crate) use isa::scan;

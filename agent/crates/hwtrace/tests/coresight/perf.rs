@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use runlag_hwtrace::coresight::perf::{Aux, Auxtrace, Error, Owner, Recording};
-use runlag_hwtrace::coresight::{Opened, Storage, Unsupported};
-use runlag_hwtrace::{Clock, Thread};
+use runlag_hwtrace::coresight::{Opened, Unsupported};
+use runlag_hwtrace::{Clock, Storage, Thread};
 
 use crate::frames::format;
 use crate::kit::*;

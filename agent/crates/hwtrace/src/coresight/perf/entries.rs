@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use super::ring::{Extent, Ring};
 use super::{Aux, Auxtrace, Owner, Recording};
-use crate::coresight::{Buffer, Capture, Framing, Storage, ThreadIds, Unit};
+use crate::Storage;
+use crate::coresight::{Buffer, Capture, Framing, ThreadIds, Unit};
 
 const TRUNCATED: u64 = 1;
 const OVERWRITE: u64 = 2;

@@ -15,11 +15,9 @@ use std::sync::Arc;
 use self::entries::Entry;
 use self::header::Header;
 use self::sinks::Sinks;
-use super::{
-    Identity, Protocol, Recent, Setup, Storage, ThreadIds, Timebase, UnitStream, Unsupported,
-};
+use super::{Identity, Protocol, Recent, Setup, ThreadIds, Timebase, UnitStream, Unsupported};
 use super::{Opened, Strays};
-use crate::{Source, Stream, Thread};
+use crate::{Source, Storage, Stream, Thread};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

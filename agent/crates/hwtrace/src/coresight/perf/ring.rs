@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::coresight::Storage;
+use crate::Storage;
 
 /// Some of a ring's stream, and where the file has it.
 #[derive(Clone, Debug)]

@@ -15,10 +15,10 @@ use runlag_text::escape;
 use self::ini::{Ini, Section};
 use self::memory::Memory;
 use super::{
-    Buffer, Capture, Framing, Identity, Opened, Protocol, Recent, Setup, Storage, Strays,
-    ThreadIds, Timebase, Unit, UnitStream, Unsupported, etm3, etm4,
+    Buffer, Capture, Framing, Identity, Opened, Protocol, Recent, Setup, Strays, ThreadIds,
+    Timebase, Unit, UnitStream, Unsupported, etm3, etm4,
 };
-use crate::{Image, Sideband, Source, Stream};
+use crate::{Image, Sideband, Source, Storage, Stream};
 
 /// Real snapshots have some tens of devices.
 const MAX_DEVICES: usize = 1024;
