@@ -1,5 +1,6 @@
 //! The command line as any user can run it.
 
+mod coresight;
 mod sched;
 
 use std::process::Command;
