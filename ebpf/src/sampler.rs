@@ -38,17 +38,17 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     let now = unsafe { bpf_ktime_get_ns() };
     publish(&mut sample.time, now);
     if sample.pid == last_pid && sample.user[0] != 0 {
-        report_busy(sample.pid, now)?;
+        report_busy(sample.pid, sample.user[0], now)?;
     }
     Some(())
 }
 
 /// Lets the agent read a hog's mappings before it exits. At most every eight seconds for each.
 #[inline(always)]
-fn report_busy(pid: u32, now: u64) -> Option<()> {
+fn report_busy(pid: u32, address: u64, now: u64) -> Option<()> {
     let mark = now >> 33 << 32 | u64::from(pid);
     if core::mem::replace(entry(&BUSY, pid % 256)?, mark) == mark {
         return None;
     }
-    DELAY_NOTICES.output::<u64>(u64::from(pid), BPF_RB_FORCE_WAKEUP.into()).ok()
+    DELAY_NOTICES.output::<[u64; 2]>([pid.into(), address], BPF_RB_FORCE_WAKEUP.into()).ok()
 }

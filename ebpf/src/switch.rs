@@ -15,6 +15,9 @@ use crate::{causes, cgroups, tasks, throttle};
 pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     let generation = cgroups::generation()?;
     let mut event = Recorder::begin()?;
+    // Through memory, or the verifier walks the rest of the hook once for each state.
+    publish(&mut event.cpu.leaving, state as u32);
+    let state = load(&event.cpu.leaving) % State::COUNT as u32;
     let tid = prev.tid();
     if tid != event.cpu.tid {
         missed_switch(event.cpu);
@@ -40,10 +43,10 @@ fn leave(
     event: &mut Recorder,
     task: Task,
     slot: &mut TaskSlot,
-    state: State,
+    state: u32,
     mut counters: Option<&'static mut CgroupCounters>,
 ) -> u32 {
-    let (now, left, cgroup_id) = (event.now, Stamp::new(event.now, state), slot.cgroup_id);
+    let (now, left, cgroup_id) = (event.now, Stamp::with_code(event.now, state), slot.cgroup_id);
     event.cpu.totals.switches[state as usize] += 1;
     publish(&mut slot.switched, left);
     if event.cpu.since != 0 {
@@ -61,7 +64,7 @@ fn leave(
             slot.readings = causes::read(event.cpu, counters, now);
         }
         throttle::begin(task, slot, now);
-    } else if matches!(state, State::Zombie | State::Dead) {
+    } else if state >= State::Zombie as u32 {
         tasks::release(slot);
     }
     cgroup_id

@@ -13,6 +13,13 @@ use crate::rust;
 
 const ARM64: &str = "aarch64-unknown-linux-gnu";
 
+/// With two idle probes on each tracepoint, attaching patches no code that another CPU is running,
+/// which QEMU does not always get right.
+const KEEP_TRACEPOINTS: &str = "for name in a b; do
+    mkdir /sys/kernel/tracing/instances/$name; cd /sys/kernel/tracing/instances/$name
+    echo 0 >tracing_on; echo sched_switch sched_waking sched_migrate_task >set_event; cd /out
+done";
+
 #[derive(clap::Args, Default)]
 pub struct Options {
     /// Only this kernel (5.10, 6.1, 6.12, 6.12-rt, 6.12-arm64), or only tests whose name has this
@@ -70,6 +77,7 @@ fn script(kernel: Kernel, tests: &[&String], is_full: bool) -> String {
     let skip = if is_full { "" } else { "--skip slow_" };
     let mut script = format!(
         "live() {{ /opt/bin/live-* --ignored --test-threads 1 --skip host_only {skip} \"$@\"; }}
+         {KEEP_TRACEPOINTS}
          mkdir /v1 /v2
          echo 'guest {}, cgroup v2'; mount -t cgroup2 none /v2; live {chosen}\n",
         kernel.name

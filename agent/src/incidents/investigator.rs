@@ -103,11 +103,13 @@ impl Investigator {
         for notice in notices {
             match notice {
                 Notice::Delay(delay) => delays.push(delay),
-                Notice::Busy { pid } if self.cpu_left() > CPU_RESERVE / 2.0 => {
+                Notice::Busy { pid, address } if self.cpu_left() > CPU_RESERVE / 2.0 => {
+                    let mut processes = self.desk.processes();
                     capture
                         .local_id(pid)
                         .into_iter()
-                        .for_each(|local| self.desk.processes().look_at(pid, local));
+                        .for_each(|local| processes.look_at(pid, local));
+                    processes.hold(pid, address);
                 }
                 Notice::Busy { .. } => {}
             }

@@ -1,7 +1,7 @@
 //! Names the addresses in stack samples, while the processes are still there to ask.
 
-use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::ffi::OsStr;
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -13,21 +13,22 @@ use rustc_hash::FxHashMap;
 
 const MAX_PROCESSES: usize = 64;
 const MAX_BINARIES: usize = 32;
-/// A process's root folder keeps its container's mounts alive, so it is not held for long.
-const PROCESS_LIFE: Duration = Duration::from_secs(20);
-const SYMBOLS_LIFE: Duration = Duration::from_secs(600);
+/// An open program keeps its file system busy, so it is not held for long.
+const LIFE: Duration = Duration::from_secs(20);
+const KERNEL_SYMBOLS_LIFE: Duration = Duration::from_secs(600);
 
 struct Mapping {
     start: u64,
     end: u64,
     offset: u64,
+    /// Its device and inode.
+    file: (u64, u64),
     path: Vec<u8>,
 }
 
 struct Process {
     /// As our /proc numbers it.
     local_pid: u32,
-    root: Option<File>,
     mappings: Vec<Mapping>,
 }
 
@@ -50,10 +51,11 @@ impl<K: std::hash::Hash + Eq + Copy, V> Cache<K, V> {
     }
 }
 
+type Binaries = Cache<(u64, u64), Option<Binary>>;
+
 pub struct Processes {
     by_pid: Cache<u32, Process>,
-    /// By device, inode and time of change.
-    binaries: Cache<(u64, u64, i64), Option<Binary>>,
+    binaries: Binaries,
     kernel: Cache<(), Symbols>,
 }
 
@@ -64,9 +66,9 @@ impl Processes {
     }
 
     pub fn expire(&mut self) {
-        self.by_pid.expire(PROCESS_LIFE);
-        self.binaries.expire(SYMBOLS_LIFE);
-        self.kernel.expire(SYMBOLS_LIFE);
+        self.by_pid.expire(LIFE);
+        self.binaries.expire(LIFE);
+        self.kernel.expire(KERNEL_SYMBOLS_LIFE);
     }
 
     /// Reads a process's mappings. If it has exited, those read before remain.
@@ -75,9 +77,16 @@ impl Processes {
         let mappings: Vec<_> =
             maps.split(|&byte| byte == b'\n').filter_map(executable_mapping).collect();
         if !mappings.is_empty() {
-            let root = File::open(format!("/proc/{local_pid}/root")).ok();
             self.by_pid.0.remove(&pid);
-            self.by_pid.get_or_insert(pid, MAX_PROCESSES, || Process { local_pid, root, mappings });
+            self.by_pid.get_or_insert(pid, MAX_PROCESSES, || Process { local_pid, mappings });
+        }
+    }
+
+    /// Opens a process's program and the file at `address`, so that they outlast its container.
+    pub fn hold(&mut self, pid: u32, address: u64) {
+        let Some((process, _)) = self.by_pid.0.get(&pid) else { return };
+        for mapping in process.mappings.first().into_iter().chain(process.mapping_at(address)) {
+            process.binary(mapping, &mut self.binaries);
         }
     }
 
@@ -90,17 +99,8 @@ impl Processes {
     /// The function, or else its file in brackets. `None` if no code is mapped there.
     pub fn user_function(&mut self, pid: u32, address: u64) -> Option<String> {
         let (process, _) = self.by_pid.0.get(&pid)?;
-        let mapping = process.mappings.iter().find(|it| (it.start..it.end).contains(&address))?;
-        let binary = if mapping.path == b"[vdso]" {
-            self.binaries
-                .get_or_insert((0, 0, 0), MAX_BINARIES, || Finder::own_vdso().ok())
-                .as_ref()
-        } else {
-            process.file_of(mapping).and_then(|(path, file)| {
-                let key = (file.dev(), file.ino(), file.ctime());
-                self.binaries.get_or_insert(key, MAX_BINARIES, || Binary::open(&path).ok()).as_ref()
-            })
-        };
+        let mapping = process.mapping_at(address)?;
+        let binary = process.binary(mapping, &mut self.binaries);
         let name = binary.and_then(|binary| {
             let address = binary.address_of(address - mapping.start + mapping.offset)?;
             binary.symbols().at(address)?.name()
@@ -112,16 +112,36 @@ impl Processes {
 }
 
 impl Process {
-    /// Through `map_files`, which reaches deleted files too, or else below the process's root.
-    fn file_of(&self, mapping: &Mapping) -> Option<(PathBuf, fs::Metadata)> {
-        let mapped =
-            format!("/proc/{}/map_files/{:x}-{:x}", self.local_pid, mapping.start, mapping.end);
-        let relative = mapping.path.strip_prefix(b"/").map(std::ffi::OsStr::from_bytes);
-        let named = self.root.as_ref().zip(relative).map(|(root, relative)| {
-            Path::new(&format!("/proc/self/fd/{}", root.as_raw_fd())).join(relative)
-        });
-        let mut paths = std::iter::once(PathBuf::from(mapped)).chain(named);
-        paths.find_map(|path| fs::metadata(&path).ok().map(|file| (path, file)))
+    fn mapping_at(&self, address: u64) -> Option<&Mapping> {
+        self.mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&address))
+    }
+
+    fn binary<'a>(&self, mapping: &Mapping, binaries: &'a mut Binaries) -> Option<&'a Binary> {
+        if mapping.file.1 == 0 && mapping.path != b"[vdso]" {
+            return None;
+        }
+        let binary = binaries.get_or_insert(mapping.file, MAX_BINARIES, || None);
+        if binary.is_none() {
+            *binary = self.open(mapping);
+        }
+        binary.as_ref()
+    }
+
+    /// Through `map_files`, which reaches deleted files too; or else by name, below the process's
+    /// root or, once it has exited, below ours.
+    fn open(&self, mapping: &Mapping) -> Option<Binary> {
+        let Some(name) = mapping.path.strip_prefix(b"/").map(OsStr::from_bytes) else {
+            return Finder::own_vdso().ok();
+        };
+        let folder = PathBuf::from(format!("/proc/{}", self.local_pid));
+        let mapped = folder.join(format!("map_files/{:x}-{:x}", mapping.start, mapping.end));
+        let is_same =
+            |path: &PathBuf| path.metadata().is_ok_and(|file| file.ino() == mapping.file.1);
+        let ours = Some(Path::new("/").join(name)).filter(is_same);
+        [mapped, folder.join("root").join(name)]
+            .into_iter()
+            .chain(ours)
+            .find_map(|path| Binary::open(&path).ok())
     }
 }
 
@@ -129,17 +149,13 @@ impl Process {
 fn executable_mapping(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
-    let ((start, end), access, offset) = (text()?.split_once('-')?, text()?, text()?);
-    let hex = |number| u64::from_str_radix(number, 16).ok();
-    let path = fields.nth(2).unwrap_or_default().trim_ascii_start();
-    access.contains('x').then(|| {
-        Some(Mapping {
-            start: hex(start)?,
-            end: hex(end)?,
-            offset: hex(offset)?,
-            path: path.into(),
-        })
-    })?
+    let hex = |number: &str| u64::from_str_radix(number, 16).ok();
+    let (start, end) = text()?.split_once('-')?;
+    text().filter(|access| access.contains('x'))?;
+    let (offset, (major, minor)) = (hex(text()?)?, text()?.split_once(':')?);
+    let file = (hex(major)? << 32 | hex(minor)?, text()?.parse().ok()?);
+    let path = fields.next().unwrap_or_default().trim_ascii_start().into();
+    Some(Mapping { start: hex(start)?, end: hex(end)?, offset, file, path })
 }
 
 #[cfg(test)]

@@ -45,6 +45,8 @@ pub struct Cpu {
     pub tid: u32,
     pub class: u32,
     pub cgroup_slot: u32,
+    /// Scratch.
+    pub leaving: u32,
     /// By [`crate::Class`].
     pub stopwatches: [Stopwatch; 4],
     pub totals: Totals,
@@ -84,5 +86,5 @@ pub const RENAMED_CGROUP: u32 = u32::MAX;
 /// The longest notice. It holds a `u32` slot and then, from the cgroup up to the root, a `u32` id
 /// and a NUL-terminated name for each level. The root's name is empty.
 pub const CGROUP_NOTICE_BYTES: usize = 4096;
-/// The deepest cgroup whose path can be read.
-pub const CGROUP_LEVELS: usize = 64;
+/// The deepest cgroup whose path can be read, counting the root.
+pub const CGROUP_LEVELS: usize = 33;

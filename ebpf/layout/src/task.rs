@@ -54,6 +54,10 @@ pub struct Stamp(pub u64);
 
 impl Stamp {
     pub const fn new(time: u64, state: State) -> Self {
+        Self::with_code(time, state as u32)
+    }
+
+    pub const fn with_code(time: u64, state: u32) -> Self {
         Self(time << 4 | state as u64)
     }
 

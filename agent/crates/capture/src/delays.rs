@@ -42,9 +42,10 @@ pub struct NotableDelay {
 
 pub enum Notice {
     Delay(NotableDelay),
-    /// The stack sampler keeps meeting this process.
+    /// The stack sampler keeps meeting this process, last at this address.
     Busy {
         pid: u32,
+        address: u64,
     },
 }
 
@@ -59,7 +60,10 @@ impl Capture {
         );
         let mut notices = Vec::new();
         while let Some(bytes) = ring.next() {
-            notices.extend(from_bytes(&bytes).map(|pid: u64| Notice::Busy { pid: pid as u32 }));
+            notices.extend(
+                from_bytes(&bytes)
+                    .map(|[pid, address]: [u64; 2]| Notice::Busy { pid: pid as u32, address }),
+            );
             notices.extend(from_bytes(&bytes).map(|notice: DelayNotice| {
                 let DelayNotice { time, causes, comm, tid, pid, cgroup_id: cgroup, cpu } = notice;
                 let (task, causes) = (Subject { tid, pid, prio: 0, comm }.into(), Causes(causes));

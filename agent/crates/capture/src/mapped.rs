@@ -28,6 +28,7 @@ macro_rules! plain {
 }
 plain!(
     u64,
+    [u64; 2],
     CensusEntry,
     Stopwatch,
     CgroupCounters,

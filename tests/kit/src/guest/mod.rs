@@ -52,6 +52,17 @@ impl Guest {
 
     /// Boots, runs `script` under busybox's `sh -e`, and powers off. No cgroups are mounted.
     pub fn run(&self, script: &str) -> Result<Finished> {
+        // QEMU now and then lets one CPU run a breakpoint that another has just patched out.
+        self.boot(script).or_else(|error| {
+            if !error.to_string().contains("int3: 0000") {
+                return Err(error);
+            }
+            eprintln!("guest {} met QEMU's code patching race; booting again", self.kernel.name);
+            self.boot(script)
+        })
+    }
+
+    fn boot(&self, script: &str) -> Result<Finished> {
         tools::apt_install(&["cpio", "qemu-system-arm", "qemu-system-x86"])?;
         let boot_files = self.kernel.fetch()?;
         let work = tempfile::tempdir()?;
@@ -117,7 +128,7 @@ impl Guest {
             .args(["-smp", &self.cpus.to_string()])
             .args([
                 "-append",
-                &format!("{ports} quiet panic=-1 mitigations=off preempt=full cryptomgr.notests"),
+                &format!("{ports} quiet panic=-1 oops=panic mitigations=off preempt=full cryptomgr.notests"),
             ])
             .arg("-kernel")
             .arg(boot_files.join("vmlinuz"))
