@@ -97,7 +97,7 @@ impl Image {
 
 /// A function of some image. Numbers are small, and differ from one run to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Function(u32);
+pub struct Function(pub(crate) u32);
 
 impl Function {
     /// Code that no symbol covers.

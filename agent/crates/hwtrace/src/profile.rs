@@ -83,6 +83,19 @@ impl Profile {
         self.row(call.function.index()).merge(&rest);
     }
 
+    /// Calls that took no time, by [`Function::index`]. That of no function is free to scribble on.
+    #[inline(always)]
+    pub(crate) fn instant_counts(&mut self) -> &mut [u64] {
+        &mut self.instant
+    }
+
+    /// Makes sure that `function` has an instant count.
+    #[inline(always)]
+    pub(crate) fn make_room(&mut self, function: Function) {
+        self.row(function.index());
+    }
+
+    #[inline(always)]
     fn row(&mut self, index: usize) -> &mut Row {
         if index >= self.rows.len() {
             self.rows.resize(index + 1, Row::default());
@@ -111,7 +124,7 @@ impl Profile {
             let own;
             (own, rest) = rest.split_at(rest.partition_point(|(key, _)| key >> 16 == index as u64));
             let whole = instant + own.iter().map(|(_, count)| count).sum::<u64>();
-            if whole + row.partial == 0 {
+            if whole + row.partial == 0 || index == Function::UNKNOWN.index() {
                 continue;
             }
             let percentile = |percent: u64| {

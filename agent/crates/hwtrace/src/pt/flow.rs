@@ -92,7 +92,7 @@ impl Decoder<'_> {
     /// Whether TNT and TIP packets mean no more than they say.
     pub(super) fn is_calm(&self, walker: &Walker) -> bool {
         let is_plain = self.flow.binding == Binding::None && !self.parser.is_in_block();
-        is_plain && walker.is_following() && !walker.logging() && !self.is_in_guest()
+        is_plain && walker.can_sprint() && !walker.logging() && !self.is_in_guest()
     }
 
     pub(super) fn follow(&mut self, packet: Packet, walker: &mut Walker) {

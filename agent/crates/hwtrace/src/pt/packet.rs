@@ -143,6 +143,40 @@ impl Parser {
         }
     }
 
+    /// Calls `visit` with each packet until one is cut or invalid, and says how many bytes they took.
+    #[inline(always)]
+    pub fn for_each(&mut self, bytes: &[u8], mut visit: impl FnMut(Packet)) -> usize {
+        let mut rest = bytes;
+        loop {
+            // These two are nineteen packets in twenty.
+            while let Some(window) = rest.first_chunk::<LONGEST>().filter(|_| !self.is_in_block()) {
+                let word = field(window, 0, 8);
+                let count = leading_short_tnts(word);
+                window[..count]
+                    .iter()
+                    .for_each(|header| visit(Packet::Tnt(u64::from(header >> 1))));
+                let header = window[count];
+                let tip = is_tip(header)
+                    .then(|| Ip::read(header, field(window, (count + 1).min(8), 8)))
+                    .flatten();
+                match tip {
+                    _ if count == 8 => rest = &rest[count..],
+                    Some((ip, len)) => {
+                        visit(Packet::Tip(ip));
+                        rest = &rest[count + len..];
+                    }
+                    None => {
+                        rest = &rest[count..];
+                        break;
+                    }
+                }
+            }
+            let Ok((packet, len)) = self.parse(rest) else { return bytes.len() - rest.len() };
+            visit(packet);
+            rest = &rest[len..];
+        }
+    }
+
     /// Near the end, a packet stands if it fits and comes out the same whatever follows.
     #[cold]
     fn parse_last(&mut self, bytes: &[u8]) -> Result<(Packet, usize), Fault> {
@@ -202,6 +236,20 @@ pub(super) fn is_short_tnt(header: u8) -> bool {
     header & 1 == 0 && header > 2
 }
 
+/// How many of the eight bytes of `word`, from the lowest, are TNT packets.
+#[inline(always)]
+fn leading_short_tnts(word: u64) -> usize {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    // A byte below 3 borrows, which can only mark bytes after the first that is marked.
+    let is_small = word.wrapping_sub(3 * ONES) & !word & (ONES << 7);
+    ((word & ONES | is_small).trailing_zeros() / 8) as usize
+}
+
+#[inline(always)]
+pub(super) fn is_tip(header: u8) -> bool {
+    header & 0x1f == 0x0d
+}
+
 #[inline(always)]
 fn plain(bytes: &[u8; LONGEST]) -> Option<(Packet, usize)> {
     let header = bytes[0];
@@ -212,7 +260,7 @@ fn plain(bytes: &[u8; LONGEST]) -> Option<(Packet, usize)> {
         Ip::read(header, field(bytes, 1, 8)).map(|(ip, len)| (packet(ip), len))
     };
     match header {
-        _ if header & 0x1f == 0x0d => ip(Packet::Tip),
+        _ if is_tip(header) => ip(Packet::Tip),
         0x00 => Some((Packet::Pad, 1)),
         0x59 => Some((Packet::Mtc(bytes[1]), 2)),
         _ if header & 3 == 3 => cycles(bytes).map(|(count, len)| (Packet::Cyc(count), len)),

@@ -197,7 +197,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// Whether a jump between these blocks goes to another function, as far as anyone can tell.
-    #[inline]
+    #[inline(always)]
     pub fn is_crossing(&self, from: NodeId, to: NodeId) -> bool {
         let (source, target) = (self.get(from), self.get(to));
         match (source.spot, target.spot) {
@@ -213,7 +213,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// The start of a block, as the call stacks see it.
-    #[inline]
+    #[inline(always)]
     pub fn landing(&mut self, id: NodeId) -> Landing {
         if self.get(id).function == Function::UNKNOWN {
             self.number_unnamed(id);

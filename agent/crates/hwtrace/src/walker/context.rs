@@ -94,6 +94,7 @@ impl Walker<'_> {
 
     #[cold]
     fn pass_deadline(&mut self) {
+        self.commit();
         // No switch happens in user code, whatever the clocks say.
         let is_in_kernel = self.is_following() && self.blocks.get(self.at).range.start >> 63 == 1;
         if is_in_kernel && self.due >= self.whereabouts.next_switch() {

@@ -10,6 +10,7 @@ mod context;
 mod fold;
 mod returns;
 mod runs;
+mod sprint;
 mod steps;
 
 use std::fmt::{self, Write};
@@ -20,9 +21,10 @@ use self::blocks::{Blocks, NOWHERE, NodeId, PENDING};
 use self::context::Whereabouts;
 use self::returns::Returns;
 use self::runs::Runs;
+use self::sprint::Fresh;
 use crate::event::Event;
 use crate::stack::Frame;
-use crate::{Batch, Gap, ImageId, Mode, Profile, Sideband, Source, Space, Taken};
+use crate::{Batch, Function, Gap, ImageId, Mode, Profile, Sideband, Source, Space, Taken};
 
 /// How much a walker tells. Less is faster.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -84,6 +86,7 @@ pub struct Walker<'a> {
     in_transaction: bool,
     returns: Returns,
     runs: Runs,
+    fresh: Fresh,
     hops: Vec<Hop>,
     blocks: Blocks<'a>,
 
@@ -127,11 +130,16 @@ impl<'a> Walker<'a> {
             in_transaction: false,
             returns: Returns::EMPTY,
             runs: Runs::default(),
+            fresh: Fresh::EMPTY,
             hops: Vec::new(),
             blocks: Blocks::new(sideband, Space::default()),
             frames: Vec::new(),
             folded: 0,
-            profile: Profile::default(),
+            profile: {
+                let mut profile = Profile::default();
+                profile.make_room(Function::UNKNOWN);
+                profile
+            },
             sideband,
             whereabouts: Whereabouts::default(),
             detail,

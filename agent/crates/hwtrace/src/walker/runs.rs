@@ -1,207 +1,271 @@
-//! The fast path: remembers where each run of branch bits leads from each block.
+//! Remembers where each run of branch bits leads from each block of x86 code.
 //!
-//! Bits travel as in a PT packet: oldest highest, behind a leading 1 that marks their number.
+//! Bits travel as in a TNT packet: oldest highest, behind a leading 1 that marks their number. A
+//! run makes at most one call, and ends at a return whose call it has not seen. With no bits at
+//! all, it leads through the next indirect branch.
 
-use super::blocks::{NOWHERE, NodeId};
-use super::steps::MAX_UNTRACED_BLOCKS;
-use super::{Detail, Walker};
-use crate::{BranchKind, Function, Gap, Role};
+use super::Walker;
+use super::blocks::NodeId;
+use crate::{BranchKind, Function, Role};
 
-const MAX_BITS: u32 = 6;
-const NO_BITS: u32 = 1;
-const TABLE_BITS: u32 = 16;
+/// A block and up to six bits make a key.
+pub(super) const BITS: u32 = 0x7f;
+pub(super) const NODE_SHIFT: u32 = 7;
+/// On the key of a run that needs more than its [`Effect`], so that one test finds those and misses.
+const UNUSUAL: u32 = 1 << 31;
+
+const FIRST_SIZE: usize = 1 << 10;
+const LAST_SIZE: usize = 1 << 20;
 const MAX_BLOCKS: u32 = 64;
 
-/// What is left to do at the end of a run.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Then {
-    /// Take the next branch the slow way.
-    #[default]
-    Decide,
-    /// The bits are used up.
-    Rest,
-    /// The run ended with a direct call.
-    Call,
-    /// The run ended with a return that took a bit.
-    Return,
+/// What a run does to the stacks and counts, packed so that a call can be pushed as it is.
+///
+/// From the top: 10 bits of instructions, 22 of the function that is called, 25 of the block
+/// that it returns to, and flags.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Effect(pub u64);
+
+impl Effect {
+    /// The call has not returned by the end of the run.
+    pub const PUSHES: u64 = 1;
+    pub const RETURNS: u64 = 1 << 1;
+    /// Only on a stack: the function was entered by a tail call.
+    pub const IS_TAIL: u64 = 1 << 2;
+    pub const CALLS: u64 = 1 << 3;
+    /// The function that is called is wherever the indirect branch goes.
+    pub const CALLS_TARGET: u64 = 1 << 4;
+    const MAX_INSTRUCTIONS: u64 = (1 << 10) - 1;
+    const FUNCTION: u64 = ((1 << 22) - 1) << 32;
+
+    #[inline(always)]
+    pub fn has(self, flag: u64) -> bool {
+        self.0 & flag != 0
+    }
+
+    #[inline(always)]
+    pub fn instructions(self) -> u64 {
+        self.0 >> 54
+    }
+
+    #[inline(always)]
+    pub fn function(self) -> Function {
+        Function(((self.0 & Self::FUNCTION) >> 32) as u32)
+    }
+
+    /// `function` must [fit](Self::fits).
+    #[inline(always)]
+    pub fn with_function(self, function: Function) -> Self {
+        Self(self.0 & !Self::FUNCTION | u64::from(function.0) << 32)
+    }
+
+    #[inline(always)]
+    pub fn fits(function: Function) -> bool {
+        function.0 >> 22 == 0
+    }
+
+    /// The block to return to, as in a key.
+    #[inline(always)]
+    pub fn return_key(self) -> u32 {
+        self.0 as u32 & !BITS
+    }
+
+    fn with_call(self, function: Function, returns_to: NodeId) -> Self {
+        let call = u64::from(returns_to << NODE_SHIFT) | Self::PUSHES | Self::CALLS;
+        Self(self.0 | call).with_function(function)
+    }
+
+    #[inline(always)]
+    pub fn then(self) -> Then {
+        [Then::Step, Then::Cross, Then::Wait, Then::Onward][(self.0 >> 5 & 3) as usize]
+    }
+}
+
+/// What follows an unusual run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Then {
+    /// The next branch has to be taken the slow way.
+    Step,
+    /// The run ended with a jump to another function.
+    Cross,
+    /// An indirect branch comes next, and the bits that are left follow its target.
+    Wait,
+    /// The indirect branch is further on.
+    Onward,
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(align(16))]
-struct Run {
-    /// The first block and the bits. No key is 0.
-    key: u32,
-    /// The block after the run; for a return, the block that it ends.
-    next: NodeId,
-    returns_to: NodeId,
-    instructions: u16,
-    bits_left: u8,
-    then: Then,
+pub(super) struct Run {
+    /// No key is 0.
+    pub key: u32,
+    /// The block after the run, and the bits that are left or 0. After a return, only the bits;
+    /// after an indirect branch, the block that it ends.
+    pub next: u32,
+    pub effect: Effect,
 }
 
-/// Direct-mapped: a run that is pushed out is learnt again.
-pub(super) struct Runs(Box<[Run; 1 << TABLE_BITS]>);
+impl Run {
+    pub fn is_unusual(&self) -> bool {
+        self.key & UNUSUAL != 0
+    }
+
+    fn followed_by(self, then: Then) -> Self {
+        let effect = Effect(self.effect.0 | (then as u64) << 5);
+        Self { key: self.key | UNUSUAL, effect, ..self }
+    }
+}
+
+/// A cache whose size follows the program's, so that it takes no more of the CPU's than it must.
+/// A run is in the slot that its key picks, or in the one beside it.
+pub(super) struct Runs {
+    slots: Vec<Run>,
+    /// Since the table last grew.
+    learnt: usize,
+}
 
 impl Default for Runs {
     fn default() -> Self {
-        Self(super::table())
+        Self { slots: vec![Run::default(); FIRST_SIZE], learnt: 0 }
     }
 }
 
-/// The oldest of `bits`, and the others.
 #[inline(always)]
-fn split(bits: u32) -> (bool, u32) {
+pub(super) fn slot(slots: &[Run], key: u32) -> usize {
+    (u64::from(key).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize & (slots.len() - 1)
+}
+
+impl Runs {
+    #[inline(always)]
+    pub fn slots(&self) -> &[Run] {
+        &self.slots
+    }
+
+    fn insert(&mut self, run: Run) {
+        let slot = slot(&self.slots, run.key & !UNUSUAL);
+        let displaced = std::mem::replace(&mut self.slots[slot], run);
+        if displaced.key != 0 {
+            self.slots[slot ^ 1] = displaced;
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let larger = vec![Run::default(); 4 * self.slots.len()];
+        let old = std::mem::replace(&mut self.slots, larger);
+        old.into_iter().filter(|run| run.key != 0).for_each(|run| self.insert(run));
+        self.learnt = 0;
+    }
+}
+
+/// The oldest of `bits`, and the others or 0.
+#[inline(always)]
+pub(super) fn split(bits: u32) -> (bool, u32) {
     let oldest = 1 << bits.ilog2() >> 1;
-    (bits & oldest != 0, bits & (oldest - 1) | oldest)
+    (bits & oldest != 0, if oldest > 1 { bits & (oldest - 1) | oldest } else { 0 })
 }
 
 impl Walker<'_> {
-    /// Takes `count` branch decisions from the low end of `bits`, the oldest being the highest.
-    ///
-    /// Returns how many are left when a branch needs its target, or the flow is lost.
-    #[inline]
-    pub fn branches(&mut self, bits: u64, mut count: u32) -> u32 {
-        while count > 0 && self.is_following() {
-            let some = count.min(MAX_BITS);
-            count -= some;
-            count += self
-                .marked_branches((bits >> count) as u32 & ((1 << some) - 1) | 1 << some)
-                .ilog2();
-        }
-        count
-    }
-
-    /// Takes one to six decisions behind a leading 1, and returns what is left in the same form.
+    /// The run for a key that the first look did not settle.
     #[inline(always)]
-    pub(crate) fn marked_branches(&mut self, mut bits: u32) -> u32 {
-        if self.detail != Detail::Profile {
-            return self.decide_all(bits);
-        }
-        for _ in 0..MAX_UNTRACED_BLOCKS {
-            let run = self.run(bits);
-            self.instructions += u64::from(run.instructions);
-            self.at = run.next;
-            if run.then == Then::Rest {
-                self.time = self.due;
-                return NO_BITS;
-            }
-            self.time = if u32::from(run.bits_left) == bits { self.time } else { self.due };
-            bits = run.bits_left.into();
-            match run.then {
-                Then::Call => self.finish_call(&run),
-                Then::Return => self.finish_return(),
-                _ => bits = self.decide_one(bits),
-            }
-            if bits == NO_BITS || !self.is_following() {
-                return bits;
-            }
-        }
-        self.gap(Gap::Loop);
-        bits
-    }
-
-    /// Takes the next indirect branch of x86 code to `address`. False if none comes next.
-    #[inline(always)]
-    pub(crate) fn jump_to(&mut self, address: u64) -> bool {
-        self.run_to_decision(|_| false);
-        let node = self.blocks.get(self.at);
-        if node.takes_bit || !self.is_following() {
-            return false;
-        }
-        let mode = node.range.mode;
-        self.leave_block();
-        self.goto(address, mode);
-        true
-    }
-
-    #[inline(always)]
-    fn finish_call(&mut self, run: &Run) {
-        self.calls += 1;
-        self.returns.push(run.returns_to);
-        self.fold_call(self.blocks.get(run.next).function, run.returns_to);
-    }
-
-    #[inline(always)]
-    fn finish_return(&mut self) {
-        let to = self.returns.pop();
-        if to == NOWHERE {
-            return self.gap(Gap::UnknownReturn);
-        }
-        self.at = to;
-        if !self.fold_return(to) {
-            self.cross(Role::Return, to, 0);
+    pub(super) fn find_run(&mut self, key: u32) -> Run {
+        let slot = slot(&self.runs.slots, key);
+        if self.runs.slots[slot].key & !UNUSUAL == key {
+            self.runs.slots[slot]
+        } else if self.runs.slots[slot ^ 1].key & !UNUSUAL == key {
+            self.runs.slots.swap(slot, slot ^ 1);
+            self.runs.slots[slot]
+        } else {
+            self.add_run(key)
         }
     }
 
     #[inline(never)]
-    fn decide_one(&mut self, bits: u32) -> u32 {
-        let (bit, rest) = split(bits);
-        if self.decide(bit) { rest } else { bits }
-    }
-
-    #[inline(never)]
-    fn decide_all(&mut self, mut bits: u32) -> u32 {
-        while bits != NO_BITS && self.is_following() {
-            bits = self.decide_one(bits);
+    fn add_run(&mut self, key: u32) -> Run {
+        let run = self.learn(key);
+        self.runs.learnt += 1;
+        if self.runs.learnt > self.runs.slots.len() / 2 && self.runs.slots.len() < LAST_SIZE {
+            self.runs.grow();
         }
-        bits
-    }
-
-    #[inline(always)]
-    fn run(&mut self, bits: u32) -> Run {
-        let key = self.at << 7 | bits;
-        let slot = (self.at.wrapping_mul(9) ^ (bits.wrapping_mul(0x9e37_79b1) >> 16)) as usize;
-        let slot = slot & ((1 << TABLE_BITS) - 1);
-        if self.runs.0[slot].key != key {
-            self.runs.0[slot] = Run { key, ..self.learn(bits) };
-        }
-        self.runs.0[slot]
-    }
-
-    /// Goes as far as `bits` lead without touching any stack but at the last branch.
-    #[inline(never)]
-    fn learn(&mut self, mut bits: u32) -> Run {
-        let mut run = Run { next: self.at, bits_left: bits as u8, ..Run::default() };
-        for _ in 0..MAX_BLOCKS {
-            let (from, node) = (run.next, *self.blocks.get(run.next));
-            let (bit, rest) = split(bits);
-            let is_taken = bit || !node.takes_bit;
-            let branch = node.branch.filter(|it| is_taken && it.kind != BranchKind::Waypoint);
-            let mut longer =
-                Run { instructions: run.instructions + node.range.instructions, ..run };
-            if let Some(branch) = branch.filter(|branch| branch.target.is_none()) {
-                let is_plain = branch.role == Role::Return && branch.uses_return_stack;
-                let is_compressed = is_plain && bit && !node.takes_bit;
-                let returned = Run { bits_left: rest as u8, then: Then::Return, ..longer };
-                return if is_compressed { returned } else { run };
-            }
-            if node.range.instructions == 0 || !is_taken && node.must_branch() {
-                break;
-            }
-            bits = if node.takes_bit { rest } else { bits };
-            let is_fixed;
-            (longer.next, is_fixed) = self.blocks.follow(from, branch.is_some());
-            longer.bits_left = bits as u8;
-            if !is_fixed || self.is_switch(longer.next) {
-                break;
-            }
-            match branch.map(|branch| (branch.kind, branch.role)) {
-                Some((BranchKind::Call, Role::Call)) => {
-                    let (returns_to, is_fixed) = self.blocks.follow(from, false);
-                    let is_numbered =
-                        self.blocks.landing(longer.next).function != Function::UNKNOWN;
-                    let called = Run { returns_to, then: Then::Call, ..longer };
-                    return if is_fixed && is_numbered { called } else { run };
-                }
-                None | Some((BranchKind::Jump, _))
-                    if !self.blocks.is_crossing(from, longer.next) => {}
-                _ => break,
-            }
-            run = longer;
-            if bits == NO_BITS {
-                return Run { then: Then::Rest, ..run };
-            }
-        }
+        self.profile.make_room(run.effect.function());
+        self.runs.insert(run);
         run
+    }
+
+    fn learn(&mut self, key: u32) -> Run {
+        let mut run = Run { key, next: key, effect: Effect::default() };
+        let wants_target = key & BITS == 0;
+        let end = |run: Run| if wants_target { run.followed_by(Then::Onward) } else { run };
+        for _ in 0..MAX_BLOCKS {
+            let (from, bits) = (run.next >> NODE_SHIFT, run.next & BITS);
+            if bits == 0 && !wants_target {
+                return run;
+            }
+            let node = self.blocks.get(from);
+            let (instructions, takes_bit) = (u64::from(node.range.instructions), node.takes_bit);
+            if instructions == 0
+                || run.effect.instructions() + instructions > Effect::MAX_INSTRUCTIONS
+                || takes_bit && wants_target
+            {
+                break;
+            }
+            let (bit, rest) = if wants_target { (false, 0) } else { split(bits) };
+            let mut effect = Effect(run.effect.0 + (instructions << 54));
+            let branch = node.branch.filter(|_| bit || !takes_bit);
+            let is_direct = branch.is_none_or(|branch| branch.target.is_some());
+            let what = branch.map(|branch| (branch.kind, branch.role, branch.uses_return_stack));
+            let next = match what {
+                Some((BranchKind::Return, Role::Return, true)) if wants_target => {
+                    let returned = Run { effect: Effect(effect.0 | Effect::RETURNS), ..run };
+                    return if effect.has(Effect::CALLS) { end(run) } else { returned };
+                }
+                Some((BranchKind::Return, Role::Return, true))
+                    if bit && effect.has(Effect::PUSHES) =>
+                {
+                    effect.0 &= !Effect::PUSHES;
+                    effect.return_key() | rest
+                }
+                Some((BranchKind::Return, Role::Return, true)) if bit => {
+                    return Run { key, next: rest, effect: Effect(effect.0 | Effect::RETURNS) };
+                }
+                Some((BranchKind::Call | BranchKind::Jump, ..)) if !is_direct && !wants_target => {
+                    return run.followed_by(Then::Wait);
+                }
+                Some((BranchKind::Call, Role::Call, true)) => {
+                    if effect.has(Effect::CALLS) {
+                        return end(run);
+                    }
+                    let (returns_to, true) = self.blocks.follow(from, false) else { break };
+                    if !is_direct {
+                        let effect = effect.with_call(Function::UNKNOWN, returns_to);
+                        return Run { effect: Effect(effect.0 | Effect::CALLS_TARGET), ..run };
+                    }
+                    let (to, true) = self.blocks.follow(from, true) else { break };
+                    let function = self.blocks.landing(to).function;
+                    if !Effect::fits(function) || self.is_switch(to) {
+                        break;
+                    }
+                    effect = effect.with_call(function, returns_to);
+                    to << NODE_SHIFT | bits
+                }
+                Some((BranchKind::Jump, ..)) if !is_direct => {
+                    let is_through_stub = effect.has(Effect::PUSHES) && effect.function().is_stub();
+                    let flag = if is_through_stub { Effect::CALLS_TARGET } else { 0 };
+                    return Run { effect: Effect(effect.0 | flag), ..run };
+                }
+                None | Some((BranchKind::Jump, ..)) => {
+                    let (to, true) = self.blocks.follow(from, branch.is_some()) else { break };
+                    let next = to << NODE_SHIFT | if takes_bit { rest } else { bits };
+                    if self.is_switch(to) {
+                        break;
+                    } else if self.blocks.is_crossing(from, to) {
+                        return Run { key, next, effect }.followed_by(Then::Cross);
+                    }
+                    next
+                }
+                _ => break,
+            };
+            run = Run { key, next, effect };
+        }
+        if run.next & BITS == 0 && !wants_target { run } else { run.followed_by(Then::Step) }
     }
 }

@@ -1,0 +1,330 @@
+//! The fast path for x86: takes a whole [run](super::runs) for each look-up.
+//!
+//! Between two timing packets the clock stands still, so a call that returns before the next has
+//! only to be counted. Such *fresh* calls wait on a small stack that is pushed and popped with no
+//! jump that depends on the trace. Before anything else touches the walker, those still open are
+//! [committed](Walker::commit) to its real stacks. The [steps](super::steps) define the result.
+
+use std::hint::select_unpredictable;
+
+use super::blocks::{NOWHERE, NodeId};
+use super::runs::{BITS, Effect, NODE_SHIFT, Run, Then, slot, split};
+use super::steps::MAX_UNTRACED_BLOCKS;
+use super::{Detail, Walker};
+use crate::stack::{Frame, Link, Spot};
+use crate::{Gap, Mode, Role};
+
+const MAX_BITS: u32 = 6;
+const MAX_FRESH: usize = 60;
+
+pub(super) struct Fresh {
+    /// From index 1 on.
+    calls: [Effect; 64],
+    len: usize,
+}
+
+impl Fresh {
+    pub const EMPTY: Self = Self { calls: [Effect(0); 64], len: 0 };
+}
+
+/// The bits of a one-byte TNT packet, and 0 for any other first byte.
+static SHORT_TNT: [u8; 256] = {
+    let (mut bits, mut byte) = ([0; 256], 4);
+    while byte < 256 {
+        bits[byte] = (byte / 2) as u8;
+        byte += 2;
+    }
+    bits
+};
+
+impl Walker<'_> {
+    /// Takes `count` branch decisions from the low end of `bits`, the oldest being the highest.
+    ///
+    /// Returns how many are left when a branch needs its target, or the flow is lost.
+    pub(crate) fn branches(&mut self, bits: u64, mut count: u32) -> u32 {
+        while count > 0 && self.is_following() {
+            let some = count.min(MAX_BITS);
+            count -= some;
+            let mut left = (bits >> count) as u32 & ((1 << some) - 1) | 1 << some;
+            if self.can_sprint() {
+                self.prepare_sprint();
+                (left, _) = self.sprint(left, &[], 0);
+                self.commit();
+            }
+            while left != 0 && self.is_following() {
+                left = self.decide_one(left);
+            }
+            count += left.checked_ilog2().unwrap_or(0);
+        }
+        count
+    }
+
+    pub(crate) fn can_sprint(&self) -> bool {
+        self.detail == Detail::Profile && self.is_following()
+    }
+
+    /// Lets time pass, as it is certain that a decision or a target comes next.
+    #[inline(always)]
+    pub(crate) fn prepare_sprint(&mut self) {
+        if self.time != self.due {
+            self.commit();
+            if self.blocks.get(self.at).is_automatic() {
+                self.run_to_decision(|_| false);
+            }
+            self.time = self.due;
+        }
+    }
+
+    /// Takes `bits`, if not 0, and then the one-byte TNT packets from `bytes[at]` on.
+    ///
+    /// Returns the bits that are left if an indirect branch is in the way, and the next offset.
+    #[inline(always)]
+    pub(crate) fn sprint(&mut self, mut bits: u32, bytes: &[u8], mut at: usize) -> (u32, usize) {
+        let next_bits =
+            |at: usize| bytes.get(at).map_or(0, |it| SHORT_TNT[usize::from(*it)].into());
+        let mut stalls = 0;
+        while self.is_following() {
+            if bits == 0 {
+                bits = next_bits(at);
+                if bits == 0 {
+                    break;
+                }
+                (at, stalls) = (at + 1, 0);
+            }
+            let mut key = self.at << NODE_SHIFT | bits;
+            let (mut depth, mut instructions, mut calls) =
+                (self.fresh.len, self.instructions, self.calls);
+            let (slots, counts) = (self.runs.slots(), self.profile.instant_counts());
+            let (fresh, started_at) = (&mut self.fresh.calls, at);
+            let is_done = loop {
+                let Run { key: found, next, effect } = slots[slot(slots, key)];
+                let top = fresh[depth & 63];
+                // All ones for a return, which takes a tail call's caller with it.
+                let returns = (effect.0 >> 1 & 1).wrapping_neg();
+                let popped = returns & (1 + (top.0 >> 2 & 1));
+                let new_depth = depth.wrapping_add(((effect.0 & 1).wrapping_sub(popped)) as usize);
+                if found != key || new_depth > MAX_FRESH {
+                    break false;
+                }
+                fresh[(depth + 1) & 63] = effect;
+                counts[effect.function().index()] += 1;
+                instructions += effect.instructions();
+                calls += u64::from(effect.has(Effect::CALLS));
+                depth = new_depth;
+                let is_spent = next & BITS == 0;
+                key = next
+                    | top.return_key() & returns as u32
+                    | select_unpredictable(is_spent, next_bits(at), 0);
+                if key & BITS == 0 {
+                    break true;
+                }
+                at += usize::from(is_spent);
+            };
+            (self.fresh.len, self.instructions, self.calls) = (depth, instructions, calls);
+            self.at = key >> NODE_SHIFT;
+            if is_done {
+                return (0, at);
+            }
+            stalls = if at == started_at { stalls + 1 } else { 0 };
+            let must_wait;
+            (bits, must_wait) = self.take_slowly(key, stalls > MAX_UNTRACED_BLOCKS);
+            if must_wait {
+                break;
+            }
+        }
+        (bits, at)
+    }
+
+    /// Takes a run that is new, unusual, or returns from a call that is not fresh. Gives the bits
+    /// that are left, and whether they have to wait for a target.
+    #[inline(never)]
+    fn take_slowly(&mut self, key: u32, is_stuck: bool) -> (u32, bool) {
+        let run = self.find_run(key);
+        self.apply(run.effect);
+        let bits = run.next & BITS;
+        if run.effect.has(Effect::RETURNS) {
+            self.take_return();
+            return (bits, false);
+        }
+        self.at = run.next >> NODE_SHIFT;
+        match run.is_unusual().then(|| run.effect.then()) {
+            Some(Then::Wait) => return (bits, true),
+            Some(Then::Step) => {
+                self.commit();
+                return (self.decide_one(bits), false);
+            }
+            Some(Then::Cross) => self.take_crossing(),
+            _ => {}
+        }
+        if is_stuck && bits != 0 {
+            self.commit();
+            self.gap(Gap::Loop);
+        }
+        (bits, false)
+    }
+
+    /// All of an effect but its return.
+    #[inline(always)]
+    fn apply(&mut self, effect: Effect) {
+        if self.fresh.len >= MAX_FRESH {
+            self.commit();
+        }
+        self.fresh.calls[(self.fresh.len + 1) & 63] = effect;
+        self.fresh.len += usize::from(effect.has(Effect::PUSHES));
+        self.profile.instant_counts()[effect.function().index()] += 1;
+        self.instructions += effect.instructions();
+        self.calls += u64::from(effect.has(Effect::CALLS));
+    }
+
+    #[inline(always)]
+    fn pop_fresh(&mut self) -> Option<NodeId> {
+        let top = self.fresh.calls[self.fresh.len & 63];
+        self.fresh.len = self.fresh.len.checked_sub(1 + usize::from(top.has(Effect::IS_TAIL)))?;
+        Some(top.return_key() >> NODE_SHIFT)
+    }
+
+    #[inline(always)]
+    fn take_return(&mut self) {
+        if let Some(to) = self.pop_fresh() {
+            return self.at = to;
+        }
+        match self.returns.pop() {
+            NOWHERE => self.gap(Gap::UnknownReturn),
+            to => self.return_to(to),
+        }
+    }
+
+    #[inline(always)]
+    fn return_to(&mut self, to: NodeId) {
+        self.at = to;
+        if !self.fold_return(to) {
+            self.cross(Role::Return, to, 0);
+        }
+    }
+
+    /// A jump has just arrived in another function.
+    fn take_crossing(&mut self) {
+        let (to, top) = (self.blocks.landing(self.at), self.fresh.calls[self.fresh.len & 63]);
+        let is_first_tail_call =
+            self.fresh.len > 0 && !top.has(Effect::IS_TAIL) && !top.function().is_stub();
+        if is_first_tail_call && to.spot == Spot::Entry && Effect::fits(to.function) {
+            self.profile.make_room(to.function);
+            let tail = Effect(u64::from(top.return_key()) | Effect::PUSHES | Effect::IS_TAIL);
+            if self.fresh.len < MAX_FRESH {
+                return self.apply(tail.with_function(to.function));
+            }
+        }
+        self.commit();
+        self.cross(Role::Jump, self.at, 0);
+    }
+
+    /// Takes the next indirect branch to `address`. False if something else comes first.
+    #[inline(always)]
+    pub(crate) fn sprint_to(&mut self, address: u64, mode: Mode) -> bool {
+        let to = self.blocks.find(address, mode);
+        let (key, slots) = (self.at << NODE_SHIFT, self.runs.slots());
+        let mut run = slots[slot(slots, key)];
+        if run.key != key {
+            let Some(last) = self.approach_target(address, mode) else { return false };
+            if last.key == 0 {
+                return true;
+            }
+            run = last;
+        }
+        let (effect, from) = (run.effect, run.next >> NODE_SHIFT);
+        if effect.has(Effect::CALLS_TARGET) {
+            let callee = self.blocks.landing(to).function;
+            let stub = effect.function();
+            let keeps_stub = stub.is_stub() && (!callee.is_named() || callee.is_stub());
+            let callee = select_unpredictable(keeps_stub, stub, callee);
+            if !Effect::fits(callee) || self.is_switch(to) {
+                return self.step_to(address, mode);
+            }
+            self.profile.make_room(callee);
+            self.apply(effect.with_function(callee));
+            self.at = to;
+        } else if effect.has(Effect::RETURNS) {
+            self.instructions += effect.instructions();
+            let expected = self.fresh.calls[self.fresh.len & 63].return_key() >> NODE_SHIFT;
+            if to == expected && self.pop_fresh().is_some() {
+                self.at = to;
+            } else {
+                self.commit();
+                self.returns.pop();
+                self.return_to(to);
+            }
+        } else {
+            self.apply(effect);
+            self.at = to;
+            if self.blocks.is_crossing(from, to) {
+                self.take_crossing();
+                if self.is_switch(to) {
+                    self.commit();
+                    self.pass_switch();
+                }
+            }
+        }
+        true
+    }
+
+    /// Takes the runs before the one with the indirect branch, and gives that. A run with no key
+    /// means that the branch has been taken too, and `None` that it cannot be.
+    #[inline(never)]
+    fn approach_target(&mut self, address: u64, mode: Mode) -> Option<Run> {
+        for _ in 0..MAX_BITS {
+            let run = self.find_run(self.at << NODE_SHIFT);
+            if !run.is_unusual() {
+                return Some(run);
+            }
+            self.apply(run.effect);
+            self.at = run.next >> NODE_SHIFT;
+            match run.effect.then() {
+                Then::Cross => self.take_crossing(),
+                Then::Onward => {}
+                _ => break,
+            }
+        }
+        self.step_to(address, mode).then(Run::default)
+    }
+
+    #[inline(never)]
+    fn step_to(&mut self, address: u64, mode: Mode) -> bool {
+        self.commit();
+        self.run_to_decision(|_| false);
+        if self.blocks.get(self.at).takes_bit || !self.is_following() {
+            return false;
+        }
+        self.leave_block();
+        self.goto(address, mode);
+        true
+    }
+
+    /// Moves the fresh calls to the real stacks.
+    #[inline(always)]
+    pub(crate) fn commit(&mut self) {
+        if self.fresh.len > 0 {
+            self.commit_some();
+        }
+    }
+
+    #[inline(never)]
+    fn commit_some(&mut self) {
+        for index in 1..=std::mem::take(&mut self.fresh.len) {
+            let call = self.fresh.calls[index & 63];
+            let (function, returns_to) = (call.function(), call.return_key() >> NODE_SHIFT);
+            self.profile.instant_counts()[function.index()] -= 1;
+            if call.has(Effect::IS_TAIL) {
+                self.frames.push(Frame::new(function, Link::Tail, 0, self.time));
+            } else {
+                self.returns.push(returns_to);
+                self.fold_call(function, returns_to);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn decide_one(&mut self, bits: u32) -> u32 {
+        let (bit, rest) = split(bits);
+        if self.decide(bit) { rest } else { bits }
+    }
+}
