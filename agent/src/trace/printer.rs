@@ -164,7 +164,7 @@ impl Sink for Printer<'_> {
     #[inline]
     fn branch(&mut self, context: &Context, taken: &Taken) {
         if let Some(sampler) = self.samplers.get_mut(context.source) {
-            sampler.time = context.time;
+            sampler.branch(context, taken);
         }
         if samples::is_wanted(&self.request.itrace, taken) {
             samples::print_branch(

@@ -9,30 +9,64 @@ use super::names::Names;
 
 /// Picks one stream's instruction samples.
 pub struct Sampler {
-    /// In the stream's time if `is_timed`, or else in instructions.
     period: u64,
-    is_timed: bool,
+    /// The length of a tick in the stream's unit of time, if the period is in ticks.
+    tick: Option<f64>,
     /// Instructions since the last sample.
     passed: u64,
-    /// The number of the period in which the last sample fell.
-    last_period: Option<u64>,
     /// The time of the last range or branch.
-    pub time: u64,
+    time: u64,
+    /// That time in ticks, and one more for each instruction since, as perf reckons.
+    ticks: u64,
+    /// The tick from which the next sample is due.
+    due: u64,
 }
 
 impl Sampler {
-    /// `tick` is the length of a tick in nanoseconds. With no clock, an instruction counts as one.
+    /// `tick` is the length of a tick in nanoseconds. With no clock, periods count instructions.
     pub fn new(period: Period, source: &Source, tick: Option<f64>) -> Self {
-        let has_clock = source.clock != Clock::None;
+        let tick = tick.unwrap_or(1.0);
         let (period, is_timed) = match period {
             Period::Instructions(count) => (count, false),
-            Period::Ticks(ticks) => {
-                (tick.map_or(ticks, |tick| (ticks as f64 * tick) as u64), has_clock)
-            }
-            Period::Nanoseconds(time) => (time, has_clock),
+            Period::Ticks(ticks) => (ticks, true),
+            Period::Nanoseconds(time) => ((time as f64 / tick) as u64, true),
         };
-        let is_timed = is_timed && period > 1;
-        Self { period: period.max(1), is_timed, passed: 0, last_period: None, time: 0 }
+        let tick = Some(tick).filter(|_| is_timed && period > 1 && source.clock != Clock::None);
+        // perf rounds ticks down to a power of two.
+        let period = if tick.is_some() { 1 << period.ilog2() } else { period.max(1) };
+        Self { period, tick, passed: 0, time: 0, ticks: 0, due: 0 }
+    }
+
+    /// Time that was not traced earns no sample.
+    pub fn branch(&mut self, context: &Context, taken: &Taken) {
+        self.set_time(context.time);
+        if taken.begins_trace {
+            self.start_period();
+        }
+    }
+
+    fn set_time(&mut self, time: u64) {
+        if let Some(tick) = self.tick.filter(|_| time != self.time) {
+            self.ticks = (time as f64 / tick) as u64;
+        }
+        self.time = time;
+    }
+
+    fn start_period(&mut self) {
+        self.due = self.due.max((self.ticks | (self.period - 1)).saturating_add(1));
+    }
+
+    /// Counts instructions if no sample is due among them.
+    fn try_to_pass(&mut self, instructions: u64) -> bool {
+        let ticks = self.ticks.saturating_add(instructions);
+        let can_pass = match self.tick {
+            Some(_) => ticks < self.due,
+            None => self.passed + instructions < self.period,
+        };
+        if can_pass {
+            (self.ticks, self.passed) = (ticks, self.passed + instructions);
+        }
+        can_pass
     }
 
     /// Calls `sample` with the address, time and weight of each instruction that is due.
@@ -45,26 +79,18 @@ impl Sampler {
         mut sample: impl FnMut(u64, u64, u64),
     ) {
         // On x86 a timing packet dates the branch that ends the range, not what led up to it.
-        let before = std::mem::replace(&mut self.time, context.time);
-        let before = if range.mode.isa.is_x86() && before != 0 { before } else { context.time };
-        let mut left = u64::from(range.instructions);
-        let is_due = match self.is_timed {
-            true => self.last_period != Some(context.time / self.period),
-            false => self.passed + left >= self.period,
-        };
-        if !is_due {
-            self.passed += left;
+        let before =
+            if range.mode.isa.is_x86() && self.time != 0 { self.time } else { context.time };
+        self.set_time(context.time);
+        if self.try_to_pass(range.instructions.into()) {
             return;
         }
-        sideband.instructions(context.space, range, |address, _| {
-            (self.passed, left) = (self.passed + 1, left.saturating_sub(1));
-            let time = if left == 0 { context.time } else { before };
-            let is_due = match self.is_timed {
-                true => self.last_period.replace(time / self.period) != Some(time / self.period),
-                false => self.passed >= self.period,
-            };
-            if is_due {
-                sample(address, time, std::mem::take(&mut self.passed));
+        sideband.instructions(context.space, range, |address, bytes| {
+            if !self.try_to_pass(1) {
+                let is_last = address.wrapping_add(bytes.len() as u64) == range.end();
+                sample(address, if is_last { context.time } else { before }, self.passed + 1);
+                (self.ticks, self.passed) = (self.ticks.saturating_add(1), 0);
+                self.start_period();
             }
             true
         });

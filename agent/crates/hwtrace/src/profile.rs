@@ -26,6 +26,9 @@ struct Row {
     /// Of the whole calls that took any time, inverted so that the default is no bound.
     not_min: u64,
     max: u64,
+    /// One bucket is kept here, as a coarse clock gives most calls the same duration.
+    bucket: u32,
+    pending: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +72,17 @@ impl Profile {
             max: duration,
             ..Row::default()
         });
-        *self.buckets.entry((function.index() as u64) << 16 | bucket(duration)).or_default() += 1;
+        let bucket = bucket(duration) as u32;
+        if bucket == row.bucket && row.pending < u32::MAX {
+            row.pending += 1;
+        } else if row.pending == 0 {
+            (row.bucket, row.pending) = (bucket, 1);
+        } else {
+            *self
+                .buckets
+                .entry((function.index() as u64) << 16 | u64::from(bucket))
+                .or_default() += 1;
+        }
     }
 
     pub fn add(&mut self, call: &Call) {
@@ -104,19 +117,27 @@ impl Profile {
         &mut self.rows[index]
     }
 
+    /// Counts by function and bucket. A key may come twice.
+    fn buckets(&self) -> impl Iterator<Item = (u64, u64)> {
+        let in_rows = (0_u64..).zip(&self.rows).filter(|(_, row)| row.pending > 0);
+        let in_rows =
+            in_rows.map(|(index, row)| (index << 16 | u64::from(row.bucket), row.pending.into()));
+        in_rows.chain(self.buckets.iter().map(|(&key, &count)| (key, count)))
+    }
+
     pub fn merge(&mut self, other: &Self) {
         for (index, (row, instant)) in other.rows.iter().zip(&other.instant).enumerate() {
             self.row(index).merge(row);
             self.instant[index] += instant;
         }
-        for (&key, count) in &other.buckets {
+        for (key, count) in other.buckets() {
             *self.buckets.entry(key).or_default() += count;
         }
     }
 
     /// Every function that ran, in no particular order.
     pub fn functions(&self) -> Vec<FunctionTimes> {
-        let mut buckets: Vec<_> = self.buckets.iter().map(|(&key, &count)| (key, count)).collect();
+        let mut buckets: Vec<_> = self.buckets().collect();
         buckets.sort_unstable();
         let mut rest = &buckets[..];
         let mut functions = Vec::new();

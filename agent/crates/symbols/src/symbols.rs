@@ -48,7 +48,7 @@ pub struct Symbol<'a> {
     pub end: u64,
     /// `start`, unless this is a part that the compiler split off as cold.
     pub entry: u64,
-    /// A PLT entry, or a thunk against speculation.
+    /// A PLT entry, its lazy resolver, or a thunk against speculation.
     pub is_stub: bool,
     /// Empty for a function that only the unwind tables know.
     pub raw_name: &'a [u8],
@@ -75,7 +75,8 @@ fn demangle(name: &str) -> Option<String> {
 }
 
 fn is_thunk(name: &[u8]) -> bool {
-    let prefixes: [&[u8]; 4] = [b"__x86_indirect_", b"__llvm_retpoline_", b"__SCT__", b"srso_"];
+    let prefixes: [&[u8]; 5] =
+        [b"_dl_runtime_resolve", b"__x86_indirect_", b"__llvm_retpoline_", b"__SCT__", b"srso_"];
     let is_return = name.ends_with(b"_return_thunk");
     is_return || prefixes.iter().any(|prefix| name.starts_with(prefix))
 }

@@ -63,7 +63,7 @@ impl Decoder<'_> {
     }
 
     /// The length of the MTC or CYC packet in `window`, or 0 if it holds another.
-    #[inline(always)]
+    #[inline(never)]
     fn decode_timing(&mut self, window: &[u8; LONGEST], at: usize, walker: &mut Walker) -> usize {
         let offset = self.offset + at as u64;
         if window[0] == 0x59 {

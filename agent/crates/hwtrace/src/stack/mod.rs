@@ -41,6 +41,8 @@ pub(crate) struct Landing {
 pub(crate) enum Spot {
     Entry,
     Inside,
+    /// Inside, by a direct jump. That is how two functions share code, and never a longjmp.
+    Shared,
     /// No symbol covers the address. The function is the one that would start there.
     Unnamed,
 }
@@ -123,8 +125,9 @@ impl Frames for [Frame] {
         let (base, function) = (self.base()?, to.function);
         let earlier = self[base..].iter().rposition(|frame| frame.function == function);
         match (earlier.map(|index| base + index), to.spot) {
-            (Some(index), Spot::Inside) => Some(Jump::Unwind(index + 1)),
+            (Some(index), Spot::Inside | Spot::Shared) => Some(Jump::Unwind(index + 1)),
             (None, Spot::Inside) => None,
+            (None, Spot::Shared) => Some(Jump::Unwind(self.len())),
             (Some(index), _) => Some(Jump::Tail(index.max(base + 1))),
             (None, _) => Some(Jump::Tail(self.len().min(base + MAX_TAIL_CALLS))),
         }

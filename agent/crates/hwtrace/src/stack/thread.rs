@@ -171,8 +171,10 @@ impl ThreadStack {
         let function = to.function;
         let jump = self.frames.jump(to).or_else(|| Some(Jump::Unwind(self.find(function)? + 1)));
         match jump {
-            Some(Jump::Resolve) if self.announced < self.frames.len() => {
-                self.frames[self.announced].function = function;
+            Some(Jump::Resolve) => {
+                if let Some(stub) = self.frames.last_mut() {
+                    stub.function = function;
+                }
                 self.announce_unless_stub(observer);
             }
             Some(Jump::Unwind(kept)) => self.unwind(kept, observer),
@@ -226,7 +228,7 @@ impl ThreadStack {
             return self.unwind(self.frames.len() - 1, observer);
         }
         match to.spot {
-            Spot::Inside => self.land(to, observer),
+            Spot::Inside | Spot::Shared => self.land(to, observer),
             Spot::Entry | Spot::Unnamed => {
                 self.push(to.function, Link::Outside, expected, observer)
             }

@@ -168,7 +168,7 @@ impl Walker<'_> {
                 self.at = hop.next[atom];
                 self.instructions += u64::from(hop.instructions);
                 if effect == Effect::Cross {
-                    self.cross(Role::Jump, self.at, 0);
+                    self.cross_directly(self.at);
                 }
             }
             _ => return self.take_hop(hop, is_taken, has_return_stack),

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::table::{reserve, table};
 use crate::sideband::Region;
 use crate::stack::{Landing, Spot};
 use crate::{Branch, BranchKind, Extent, Function, ImageId, Mode, Range, Sideband, Space, isa};
@@ -87,6 +88,31 @@ impl Node {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Home {
+    /// Equal for two blocks of one function, or of one region's unnamed code.
+    place: u32,
+    function: Function,
+}
+
+impl Home {
+    const NONE: Self = Self { place: 0, function: Function::UNKNOWN };
+}
+
+/// Eleven bits.
+#[inline(always)]
+fn mode_tag(mode: Mode) -> u32 {
+    (mode.isa as u32) << 8 | u32::from(mode.options)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(C, packed(4))]
+struct Key {
+    address: u64,
+    /// The region and the mode.
+    rest: u32,
+}
+
 /// A recent answer of [`Blocks::find`]. Tags start at 1.
 #[derive(Clone, Copy, Default)]
 struct Recent {
@@ -99,10 +125,12 @@ struct Recent {
 pub(super) struct Blocks<'a> {
     sideband: &'a Sideband,
     nodes: Vec<Node>,
+    /// What indirect branches need of each node, kept small enough to stay in the cache.
+    homes: Vec<Home>,
     /// Region 0 is all that is not mapped.
     regions: Vec<Option<Region>>,
     region_numbers: FxHashMap<Region, u32>,
-    by_address: FxHashMap<(u64, u32, Mode), NodeId>,
+    by_address: FxHashMap<Key, NodeId>,
     space: Space,
     space_tag: u32,
     space_tags: FxHashMap<Space, u32>,
@@ -122,7 +150,10 @@ impl<'a> Blocks<'a> {
             space,
             space_tag: 0,
             space_tags: FxHashMap::default(),
-            recent: super::table(),
+            recent: table(1 << RECENT_BITS)
+                .try_into()
+                .unwrap_or_else(|_| unreachable!("the lengths agree")),
+            homes: vec![Home::NONE; 2],
             last_region: 0,
             last_function: None,
         };
@@ -132,7 +163,7 @@ impl<'a> Blocks<'a> {
 
     /// Whether it is time to start afresh, to bound memory.
     pub fn is_full(&self) -> bool {
-        self.nodes.len() + self.space_tags.len() > 1 << 20
+        self.nodes.len() + self.space_tags.len() + self.regions.len() > 1 << 20
     }
 
     pub fn space(&self) -> Space {
@@ -158,7 +189,7 @@ impl<'a> Blocks<'a> {
     /// The block that starts at `address` in the current space.
     #[inline(always)]
     pub fn find(&mut self, address: u64, mode: Mode) -> NodeId {
-        let tag = self.space_tag | (mode.isa as u32) << 8 | u32::from(mode.options);
+        let tag = self.space_tag | mode_tag(mode);
         let slot =
             ((address as u32 ^ tag).wrapping_mul(0x9e37_79b1) >> (32 - RECENT_BITS)) as usize;
         let recent = self.recent[slot];
@@ -199,6 +230,11 @@ impl<'a> Blocks<'a> {
     /// Whether a jump between these blocks goes to another function, as far as anyone can tell.
     #[inline(always)]
     pub fn is_crossing(&self, from: NodeId, to: NodeId) -> bool {
+        self.homes[from as usize].place != self.homes[to as usize].place
+            && self.is_leaving(from, to)
+    }
+
+    fn is_leaving(&self, from: NodeId, to: NodeId) -> bool {
         let (source, target) = (self.get(from), self.get(to));
         match (source.spot, target.spot) {
             // A stub is only on the way: what counts is where it leads.
@@ -210,6 +246,15 @@ impl<'a> Blocks<'a> {
             (_, Spot::Unnamed) => source.function.is_stub() || self.image(from) != self.image(to),
             _ => source.function != target.function,
         }
+    }
+
+    /// The function that a call to this block enters.
+    #[inline(always)]
+    pub fn callee(&mut self, id: NodeId) -> Function {
+        if self.homes[id as usize].function == Function::UNKNOWN {
+            self.number_unnamed(id);
+        }
+        self.homes[id as usize].function
     }
 
     /// The start of a block, as the call stacks see it.
@@ -230,18 +275,34 @@ impl<'a> Blocks<'a> {
             None => (None, node.range.start),
         };
         node.function = self.sideband.functions.number(entry, None);
+        self.homes[id as usize].function = node.function;
     }
 
     #[inline(never)]
     fn look_up(&mut self, address: u64, mode: Mode) -> NodeId {
         let region = self.region_of(address);
         let next = self.nodes.len() as NodeId;
-        let id = *self.by_address.entry((address, region, mode)).or_insert(next);
+        let id = *self
+            .by_address
+            .entry(Key { address, rest: region << 11 | mode_tag(mode) })
+            .or_insert(next);
         if id == next {
             let node = self.build(address, mode, region);
+            let place = if node.spot == Spot::Unnamed { !region } else { node.function.0 };
+            self.homes.push(Home { place, function: node.function });
+            if self.nodes.len() == self.nodes.capacity() {
+                self.grow();
+            }
             self.nodes.push(node);
         }
         id
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let len = 8 * self.nodes.len();
+        let old = std::mem::replace(&mut self.nodes, reserve(len));
+        self.nodes.extend(old);
     }
 
     fn region_of(&mut self, address: u64) -> u32 {

@@ -6,7 +6,7 @@
 use super::blocks::NodeId;
 use super::{Detail, Walker};
 use crate::event::Event;
-use crate::stack::{Frame, Frames, Jump, Landing, Link};
+use crate::stack::{Frame, Frames, Jump, Landing, Link, Spot};
 use crate::{Function, Role};
 
 const MAX_OPEN_CALLS: usize = 1024;
@@ -22,6 +22,17 @@ impl Walker<'_> {
         };
         if !is_settled {
             self.tell(Event::Move { role, to: landing, return_to: next });
+        }
+    }
+
+    /// Applies a direct jump to another function.
+    pub(super) fn cross_directly(&mut self, to: NodeId) {
+        let mut to = self.blocks.landing(to);
+        if to.spot == Spot::Inside {
+            to.spot = Spot::Shared;
+        }
+        if !self.fold_jump(to) {
+            self.tell(Event::Move { role: Role::Jump, to, return_to: 0 });
         }
     }
 

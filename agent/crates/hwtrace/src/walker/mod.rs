@@ -12,6 +12,7 @@ mod returns;
 mod runs;
 mod sprint;
 mod steps;
+mod table;
 
 use std::fmt::{self, Write};
 
@@ -109,11 +110,6 @@ pub struct Walker<'a> {
     is_tolerant: bool,
     /// Addresses are of no use before the next sync.
     awaits_sync: bool,
-}
-
-/// A table too large for the stack.
-fn table<T: Clone + Default, const N: usize>() -> Box<[T; N]> {
-    vec![T::default(); N].try_into().unwrap_or_else(|_| unreachable!("the length is N"))
 }
 
 impl<'a> Walker<'a> {

@@ -6,6 +6,7 @@
 
 use super::Walker;
 use super::blocks::NodeId;
+use super::table::table;
 use crate::{BranchKind, Function, Role};
 
 /// A block and up to six bits make a key.
@@ -131,7 +132,7 @@ impl Default for Runs {
 
 #[inline(always)]
 pub(super) fn slot(slots: &[Run], key: u32) -> usize {
-    (u64::from(key).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize & (slots.len() - 1)
+    (u64::from(key).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 44) as usize & (slots.len() - 1)
 }
 
 impl Runs {
@@ -150,7 +151,7 @@ impl Runs {
 
     #[cold]
     fn grow(&mut self) {
-        let larger = vec![Run::default(); 4 * self.slots.len()];
+        let larger = table(4 * self.slots.len());
         let old = std::mem::replace(&mut self.slots, larger);
         old.into_iter().filter(|run| run.key != 0).for_each(|run| self.insert(run));
         self.learnt = 0;

@@ -153,7 +153,7 @@ impl Walker<'_> {
                 self.commit();
                 return (self.decide_one(bits), false);
             }
-            Some(Then::Cross) => self.take_crossing(),
+            Some(Then::Cross) => self.take_crossing(true),
             _ => {}
         }
         if is_stuck && bits != 0 {
@@ -203,7 +203,7 @@ impl Walker<'_> {
     }
 
     /// A jump has just arrived in another function.
-    fn take_crossing(&mut self) {
+    fn take_crossing(&mut self, is_direct: bool) {
         let (to, top) = (self.blocks.landing(self.at), self.fresh.calls[self.fresh.len & 63]);
         let is_first_tail_call =
             self.fresh.len > 0 && !top.has(Effect::IS_TAIL) && !top.function().is_stub();
@@ -215,7 +215,7 @@ impl Walker<'_> {
             }
         }
         self.commit();
-        self.cross(Role::Jump, self.at, 0);
+        if is_direct { self.cross_directly(self.at) } else { self.cross(Role::Jump, self.at, 0) }
     }
 
     /// Takes the next indirect branch to `address`. False if something else comes first.
@@ -233,7 +233,7 @@ impl Walker<'_> {
         }
         let (effect, from) = (run.effect, run.next >> NODE_SHIFT);
         if effect.has(Effect::CALLS_TARGET) {
-            let callee = self.blocks.landing(to).function;
+            let callee = self.blocks.callee(to);
             let stub = effect.function();
             let keeps_stub = stub.is_stub() && (!callee.is_named() || callee.is_stub());
             let callee = select_unpredictable(keeps_stub, stub, callee);
@@ -257,7 +257,7 @@ impl Walker<'_> {
             self.apply(effect);
             self.at = to;
             if self.blocks.is_crossing(from, to) {
-                self.take_crossing();
+                self.take_crossing(false);
                 if self.is_switch(to) {
                     self.commit();
                     self.pass_switch();
@@ -279,7 +279,7 @@ impl Walker<'_> {
             self.apply(run.effect);
             self.at = run.next >> NODE_SHIFT;
             match run.effect.then() {
-                Then::Cross => self.take_crossing(),
+                Then::Cross => self.take_crossing(true),
                 Then::Onward => {}
                 _ => break,
             }

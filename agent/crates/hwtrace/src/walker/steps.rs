@@ -141,7 +141,7 @@ impl Walker<'_> {
             None => {
                 (self.at, _) = self.blocks.follow(from, false);
                 if self.blocks.is_crossing(from, self.at) {
-                    self.cross(Role::Jump, self.at, 0);
+                    self.cross_directly(self.at);
                 }
             }
             Some(branch) if branch.target.is_some() => {
@@ -204,6 +204,7 @@ impl Walker<'_> {
             }
             Role::Call if behind != NOWHERE => self.call(to, behind),
             Role::Jump if !self.blocks.is_crossing(from, to) => {}
+            Role::Jump if branch.target.is_some() => self.cross_directly(to),
             role => self.cross(role, to, next),
         }
         if self.is_switch(to) && !is_conditional {
