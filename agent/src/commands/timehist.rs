@@ -8,6 +8,7 @@ use runlag_schedfile::Options;
 use crate::exit::Usage;
 use crate::sched::input::InputArgs;
 use crate::sched::output::Output;
+use crate::sched::stacks::{StackArgs, StackNames};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,6 +50,8 @@ pub struct Args {
     /// Only these priorities, such as 0-99,120
     #[arg(long, value_name = "LIST")]
     prio: Option<NumberList>,
+    #[command(flatten)]
+    stacks: StackArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -56,7 +59,9 @@ pub fn run(args: Args) -> Result<()> {
         bail!(Usage("--prio takes the kernel's priorities, 0 to 139".into()));
     }
     let prints_rows = !args.summary;
-    let mut input = args.input.open(Options::default(), prints_rows)?;
+    let stack_depth = args.stacks.depth()?.filter(|_| prints_rows || args.idle_hist);
+    let mut input = args.input.open(Options { stack_depth, ..Options::default() }, prints_rows)?;
+    let mut stacks = args.stacks.names(input.recording());
     let layout = Layout {
         json: args.json,
         state: args.state,
@@ -66,7 +71,8 @@ pub fn run(args: Args) -> Result<()> {
         wakeups: args.wakeups,
         cpu_visual: args.cpu_visual.then(|| input.cpus()),
         // The text stays perf's.
-        cgroup: args.json && input.is_live(),
+        cgroup: args.json && input.recording().is_none(),
+        stack: stacks.is_some(),
         ..Layout::default()
     };
     let mut timehist = Timehist::new(TimehistOptions {
@@ -89,7 +95,10 @@ pub fn run(args: Args) -> Result<()> {
                 let labels = match line {
                     Line::Lost { .. } => Labels::default(),
                     _ if !prints_rows => return,
-                    Line::Row(row) => Labels { cgroup: input.cgroup(row.cgroup), stack: &[] },
+                    Line::Row(row) => Labels {
+                        cgroup: input.cgroup(row.cgroup),
+                        stack: functions(&mut stacks, row.stack),
+                    },
                     _ => Labels::default(),
                 };
                 layout.line(&mut out.buffer, &line, labels);
@@ -103,7 +112,8 @@ pub fn run(args: Args) -> Result<()> {
     if input.has_data() {
         if args.summary || args.with_summary {
             let summary = timehist.summary(input.cpus());
-            layout.summary(&mut out.buffer, &summary, input.cpus(), &mut |_| Vec::new());
+            let mut stack = |number| functions(&mut stacks, number).to_vec();
+            layout.summary(&mut out.buffer, &summary, input.cpus(), &mut stack);
         }
         out.flush()?;
         if !has_lines {
@@ -111,4 +121,8 @@ pub fn run(args: Args) -> Result<()> {
         }
     }
     input.finish()
+}
+
+fn functions(stacks: &mut Option<StackNames>, number: u32) -> &[String] {
+    stacks.as_mut().map_or(&[], |stacks| stacks.get(number))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use runlag_capture::host;
 use runlag_sched::{Event, Filter, Kind, Seconds, Window};
-use runlag_schedfile::Options;
+use runlag_schedfile::{Options, Recording};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
@@ -131,8 +131,9 @@ impl Input {
         })
     }
 
-    pub fn is_live(&self) -> bool {
-        matches!(self.source, Source::Flight(_))
+    /// `None` for the flight recorder.
+    pub fn recording(&self) -> Option<&Recording> {
+        if let Source::File(file) = &self.source { Some(&file.recording) } else { None }
     }
 
     pub fn cpus(&self) -> u32 {
@@ -159,9 +160,7 @@ impl Input {
         if lost > 0 {
             log::warn!("the recorder lost {lost} events; values across them are unknown");
         }
-        if let Source::File(file) = &self.source
-            && let late @ 1.. = file.recording.late_switches()
-        {
+        if let Some(late @ 1..) = self.recording().map(Recording::late_switches) {
             log::warn!("{late} switches are out of order in the file; waits near them may be off");
         }
         let has_data = self.has_data();

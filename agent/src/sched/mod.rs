@@ -5,3 +5,4 @@ pub mod flight;
 pub mod input;
 pub mod output;
 pub mod progress;
+pub mod stacks;

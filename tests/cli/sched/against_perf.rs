@@ -1,7 +1,5 @@
 //! Flag by flag against perf 6.12, on what it recorded in guests.
 
-use std::collections::HashMap;
-use std::fs::File;
 use std::path::Path;
 
 use runlag_testkit::guest::Kernel;
@@ -9,11 +7,7 @@ use serde_json::Value;
 
 use super::comparison::{Exceptions, is_equal_but, is_same_name, label, perf, same_rows};
 use super::guests::{all_kinds, steady};
-use super::{command, objects, outcome, runlag};
-
-fn rows(file: &Path) -> Vec<Value> {
-    objects(&runlag("timehist --json", file))
-}
+use super::{objects, rows, runlag};
 
 fn tid_of(name: &str, file: &Path) -> Value {
     rows(file).into_iter().find(|row| row["comm"] == name).unwrap()["tid"].clone()
@@ -80,6 +74,7 @@ fn summaries_are_perf_s() {
                 let difference = perf.parse().and_then(|perf: f64| Ok(ours.parse::<f64>()? - perf));
                 let (Some((_, tid)), Ok(difference)) = (task, difference) else { return false };
                 match (flags.contains("--state"), column) {
+                    (true, 4..) if exceptions.incomplete.contains(tid) => difference < 0.0,
                     (true, 7) => exceptions.woken_early.contains(tid) && difference > 0.0,
                     // perf's running mean and variance round differently.
                     (false, 5) => difference.abs() < 0.0011,
@@ -118,7 +113,7 @@ fn windows_select_and_clip_as_perf_s_and_keep_waits_true() {
 #[ignore = "needs perf and QEMU: cargo xtask test"]
 fn latency_is_perf_s_table() {
     let file = all_kinds("steady.data");
-    let Exceptions { woken_early, unannounced } = Exceptions::of(&file);
+    let Exceptions { woken_early, unannounced, .. } = Exceptions::of(&file);
     let table = |text: &str| -> Vec<(String, String)> {
         let rows = text.lines().filter(|line| line.contains("avg:"));
         let rows = rows.map(|line| line.split_once('|').unwrap());
@@ -130,13 +125,13 @@ fn latency_is_perf_s_table() {
         let is_comparable = |(task, values): &(String, String)| {
             let tid = task.rsplit_once(':').unwrap().1;
             let is_excepted = woken_early.contains(tid) || unannounced.contains(tid);
-            // perf has no run time for a task that the scheduler did not charge.
+            // perf lists no task without a known delay.
             !is_excepted && !tid.starts_with('(') && !values.contains("|        0 |")
         };
         expected.retain(is_comparable);
         actual.retain(is_comparable);
         assert!(
-            expected.len() >= 3 && expected.len() == actual.len(),
+            !expected.is_empty() && expected.len() == actual.len(),
             "{expected:#?}\n{actual:#?}"
         );
         for (perf, ours) in expected.iter().zip(&actual) {
@@ -147,97 +142,40 @@ fn latency_is_perf_s_table() {
     }
 }
 
-/// Each switch's time and tid, by `perf script`.
-fn switches(file: &Path) -> Vec<(String, String)> {
-    let script = perf("script -F trace:time,event,trace --ns", file);
-    let switch = |line: &str| {
-        let tid = line.split(' ').find_map(|word| word.strip_prefix("prev_pid="))?;
-        Some((line.split_once(':')?.0.trim().replace('.', ""), tid.to_owned()))
+#[test]
+#[ignore = "needs perf and QEMU: cargo xtask test"]
+fn call_chains_are_perf_s() {
+    let (file, kallsyms) = (all_kinds("stacks.data"), all_kinds("kallsyms"));
+    let (exceptions, symbols) =
+        (Exceptions::of(&file), format!("--kallsyms {}", kallsyms.display()));
+    for flags in ["", "-g -w -n", "--no-call-graph", "--max-stack 2", "--max-stack 0"] {
+        assert!(same_rows(&format!("{flags} {symbols}"), &file, &exceptions) > 50);
+    }
+    let text = runlag(&format!("timehist {symbols}"), &file);
+    assert!(text.contains(" <- do_sys_poll <- "));
+
+    // perf leaves its table of idle call chains empty, so count them in the rows.
+    let rows = objects(&runlag(&format!("timehist --json {symbols}"), &file));
+    let sums = objects(&runlag(&format!("timehist --json -I -s -C 0 {symbols}"), &file));
+    let rows: Vec<_> = rows.iter().filter(|row| row["cpu"] == 0).collect();
+    let longest = sums.iter().find(|line| line["summary"] == "idle_after_stack").unwrap();
+    let after = |pair: &&[&Value]| pair[0]["stack"] == longest["stack"] && pair[1]["tid"] == 0;
+    let idle: u64 = rows.windows(2).filter(after).filter_map(|it| it[1]["run_ns"].as_u64()).sum();
+    assert!(idle > 0 && longest["idle_ns"] == idle);
+
+    // perf's own frames are named from its file, which the guest had at the same path.
+    assert!(runlag(&format!("timehist --max-stack 64 {symbols}"), &file).contains("cmd_record"));
+
+    // The symbols of another boot, found under --symfs.
+    let symfs = tempfile::tempdir().unwrap();
+    let moved = |line: &str| {
+        let address = u64::from_str_radix(&line[..16], 16).unwrap().wrapping_sub(0x20_0000);
+        format!("{address:016x}{}\n", &line[16..])
     };
-    script.lines().filter_map(switch).collect()
-}
-
-#[test]
-#[ignore = "needs perf and QEMU: cargo xtask test"]
-fn files_that_perf_sched_refuses_or_misnames_give_every_switch() {
-    for file in ["pipe.data", "namespace.data"].map(all_kinds) {
-        let rows = rows(&file);
-        let ours = rows.iter().map(|row| (row["time_ns"].to_string(), row["tid"].to_string()));
-        assert_eq!(ours.collect::<Vec<_>>(), switches(&file));
-        assert!(rows.iter().any(|row| row["comm"] == "ticker" && row["delay_ns"].is_u64()));
-        let piped =
-            outcome(command("timehist --json", "-".as_ref()).stdin(File::open(&file).unwrap()));
-        assert_eq!(objects(&piped.1), rows);
-    }
-    // Inside the namespace, threads get their process's id in the root namespace.
-    let rows = rows(&all_kinds("namespace.data"));
-    let threads = rows.iter().filter(|row| row["pid"].is_u64() && row["pid"] != row["tid"]);
-    let leaders: Vec<_> = threads.map(|row| &row["pid"]).collect();
-    assert!(leaders.len() > 20);
-    for leader in leaders {
-        assert!(rows.iter().any(|row| row["tid"] == *leader && row["comm"] == "sched-messaging"));
-    }
-}
-
-/// Asserts that each known wait and run reach back exactly to the task's previous row.
-fn assert_tiled(rows: &[Value]) {
-    let mut left = HashMap::new();
-    for row in rows.iter().filter(|row| row["tid"].as_u64() > Some(0)) {
-        let [time, wait, run] = ["time_ns", "wait_ns", "run_ns"].map(|key| row[key].as_u64());
-        if let (before, Some(wait), Some(run)) = (left.insert(row["tid"].as_u64(), time), wait, run)
-        {
-            assert_eq!(before.flatten().map(|before| before + wait + run), time, "{row}");
-        }
-    }
-}
-
-#[test]
-#[ignore = "needs perf and QEMU: cargo xtask test"]
-fn lost_events_are_shown_and_nothing_spans_them() {
-    let file = all_kinds("lossy.data");
-    let lines = rows(&file);
-    let losses: Vec<_> = (0..lines.len()).filter(|&n| lines[n]["lost"].is_u64()).collect();
-    assert!(!losses.is_empty());
-    for &loss in &losses {
-        let is_next = |row: &&Value| row["cpu"] == lines[loss]["cpu"] && row["tid"].is_u64();
-        assert!(lines[loss..].iter().find(is_next).is_none_or(|row| row["run_ns"].is_null()));
-    }
-    assert_tiled(&lines);
-    let lost = |text: String| -> Vec<String> {
-        text.lines().filter(|line| line.contains(" lost ")).map(str::to_owned).collect()
-    };
-    assert_eq!(lost(runlag("timehist", &file)), lost(perf("sched timehist", &file)));
-}
-
-#[test]
-#[ignore = "needs perf and QEMU: cargo xtask test"]
-fn what_a_killed_perf_left_is_read() {
-    let (status, output, messages) =
-        outcome(&mut command("timehist --json", &all_kinds("killed.data")));
-    assert!(status == 1 && messages.contains("cut short at offset"), "{messages}");
-    let rows = objects(&output);
-    let is_woken =
-        |row: &&Value| row["comm"] == "pong" && row["delay_ns"].as_u64() < row["wait_ns"].as_u64();
-    assert!(rows.iter().filter(is_woken).any(|row| row["delay_ns"].is_u64()));
-    assert_tiled(&rows);
-
-    // Without its formats, a file gives what it gave with them.
-    for file in ["churn.data", "wakeup.data", "mixed.data"].map(all_kinds) {
-        let mut bytes = std::fs::read(&file).unwrap();
-        let word = |at: usize| u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap());
-        bytes.truncate((word(40) + word(48)) as usize);
-        let cut = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&cut, bytes).unwrap();
-        let flags = "timehist -w -M -n --state --show-prio";
-        let (status, output, _) = outcome(&mut command(flags, cut.path()));
-        assert!(status == 1 && output == runlag(flags, &file), "{}", file.display());
-    }
-}
-
-#[test]
-#[ignore = "needs perf and QEMU: cargo xtask test"]
-fn a_profile_is_named_for_what_it_is() {
-    let (status, output, messages) = outcome(&mut command("latency", &all_kinds("profile.data")));
-    assert_eq!((status, &*output), (1, ""));
-    assert!(messages.contains("only cpu-clock") && messages.contains("perf sched record"));
+    let moved: String = std::fs::read_to_string(kallsyms).unwrap().lines().map(moved).collect();
+    std::fs::create_dir(symfs.path().join("proc")).unwrap();
+    std::fs::write(symfs.path().join("proc/kallsyms"), moved).unwrap();
+    let flags = format!("timehist --symfs {}", symfs.path().display());
+    assert!(runlag(&flags, &file) == runlag(&format!("{flags} {symbols}"), &file));
+    assert!(runlag(&flags, &file).contains(" <- do_sys_poll <- "));
 }

@@ -1,8 +1,16 @@
 mkfifo /tmp/never /tmp/ping /tmp/pong /tmp/control /tmp/ack
 exec 3<>/tmp/never 4<>/tmp/ping 5<>/tmp/pong 6<>/tmp/control 7<>/tmp/ack
 
-# Sleeps without starting a process.
-pause() { read -r -t "$1" _ <&3 || true; }
+# Sleeps this many times 10 ms without starting a process. A slow guest gets more time that way.
+pause() {
+    naps=$1
+    while [ $((naps -= 1)) -ge 0 ]; do read -r -t 0.01 _ <&3 || true; done
+}
+
+# The kernel patches its code as tracepoints come and go, and QEMU can miss a patch to code that
+# another CPU is running. So they are switched on once, while all is quiet.
+perf stat -e 'sched:*' -o /dev/null -- sh -c 'echo >&7; read _ <&3' &
+read -r _ <&7
 
 # Runs a loop in a shell with a name of its own.
 forever() {
@@ -36,6 +44,6 @@ stop() {
 
 steady() {
     start "$@"
-    pause 0.4
+    pause 35
     stop INT
 }

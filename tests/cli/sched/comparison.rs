@@ -1,16 +1,21 @@
 //! Compares output with perf's, byte for byte but for the differences in docs/timehist.md.
 
 use std::collections::{HashMap, HashSet};
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
+use runlag_perfdata::{Reader, kind};
 use runlag_testkit::tools;
+use tempfile::NamedTempFile;
 
 use super::{outcome, runlag};
 
 pub fn perf(words: &str, file: &Path) -> String {
     static PERF: LazyLock<std::path::PathBuf> = LazyLock::new(|| tools::perf().unwrap());
+    let copy = without_rounds(file);
+    let file = copy.as_ref().map_or(file, NamedTempFile::path);
     let mut command = Command::new(&*PERF);
     let (status, output, messages) =
         outcome(command.args(words.split_whitespace()).arg("-f").arg("-i").arg(file));
@@ -18,12 +23,42 @@ pub fn perf(words: &str, file: &Path) -> String {
     output
 }
 
-/// What `perf script` shows of the cases in which perf's analyses are wrong.
+/// A stalled guest CPU can deliver an event a round late, which perf then takes out of order.
+/// Without rounds it sorts the whole file.
+fn without_rounds(file: &Path) -> Option<NamedTempFile> {
+    const FINISHED_INIT: u8 = 82;
+    let (mut bytes, mut reader) = (fs::read(file).ok()?, Reader::open(file).unwrap());
+    while let Some(record) = reader.next_record().unwrap() {
+        if record.kind == kind::FINISHED_ROUND {
+            bytes[record.offset as usize] = FINISHED_INIT;
+        }
+    }
+    let copy = NamedTempFile::new().unwrap();
+    fs::write(&copy, bytes).unwrap();
+    Some(copy)
+}
+
+/// The tids in which `perf script` shows a case that perf's analyses get wrong.
+#[derive(Default)]
 pub struct Exceptions {
-    /// Tasks that ran again after a wakeup which preceded their switch-out, with no later one.
+    /// Ran again after a wakeup that preceded its switch-out, with no later one.
     pub woken_early: HashSet<String>,
-    /// Tasks whose first event is their switch-in.
+    /// Was switched in before any switch-out, and its first event was no wakeup.
     pub unannounced: HashSet<String>,
+    /// Was switched in twice in a row, because perf stops recording one CPU after another.
+    pub incomplete: HashSet<String>,
+    /// Every name that each had in a tracepoint.
+    names: HashMap<String, HashSet<String>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Seen {
+    Charged,
+    Running,
+    WokenWhileRunning,
+    Asleep,
+    AsleepButWoken,
+    Ready,
 }
 
 impl Exceptions {
@@ -31,26 +66,48 @@ impl Exceptions {
         let script = perf("script -F trace:event,trace -G", file);
         let wakeup =
             if script.contains("sched_waking:") { "sched_waking:" } else { "sched_wakeup:" };
-        let (mut woken_early, mut unannounced) = (HashSet::new(), HashSet::new());
-        // For each task: whether it is asleep, and whether a wakeup came while it was not.
-        let mut tasks: HashMap<String, (bool, bool)> = HashMap::new();
+        let (mut found, mut tasks) = (Self::default(), HashMap::new());
         for line in script.lines() {
             let field = |key| line.split(' ').find_map(|word| word.strip_prefix(key));
-            let tid = |key| field(key).unwrap().to_owned();
-            if line.contains(wakeup) || line.contains("sched_wakeup_new:") {
-                let task = tasks.entry(tid("pid=")).or_default();
-                *task = (false, !task.0);
-            } else if line.contains("sched_switch:") {
-                let prev = tasks.entry(tid("prev_pid=")).or_default();
-                prev.0 = !field("prev_state=").unwrap().starts_with('R');
-                match tasks.insert(tid("next_pid="), (false, false)) {
-                    Some((true, true)) => woken_early.insert(tid("next_pid=")),
-                    None => unannounced.insert(tid("next_pid=")),
-                    _ => false,
+            for [name, tid] in [["comm=", "pid="], ["prev_comm=", "prev_pid="]] {
+                if let Some((name, tid)) = field(name).zip(field(tid)) {
+                    found.names.entry(tid.into()).or_default().insert(name.into());
+                }
+            }
+            if line.contains("sched_stat_runtime:") {
+                tasks.entry(field("pid=")).or_insert(Seen::Charged);
+            } else if line.contains(wakeup) || line.contains("sched_wakeup_new:") {
+                let task = tasks.entry(field("pid=")).or_insert(Seen::Ready);
+                *task = match *task {
+                    Seen::Charged => Seen::Charged,
+                    Seen::Running | Seen::WokenWhileRunning => Seen::WokenWhileRunning,
+                    _ => Seen::Ready,
                 };
+            } else if let Some(next) = field("next_pid=") {
+                let prev = tasks.entry(field("prev_pid=")).or_insert(Seen::Running);
+                *prev = match *prev {
+                    _ if field("prev_state=").unwrap().starts_with('R') => Seen::Ready,
+                    Seen::Running => Seen::Asleep,
+                    _ => Seen::AsleepButWoken,
+                };
+                let case = match tasks.insert(Some(next), Seen::Running) {
+                    Some(Seen::AsleepButWoken) => &mut found.woken_early,
+                    None | Some(Seen::Charged) => &mut found.unannounced,
+                    Some(Seen::Running | Seen::WokenWhileRunning) => &mut found.incomplete,
+                    Some(Seen::Asleep | Seen::Ready) => continue,
+                };
+                case.insert(next.to_owned());
             }
         }
-        Self { woken_early, unannounced }
+        found
+    }
+
+    /// Whether perf and runlag caught the same task on different sides of a rename.
+    fn is_renamed(&self, perf: &str, ours: &str) -> bool {
+        label(perf).zip(label(ours)).is_some_and(|((_, perf_tid), (name, tid))| {
+            let names = self.names.get(tid).filter(|names| names.len() > 1);
+            perf_tid == tid && names.is_some_and(|names| names.contains(name))
+        })
     }
 }
 
@@ -78,7 +135,8 @@ pub fn is_equal_but(
             // perf has forgotten an exiting task, and names it by a number.
             perf.0.starts_with(':') || perf.1 == ours.1 && is_same_name(perf.0, ours.0)
         });
-        perf == ours || is_same_task || may_differ(column, perf, ours)
+        // perf names no function outside the kernel.
+        perf == ours || is_same_task || *perf == "[unknown]" || may_differ(column, perf, ours)
     };
     // Equal words in unequal lines would be a fault of layout.
     perf == ours
@@ -109,6 +167,10 @@ pub fn same_rows(flags: &str, file: &Path, exceptions: &Exceptions) -> usize {
         let may_differ = |at, perf: &str, ours: &str| {
             let is_early = exceptions.woken_early.contains(tid) && our_wait == Some(ours);
             at == wait + 1 && perf == "0.000" && is_early
+                || exceptions.is_renamed(perf, ours)
+                || exceptions.incomplete.contains(tid)
+                    && (wait..=wait + 1).contains(&at)
+                    && ours == "0.000"
                 || exited.contains(tid) && (column + 1..=wait + 1).contains(&at)
         };
         assert!(is_equal_but(perf, ours, may_differ), "{flags}\n{perf}\n{ours}");

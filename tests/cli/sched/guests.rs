@@ -10,29 +10,29 @@ use xshell::cmd;
 /// Starts tasks that sleep, spin and wake each other, and never exit.
 const BACKGROUND: &str = include_str!("background.sh");
 
-/// `steady NAME ARGS` records while no task starts or ends.
+/// `steady NAME ARGS` records while no task starts or ends. `-B` and `-N` spare perf the
+/// collecting and the caching of build ids.
 const ALL_KINDS: &str = r#"
-steady steady sched record
+steady steady sched record -N
 churn="perf bench sched messaging -t -g 1 -l 4; chrt -f 50 usleep 3000; nice -n 3 ls /"
-perf sched record -o churn.data -- sh -c "$churn; renice 7 $spinner; usleep 100000"
-steady stacks sched record -g
-perf sched timehist -i stacks.data >stacks.txt
+perf sched record -B -o churn.data -- sh -c "$churn; renice 7 $spinner; usleep 100000"
+steady stacks sched record -N -g
 grep -i ' t ' /proc/kallsyms | grep -v __pfx_ >kallsyms
-steady zstd sched record -z
-steady threads sched record --threads
-steady wakeup record -a -e sched:sched_switch,sched:sched_wakeup,sched:sched_wakeup_new
-steady mixed record -a -e cpu-clock -e sched:sched_switch,sched:sched_wakeup,sched:sched_waking
-steady switches record -a -e sched:sched_switch
-perf record -e cpu-clock -o profile.data -- true
-perf sched record -o - -- usleep 300000 >pipe.data
-unshare -pf --mount-proc perf sched record -o namespace.data -- sh -c "$churn"
+steady zstd sched record -B -z
+steady threads sched record -B --threads
+steady wakeup record -B -a -e sched:sched_switch,sched:sched_wakeup,sched:sched_wakeup_new
+steady mixed record -B -a -e cpu-clock -e sched:sched_switch,sched:sched_wakeup,sched:sched_waking
+steady switches record -B -a -e sched:sched_switch
+perf record -B -e cpu-clock -o profile.data -- true
+perf sched record -B -o - -- usleep 300000 >pipe.data
+unshare -pf --mount-proc perf sched record -B -o namespace.data -- sh -c "$churn"
 
 # With one page for a ring, a recorder that is held up loses events.
-start lossy sched record -m 1
-kill -STOP $recorder; pause 0.5; kill -CONT $recorder; pause 0.5
+start lossy sched record -B -m 1
+kill -STOP $recorder; pause 40; kill -CONT $recorder; pause 40
 stop INT
-start killed sched record -m 2
-pause 1
+start killed sched record -B -m 8
+pause 90
 stop KILL
 "#;
 
@@ -41,7 +41,7 @@ pub fn all_kinds(name: &str) -> PathBuf {
 }
 
 pub fn steady(kernel: Kernel) -> PathBuf {
-    record(kernel, "steady steady sched record").join("steady.data")
+    record(kernel, "steady steady sched record -B").join("steady.data")
 }
 
 fn record(kernel: Kernel, script: &str) -> PathBuf {

@@ -1,6 +1,7 @@
 //! `timehist` and `latency` on files.
 
 mod against_perf;
+mod beyond_perf;
 mod comparison;
 mod files;
 mod guests;
@@ -33,4 +34,8 @@ fn runlag(words: &str, file: &Path) -> String {
 
 fn objects(lines: &str) -> Vec<Value> {
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn rows(file: &Path) -> Vec<Value> {
+    objects(&runlag("timehist --json", file))
 }

@@ -271,7 +271,8 @@ impl TaskState {
     #[inline]
     fn leave(&mut self, time: u64, switch: &Switch) {
         let is_runnable = switch.state == State::RUNNABLE;
-        self.is_ready_early = !is_runnable && self.ready.is_some();
+        // If its switch-in is missing, `ready` is from before that.
+        self.is_ready_early = !is_runnable && self.ready.is_some() && self.left.is_none();
         self.ready = (is_runnable || self.is_ready_early).then_some(time);
         (self.left, self.has_run, self.cgroup) = (Some((time, switch.state)), true, switch.cgroup);
     }

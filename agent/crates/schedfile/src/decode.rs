@@ -85,10 +85,13 @@ impl Decoder {
         }
     }
 
-    /// The rest of the file is missing, and with it a different share of each CPU's events.
-    pub fn break_off(&self, events: &mut Chunker) {
-        for (cpu, state) in (0..).zip(&self.cpus) {
-            let time = state.latest.max(state.complete);
+    /// A cut file lacks a different share of each CPU's events. So does one in which a ring was
+    /// still full at the end.
+    pub fn finish(&self, is_whole: bool, events: &mut Chunker) {
+        let has_silent_loss = self.lost[1] > self.lost[0];
+        for (cpu, state) in (0..).zip(&self.cpus).filter(|_| has_silent_loss || !is_whole) {
+            let time =
+                if has_silent_loss { state.latest } else { state.latest.max(state.complete) };
             events.push(time, cpu, Kind::Gap { until: u64::MAX });
         }
     }

@@ -1,5 +1,6 @@
 //! The half of reading that runs on a thread of its own: from bytes to chunks of events.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::SyncSender;
 
 use runlag_perfdata::{Error, Reader, Result, kind};
@@ -11,13 +12,19 @@ const PIECE_CHUNKS: usize = 16;
 /// Bounds a piece of a file that has few scheduler events, so that progress is seen.
 const PIECE_BYTES: u64 = 8 << 20;
 
+/// perf promises order after one round. But a loss is reported only with its CPU's next record,
+/// and must be known before the events beside it are given out. So events wait for a further
+/// round, and in a file also for this many bytes.
+const HELD_ROUNDS: usize = 2;
+const HELD_BYTES: u64 = 2 << 20;
+
 pub(crate) struct Scanner {
     reader: Reader<'static>,
     decoder: Decoder,
     chunker: Chunker,
-    /// The latest times at the ends of the last three rounds. perf promises that no later record
-    /// is older than the second. Waiting for the first lets a gap be announced before it begins.
-    rounds: [Option<u64>; 3],
+    /// The offset and the latest time at the end of each round that is held back, and of the one
+    /// before them.
+    rounds: VecDeque<(u64, u64)>,
 }
 
 pub(crate) struct Piece {
@@ -39,26 +46,26 @@ pub(crate) struct Status {
 
 impl Scanner {
     pub fn new(reader: Reader<'static>, decoder: Decoder) -> Self {
-        Self { reader, decoder, chunker: Chunker::default(), rounds: [None; 3] }
+        Self { reader, decoder, chunker: Chunker::default(), rounds: VecDeque::new() }
     }
 
     /// Runs until the recording ends or nobody listens.
     pub fn run(mut self, pieces: &SyncSender<Piece>) {
         loop {
             let end = self.step().map(|has_more| (!has_more).then_some(())).transpose();
-            if let Some(Err(error)) = &end
-                && !(matches!(error, Error::Truncated { .. }) && self.reader.lacks_only_features())
-            {
-                self.decoder.break_off(&mut self.chunker);
-            }
             let is_last = end.is_some();
-            if is_last {
+            if let Some(end) = &end {
+                let is_whole = match end {
+                    Err(Error::Truncated { .. }) => self.reader.lacks_only_features(),
+                    end => end.is_ok(),
+                };
+                self.decoder.finish(is_whole, &mut self.chunker);
                 self.chunker.seal();
             }
             let is_root = self.decoder.ids.is_root;
             let status = Status {
                 // Names and forks can be used only once the recorder's pid namespace is known.
-                complete: if is_last { Some(u64::MAX) } else { is_root.and(self.rounds[0]) },
+                complete: if is_last { Some(u64::MAX) } else { is_root.and(self.release()) },
                 is_foreign: is_root == Some(false),
                 lost: self.decoder.lost[0].max(self.decoder.lost[1]),
                 progress: self.reader.progress(),
@@ -67,6 +74,15 @@ impl Scanner {
                 return;
             }
         }
+    }
+
+    /// The time up to which events need wait no longer.
+    fn release(&mut self) -> Option<u64> {
+        let (offset, size) = self.reader.progress();
+        let old = self.rounds.iter().take(self.rounds.len().saturating_sub(HELD_ROUNDS));
+        let old = old.take_while(|(end, _)| size.is_none() || end + HELD_BYTES <= offset).count();
+        self.rounds.drain(..old.checked_sub(1)?);
+        self.rounds.front().map(|&(_, latest)| latest)
     }
 
     /// Reads enough to be worth waking the other thread for. False at the end of the recording.
@@ -80,8 +96,8 @@ impl Scanner {
                 decoder.decode(&record, chunker)?;
                 continue;
             }
-            decoder.finish_round(rounds[2].unwrap_or(0));
-            *rounds = [rounds[1], rounds[2], Some(chunker.seal())];
+            decoder.finish_round(rounds.back().map_or(0, |&(_, latest)| latest));
+            rounds.push_back((reader.progress().0, chunker.seal()));
             // A pipe's next round may be long in coming.
             if size.is_none() {
                 break;

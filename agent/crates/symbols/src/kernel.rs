@@ -102,8 +102,12 @@ impl Kernel {
         Self { memory, kallsyms, symbols: OnceLock::new() }
     }
 
+    pub(crate) fn from_kallsyms(path: PathBuf) -> Self {
+        Self::new(Memory::Missing, Some(path))
+    }
+
     /// The running kernel, if it is this build. Without privilege it has symbols at most.
-    fn running(build_id: &[u8]) -> Option<Self> {
+    pub(crate) fn running(build_id: &[u8]) -> Option<Self> {
         let (notes, endian) = (fs::read("/sys/kernel/notes").ok()?, Endianness::default());
         let notes = NoteIterator::<FileHeader64<Endianness>>::new(endian, 4, &notes).ok()?;
         let mut notes = notes.map_while(Result::ok);

@@ -12,6 +12,7 @@ mod binary;
 mod elf;
 mod finder;
 mod kernel;
+mod kernel_names;
 mod plt;
 mod symbols;
 mod unwind;
@@ -21,6 +22,7 @@ use std::io;
 pub use binary::Binary;
 pub use finder::Finder;
 pub use kernel::{Kernel, KernelHints};
+pub use kernel_names::KernelNames;
 pub use symbols::{Symbol, Symbols};
 
 /// Why a file cannot be used. Paths are escaped.

@@ -120,6 +120,12 @@ impl Symbols {
             entries.extend(kallsyms_entry(line, start, entries.len()));
             start += line.len();
         }
+        // Among a kernel's aliases perf takes the last: __x64_sys_vfork, not __ia32_sys_vfork.
+        for aliases in entries.chunk_by_mut(|a: &Entry, b| a.start == b.start) {
+            for (from_end, entry) in aliases.iter_mut().rev().enumerate() {
+                entry.binding = if from_end == 0 { Binding::Global } else { Binding::Weak };
+            }
+        }
         Self::new(entries, Arc::new(text), 0)
     }
 

@@ -142,7 +142,7 @@ proptest! {
 
     #[test]
     fn no_value_spans_lost_events(schedule in schedules(), start in 0..150_usize, count in 1..30_usize) {
-        let (events, end) = read(&as_rounds(&write(&schedule.events), 40, start..start + count));
+        let (events, end) = read(&as_rounds(&write(&schedule.events), 5, start..start + count));
         end.unwrap();
         prop_assume!(events.iter().any(|event| matches!(event.kind, Kind::Lost { .. })));
         assert_true_or_unknown(&rows(&events), &schedule.rows);

@@ -75,6 +75,13 @@ fn a_recording_of_one_thread_s_switch_outs_gives_no_run_times() {
 }
 
 #[test]
+fn a_preemption_before_an_unseen_stay_does_not_make_the_next_sleep_a_delay() {
+    let mut events = vec![switch(10, 0, 7, b'R', 0), switch(20, 1, 7, b'S', 0)];
+    events.extend([switch(50, 1, 0, b'R', 7), switch(60, 1, 7, b'S', 0)]);
+    assert_eq!((rows(&events)[3].wait, rows(&events)[3].delay), (Some(30), None));
+}
+
+#[test]
 fn a_clock_that_steps_back_gives_no_value() {
     let events = [switch(50, 1, 7, b'R', 0), switch(49, 0, 0, b'R', 7), switch(60, 0, 7, b'S', 0)];
     let row = rows(&events)[2];
