@@ -117,9 +117,10 @@ pub fn label(word: &str) -> Option<(&str, &str)> {
     Some((name, ids.split('/').next()?)).filter(|_| !name.is_empty())
 }
 
-/// perf takes a worker's name from /proc, which adds what it last worked on.
+/// perf takes a worker's name from /proc, which adds what it last worked on, and misses the
+/// naming of a new one.
 pub fn is_same_name(perf: &str, ours: &str) -> bool {
-    perf == ours || ours.starts_with("kworker/") && perf.starts_with(ours)
+    perf == ours || ours.starts_with("kworker/") && (perf.starts_with(ours) || perf == "kthreadd")
 }
 
 /// Whether the lines are equal, but for what `may_differ(column, perf's word, ours)` allows.
