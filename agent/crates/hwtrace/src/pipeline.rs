@@ -216,7 +216,9 @@ impl Shared<'_> {
         let mut stream = lock(&self.streams[source]);
         let piece = loop {
             match stream.next_piece(self.piece_size) {
-                Ok(Some(it)) if it.times().is_some_and(|(_, end)| end < *self.window.start()) => {}
+                Ok(Some(it))
+                    if *self.window.start() > 0
+                        && it.times().is_some_and(|(_, end)| end < *self.window.start()) => {}
                 piece => break piece,
             }
         };

@@ -11,11 +11,11 @@
 
 use super::identity::Report;
 use super::packets::{Packets, Parser};
-use super::stream::{Start, UnitPiece};
+use super::piece::{Start, UnitPiece};
 use super::{ThreadIds, Timebase};
-use crate::{Gap, Mode, Position, Walker};
+use crate::{Gap, Mode, Position, Taken, Walker};
 
-const OVERLAP: usize = 4 << 10;
+pub const OVERLAP: usize = 4 << 10;
 /// Twice the sync period that Linux sets, since every sync brings a timestamp.
 const LOOK_AHEAD: usize = 8 << 10;
 const LONGEST_PACKET: usize = 64;
@@ -40,6 +40,8 @@ pub struct Flow<'a, 'b, P> {
     /// The offset of the last sync, until the decoder settles after it.
     sync: Option<usize>,
     has_time_since_sync: bool,
+    /// In a quick decode, the branch that the next address completes.
+    unfinished: Option<Taken>,
     /// Runs ahead in search of a timestamp, and the one that it has just read.
     scout: (Packets<'a, P>, Option<u64>),
 }
@@ -66,9 +68,17 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
             walker.skip(before_sync.len() as u64);
         }
         let phase = if piece.start == Start::Seam { Phase::Joining } else { Phase::Leading };
-        let scout = (packets.clone(), None);
-        let (unaccounted, sync, has_time_since_sync) = (None, None, false);
-        Self { walker, packets, piece, phase, unaccounted, sync, has_time_since_sync, scout }
+        Self {
+            scout: (packets.clone(), None),
+            walker,
+            packets,
+            piece,
+            phase,
+            unaccounted: None,
+            sync: None,
+            has_time_since_sync: false,
+            unfinished: None,
+        }
     }
 
     /// The next packet and its offset. After a bad one, which is `None`, a sync follows.
@@ -163,15 +173,39 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
     /// The next instruction is at `address`.
     #[inline]
     pub fn arrive(&mut self, address: u64, mode: Mode) {
-        match (self.is_leading(), self.walker.quick()) {
-            (true, true) => self.walker.sample(address),
-            (true, false) => self.walker.reach(address, mode),
-            (false, _) => {}
+        if self.walker.quick() {
+            self.sample(address);
+        } else if self.is_leading() {
+            self.walker.reach(address, mode);
+        }
+    }
+
+    #[inline(never)]
+    fn sample(&mut self, address: u64) {
+        let branch = self.unfinished.take();
+        if self.is_leading() {
+            branch.inspect(|&branch| self.walker.sample_branch(Taken { to: address, ..branch }));
+            self.walker.sample(address);
+        }
+    }
+
+    /// An exception comes before the next instruction, whose address is `from`, or else 0.
+    pub fn exception(&mut self, from: u64, is_call: bool) {
+        if self.walker.quick() {
+            self.unfinished = (!is_call).then(|| Taken { from, ..Taken::default() });
+        } else if is_call {
+            self.walker.system_call();
+        } else {
+            self.walker.interrupt();
         }
     }
 
     /// Tracing was off for a while.
     pub fn restart(&mut self) {
+        let last = self.unfinished.replace(Taken { begins_trace: true, ..Taken::default() });
+        if let Some(last) = last.filter(|it| !it.begins_trace && self.is_leading()) {
+            self.walker.sample_branch(Taken { ends_trace: true, ..last });
+        }
         self.walker.end();
         self.walker.clear_returns();
         self.look_ahead();
@@ -180,19 +214,8 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
     #[inline]
     pub fn timestamp(&mut self, ticks: u64) {
         self.has_time_since_sync = true;
-        if let Some(time) = self.convert(ticks) {
+        if let Some(time) = self.piece.setup.timebase.convert(ticks) {
             self.walker.set_time(time);
-        }
-    }
-
-    #[inline]
-    fn convert(&self, ticks: u64) -> Option<u64> {
-        match &self.piece.setup.timebase {
-            // A counter that was never started.
-            _ if ticks == 0 => None,
-            Timebase::None => None,
-            Timebase::Relative => Some(ticks),
-            Timebase::Kernel(convert) => Some(convert(ticks)),
         }
     }
 
@@ -233,7 +256,7 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
         while found.is_none() && scout.input.at < here + LOOK_AHEAD {
             *found = scout.next()?.1.ok().as_ref().and_then(P::timestamp);
         }
-        self.convert(self.scout.1?)
+        self.piece.setup.timebase.convert(self.scout.1?)
     }
 
     pub fn finish(mut self) {

@@ -17,6 +17,7 @@ mod isa;
 mod opened;
 mod packets;
 pub mod perf;
+mod piece;
 pub mod snapshot;
 mod stream;
 mod unit;

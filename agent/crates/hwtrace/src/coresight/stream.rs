@@ -5,12 +5,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::{fmt, io, mem};
+use std::{io, mem};
 
 use super::flow::TAIL;
-use super::packets::{Packets, Parser, find_sync};
+use super::packets::{Parser, find_sync};
+use super::piece::{Start, UnitPiece};
 use super::{Buffer, Identity, Protocol, Recent, Unit, etm3, etm4};
-use crate::{Clock, Piece, Source, Stream, Thread, Walker};
+use crate::{Clock, Piece, Source, Stream, Thread};
 
 /// What timestamps are turned into.
 #[derive(Clone, Default)]
@@ -23,6 +24,17 @@ pub enum Timebase {
 }
 
 impl Timebase {
+    #[inline]
+    pub(super) fn convert(&self, ticks: u64) -> Option<u64> {
+        match self {
+            // A counter that was never started.
+            _ if ticks == 0 => None,
+            Self::None => None,
+            Self::Relative => Some(ticks),
+            Self::Kernel(convert) => Some(convert(ticks)),
+        }
+    }
+
     pub fn clock(&self) -> Clock {
         match self {
             Self::None => Clock::None,
@@ -73,27 +85,6 @@ struct Run {
     /// No cut is possible before this offset.
     searched: usize,
     start: Start,
-}
-
-/// What comes before a piece.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Start {
-    Nothing,
-    Barrier,
-    /// The piece before, which hands over at this one's first sync.
-    Seam,
-}
-
-pub(super) struct UnitPiece {
-    pub setup: Arc<Setup>,
-    pub capture: Capture,
-    pub bytes: Vec<u8>,
-    /// Where the next piece begins in `bytes`, or their length.
-    pub own: usize,
-    /// In the stream.
-    pub offset: u64,
-    pub start: Start,
-    pub ends_in_loss: bool,
 }
 
 impl Run {
@@ -194,39 +185,6 @@ impl Stream for UnitStream {
                 let piece = UnitPiece { setup, capture, bytes, own, offset, start, ends_in_loss };
                 return Ok(Some(Box::new(piece)));
             }
-        }
-    }
-}
-
-impl UnitPiece {
-    fn dump_with(&self, parser: impl Parser, line: &mut dyn FnMut(u64, fmt::Arguments)) {
-        let packets = Packets::new(parser, &self.bytes);
-        for (offset, packet) in packets.take_while(|(offset, _)| *offset < self.own) {
-            let offset = self.offset + offset as u64;
-            match packet {
-                Ok(packet) => line(offset, format_args!("{packet}")),
-                Err(bad) => line(offset, format_args!("{bad}")),
-            }
-        }
-    }
-}
-
-impl Piece for UnitPiece {
-    fn bytes(&self) -> u64 {
-        self.own as u64
-    }
-
-    fn decode(&self, walker: &mut Walker) {
-        match self.capture.unit.protocol {
-            Protocol::Etm3(config) => etm3::decode(config, self, walker),
-            Protocol::Etm4(config) => etm4::decode(config, self, walker),
-        }
-    }
-
-    fn dump(&self, line: &mut dyn FnMut(u64, fmt::Arguments)) {
-        match self.capture.unit.protocol {
-            Protocol::Etm3(config) => self.dump_with(etm3::Parser::new(config), line),
-            Protocol::Etm4(config) => self.dump_with(etm4::Parser::new(config), line),
         }
     }
 }

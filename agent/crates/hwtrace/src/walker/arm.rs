@@ -74,10 +74,6 @@ impl Walker<'_> {
         }
     }
 
-    pub(crate) fn take_exception(&mut self, is_call: bool) {
-        if is_call { self.system_call() } else { self.interrupt() }
-    }
-
     /// Runs up to `address`, before which no atom was traced.
     pub(crate) fn run_to_exception(&mut self, address: u64) {
         self.guess(address);

@@ -107,10 +107,11 @@ impl Walker<'_> {
                     why == Async::Abort,
                     (why == Async::SystemCall).then_some(BranchKind::FarCall),
                 );
-                self.tell_branch(
-                    Taken { from, kind, is_abort, ends_trace, ..Taken::default() },
-                    to,
-                );
+                // Arm traces a system call as an exception that comes after the instruction.
+                let size = if self.mode.isa == crate::Isa::T32 { 2 } else { 4 };
+                let source = from.saturating_sub(kind.map_or(0, |_| size));
+                let taken = Taken { from: source, kind, is_abort, ends_trace, ..Taken::default() };
+                self.tell_branch(taken, to);
                 let landing =
                     if to == NOWHERE { Landing::NOWHERE } else { self.blocks.landing(to) };
 

@@ -1,6 +1,7 @@
 //! ETMv4 and ETE, over [`PROGRAM`].
 
 use runlag_hwtrace::coresight::{Unsupported, etm4};
+use runlag_hwtrace::{Context, Detail, Options, Sink, Taken, decode};
 
 use crate::kit::*;
 
@@ -144,6 +145,25 @@ fn code_after_a_pause_takes_the_next_timestamp() {
     let streams = vec![stream(ete(0, 0), false, &packets.concat())];
     let (story, _) = run(&memory(&PROGRAM), streams, &in_full());
     assert_eq!(Vec::from_iter(story.lines.iter().map(|(context, _)| context.time)), [5, 900]);
+}
+
+#[test]
+fn a_quick_decode_gives_addresses_and_needs_no_code() {
+    #[derive(Default)]
+    struct Seen(Vec<String>);
+    impl Sink for Seen {
+        fn sample(&mut self, _: &Context, address: u64) {
+            self.0.push(format!("{address:x}"));
+        }
+        fn branch(&mut self, _: &Context, taken: &Taken) {
+            self.0.push(format!("{:x}>{:x}", taken.from, taken.to));
+        }
+    }
+    let trace = [SYNC, TRACE_ON, &enter(0x20), E, &to(0x40), IRQ, &to(0x48), &to(0x80)].concat();
+    let (streams, mut seen) = (vec![stream(ete(0, 0), false, &trace)], Seen::default());
+    let options = Options { detail: Detail::Quick, ..Options::default() };
+    let summary = decode(&memory(&[]), streams, &options, &mut seen).unwrap();
+    assert_eq!((seen.0.join(" ").as_str(), summary.totals.errors), ("0>20 20 40 48>80 80", 0));
 }
 
 #[test]

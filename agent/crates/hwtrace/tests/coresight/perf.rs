@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use runlag_hwtrace::coresight::perf::{Aux, Auxtrace, Error, Owner, Recording};
 use runlag_hwtrace::coresight::{Opened, Unsupported};
-use runlag_hwtrace::{Clock, Storage, Thread};
+use runlag_hwtrace::{Clock, Options, Storage, Thread};
 
 use crate::frames::format;
 use crate::kit::*;
@@ -174,6 +174,29 @@ fn time_is_the_kernels_only_if_every_unit_says_so() {
     assert_eq!(clock(header(2, 0x800, 2)), Clock::Relative);
     assert_eq!(clock(header(0, 0x800, 1)), Clock::Relative);
     assert_eq!(clock(header(2, 0, 1)), Clock::None);
+}
+
+#[test]
+fn a_window_leaves_out_earlier_pieces_and_nothing_else() {
+    let tick = |time| [SYNC, &timestamp(time), &enter(0x1000), E, E, &to(0x101c), E].concat();
+    let mut made = Made::new();
+    made.0.info = header(2, 0x800, 1);
+    made.0.to_kernel_time = Some(Arc::new(|ticks| ticks));
+    made.add(0, UNFORMATTED, &Vec::from_iter((1..=3000).flat_map(tick))).0.aux[0].time = Some(4000);
+    let options = Options { window: Some(2000..=2009), ..in_full() };
+    let (_, summary) = run(&memory(&PROGRAM), made.open().unwrap().streams, &options);
+    assert_eq!(summary.totals.instructions, 10 * 6);
+    assert!(summary.totals.bytes < made.1.len() as u64 / 3);
+}
+
+#[test]
+fn a_guests_code_is_not_taken_for_the_hosts() {
+    let at_level = |level: u8, address| [&[0x82], &to(address)[1..], &[0x30 | level], E].concat();
+    let guest = [at_level(1, 0x1000), at_level(0, 0x1000)].concat();
+    let mut made = Made::new();
+    made.0.info = header(2, 0x8080, 0);
+    made.add(0, UNFORMATTED, &[SYNC, &at_level(2, 0x1018), &guest, &at_level(2, 0x1020)].concat());
+    assert_eq!(made.tell(), "cpu0:1018-101c cpu0:NoCode cpu0:1020-102c");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::coresight::flow::Flow;
 use crate::coresight::identity::{Report, World};
 use crate::coresight::isa::BARRIERS;
 use crate::coresight::packets::{Atoms, Input, Parser as _};
-use crate::coresight::stream::UnitPiece;
+use crate::coresight::piece::UnitPiece;
 use crate::{Gap, Isa, Mode, Walker};
 
 const LONGEST_ATOM_PACKET: u32 = 16;
@@ -170,7 +170,7 @@ impl Decoder<'_, '_> {
             (self.bits, self.count) = (self.bits >> 1, self.count - 1);
         }
         self.catch_up();
-        self.flow.walker.take_exception(exception.is_call());
+        self.flow.exception(0, exception.is_call());
     }
 
     fn identify(&mut self, address: Address, context_id: Option<u32>) {

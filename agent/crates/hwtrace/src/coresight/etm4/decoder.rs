@@ -7,7 +7,7 @@ use super::speculation::Speculation;
 use super::{Config, Parser};
 use crate::coresight::flow::Flow;
 use crate::coresight::packets::Input;
-use crate::coresight::stream::UnitPiece;
+use crate::coresight::piece::UnitPiece;
 use crate::{Gap, Walker};
 
 const CONTEXT: u8 = 0x81;
@@ -67,8 +67,8 @@ pub fn decode(config: Config, piece: &UnitPiece, walker: &mut Walker) {
     elements.finish();
 }
 
-/// Atoms, addresses and timestamps are nearly all of a trace. This does for them what
-/// [`Elements::apply`] would, and stops at any other packet.
+/// Atoms, addresses, timestamps and cycle counts are nearly all of a trace. This does for them
+/// what [`Elements::apply`] would, and stops at any other packet.
 fn follow_plain(elements: &mut Elements) {
     elements.flow.account();
     let (piece, has_return_stack) = (elements.flow.piece, elements.config.has_return_stack);
@@ -106,6 +106,7 @@ fn follow_plain(elements: &mut Elements) {
                 let ticks = flow.packets.parser.read_timestamp(&mut rest);
                 ticks.map(|ticks| flow.timestamp(ticks)).is_ok()
             }
+            0x0c..=0x1f => flow.packets.parser.cycles(header, &mut rest).is_ok(),
             _ => false,
         };
         if is_taken {

@@ -6,6 +6,7 @@ use crate::coresight::ThreadIds;
 use crate::coresight::flow::Flow;
 use crate::coresight::identity::{Report, World};
 use crate::coresight::isa::WAITS;
+use crate::coresight::packets::Atoms;
 use crate::{Gap, Isa, Mode, Position};
 
 /// An element that the next address completes.
@@ -74,19 +75,38 @@ impl<'a, 'b> Elements<'a, 'b> {
     }
 
     /// `offset` is that of the sync, for a trace info.
+    #[inline]
     pub fn apply(&mut self, offset: usize, packet: Packet) {
         match packet {
+            Packet::Atoms(atoms) => self.atoms(atoms),
+            _ => self.apply_other(offset, packet),
+        }
+    }
+
+    #[inline(never)]
+    fn atoms(&mut self, Atoms { bits, count }: Atoms) {
+        self.begin_p0();
+        if !self.flow.is_done() {
+            self.end_pause();
+            self.flow.walker.atoms(bits.into(), count, self.config.has_return_stack);
+        }
+    }
+
+    /// A P0 element starts from the target, even one that still lacks its context after a sync.
+    #[inline]
+    fn begin_p0(&mut self) {
+        self.reach_target();
+        if let Some(target) = self.target.take().filter(|_| self.can_classify()) {
+            self.end_pause();
+            self.flow.arrive(target.value, self.mode(target.is_thumb));
+        }
+    }
+
+    fn apply_other(&mut self, offset: usize, packet: Packet) {
+        match packet {
             Packet::Context(_) => {}
-            Packet::Atoms(_)
-            | Packet::Exception { .. }
-            | Packet::Q { .. }
-            | Packet::SourceAddress(_) => {
-                self.reach_target();
-                // Even one that came after a sync, and still lacks its context.
-                if let Some(target) = self.target.take().filter(|_| self.can_classify()) {
-                    self.end_pause();
-                    self.flow.arrive(target.value, self.mode(target.is_thumb));
-                }
+            Packet::Exception { .. } | Packet::Q { .. } | Packet::SourceAddress(_) => {
+                self.begin_p0()
             }
             _ => self.reach_target(),
         }
@@ -94,11 +114,6 @@ impl<'a, 'b> Elements<'a, 'b> {
             return;
         }
         match packet {
-            Packet::Atoms(atoms) => {
-                self.end_pause();
-                let has_return_stack = self.config.has_return_stack;
-                self.flow.walker.atoms(atoms.bits.into(), atoms.count, has_return_stack);
-            }
             Packet::Address(address) => self.address(address),
             Packet::AddressWithContext(address, context) => {
                 self.context(context);
@@ -194,10 +209,12 @@ impl<'a, 'b> Elements<'a, 'b> {
                     self.pop_return();
                     self.flow.walker.run_to_exception(address.value);
                 }
-                self.flow.walker.take_exception(number == CALL);
+                self.flow.exception(address.value, number == CALL);
                 self.pause = Some(Pause::Undated);
             }
-            Some(Opened::Exception { .. }) => {}
+            Some(Opened::Exception { number, .. }) => {
+                self.flow.exception(address.value, number == CALL)
+            }
             Some(Opened::Q(instructions)) => {
                 if self.can_walk() {
                     self.pop_return();
@@ -221,7 +238,7 @@ impl<'a, 'b> Elements<'a, 'b> {
         // With the kernel at EL2, only a guest's runs at EL1.
         if self.flow.piece.setup.identity.ids == ThreadIds::Vmid && level > 0 {
             self.is_in_guest = level == 1;
-            if self.is_in_guest && self.flow.walker.position() != Position::Unknown {
+            if self.is_in_guest {
                 self.flow.gap(Gap::NoCode);
             }
         }

@@ -1,5 +1,7 @@
 //! Reads ETMv4 and ETE packets.
 
+use std::hint::select_unpredictable;
+
 use super::Config;
 use super::packet::{Address, Context, Packet};
 use crate::coresight::packets::{self, Atoms, Input, Stop};
@@ -52,11 +54,29 @@ impl packets::Parser for Parser {
 
     const SYNC: &'static [u8] = b"\0\0\0\0\0\0\0\0\0\0\0\x80";
 
+    #[inline(always)]
     fn parse(&mut self, header: u8, input: &mut Input) -> Result<Packet, Stop> {
+        match header {
+            FIRST_ATOM.. => Ok(Packet::Atoms(ATOMS[usize::from(header - FIRST_ATOM)])),
+            _ => self.other(header, input),
+        }
+    }
+
+    fn timestamp(packet: &Packet) -> Option<u64> {
+        if let Packet::Timestamp { value, .. } = *packet { Some(value) } else { None }
+    }
+}
+
+impl Parser {
+    pub fn new(config: Config) -> Self {
+        let history = [Address::default(); 3];
+        Self { config, history, timestamp: 0, cycle_threshold: 0, is_32_bit: false }
+    }
+
+    fn other(&mut self, header: u8, input: &mut Input) -> Result<Packet, Stop> {
         let Config { is_ete, minor, .. } = self.config;
         let flag = header & 1 == 1;
         Ok(match header {
-            FIRST_ATOM.. => Packet::Atoms(ATOMS[usize::from(header - FIRST_ATOM)]),
             0x00 => Self::extension(input)?,
             0x01 => self.trace_info(input)?,
             0x02 | 0x03 => {
@@ -119,17 +139,6 @@ impl packets::Parser for Parser {
         })
     }
 
-    fn timestamp(packet: &Packet) -> Option<u64> {
-        if let Packet::Timestamp { value, .. } = *packet { Some(value) } else { None }
-    }
-}
-
-impl Parser {
-    pub fn new(config: Config) -> Self {
-        let history = [Address::default(); 3];
-        Self { config, history, timestamp: 0, cycle_threshold: 0, is_32_bit: false }
-    }
-
     pub fn last_address(&self) -> Address {
         self.history[0]
     }
@@ -156,6 +165,18 @@ impl Parser {
         let high = if self.is_32_bit { 0 } else { last >> 32 << 32 };
         let long = |input: &mut Input| Ok(high | u64::from(u32::from_le_bytes(input.array()?)));
         let (value, is_thumb) = match header {
+            // These two are most addresses, and no CPU can guess which length comes next.
+            0x95 | 0x9a
+                if let Some(&bytes) = input.bytes.get(input.at..).and_then(<[u8]>::first_chunk) =>
+            {
+                let raw = u64::from(u32::from_le_bytes(bytes));
+                let (is_long, has_second) = (header == 0x9a, raw & 0x80 != 0);
+                let width = select_unpredictable(has_second, 17, 9);
+                let short = last >> width << width
+                    | ((raw & 0xff00) << 1 | (raw & 0x7f) << 2) & ((1 << width) - 1);
+                input.at += select_unpredictable(is_long, 4, 1 + usize::from(has_second));
+                (select_unpredictable(is_long, words(high | raw), short), false)
+            }
             0x95 => (short(input, 2)?, false),
             0x9a => (words(long(input)?), false),
             0x90..=0x92 => {
@@ -241,7 +262,8 @@ impl Parser {
         })
     }
 
-    fn cycles(&self, header: u8, input: &mut Input) -> Result<Packet, Stop> {
+    #[inline]
+    pub fn cycles(&self, header: u8, input: &mut Input) -> Result<Packet, Stop> {
         let commits = self.config.cycle_counts_commit;
         let (commit, count) = match header {
             0x0c | 0x0d => {

@@ -37,6 +37,7 @@ impl Speculation {
     }
 
     /// Call [`pop`](Self::pop) until it has nothing before the next push.
+    #[inline]
     pub fn push(&mut self, offset: usize, packet: Packet) -> Result<(), Unbalanced> {
         match packet {
             Packet::Commit(count) | Packet::Cycles { commit: count, .. } => self.commit(count),
@@ -85,11 +86,20 @@ impl Speculation {
         }
     }
 
+    #[inline]
     fn add(&mut self, offset: usize, packet: Packet) -> Result<(), Unbalanced> {
         if self.waiting.len() == MAX_WAITING {
             return Err(Unbalanced);
         }
-        self.waiting.push_back((offset, packet));
+        match (self.waiting.back_mut(), packet) {
+            (Some((_, Packet::Atoms(last))), Packet::Atoms(new))
+                if last.count + new.count < u32::BITS =>
+            {
+                (last.bits, last.count) =
+                    (last.bits << new.count | new.bits, last.count + new.count);
+            }
+            _ => self.waiting.push_back((offset, packet)),
+        }
         self.uncommitted += self.weight(&packet);
         // What exceeds the unit's depth is committed without a word.
         let depth = self.unseen.saturating_add(self.uncommitted);
