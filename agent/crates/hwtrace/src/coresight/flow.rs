@@ -150,17 +150,15 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
     /// The next instruction is at `address`, and all is known that the last sync had to repeat.
     pub fn settle(&mut self, address: u64, mode: Mode) {
         let Some(sync) = self.sync.take() else { return self.arrive(address, mode) };
-        if self.walker.position() == Position::Unknown && !self.has_time_since_sync {
-            self.look_ahead();
+        if self.walker.position() == Position::Unknown {
+            self.date_sync();
         }
         self.arrive(address, mode);
         if sync >= self.piece.own {
             self.phase = Phase::Done;
             return;
         }
-        if !self.has_time_since_sync {
-            self.look_ahead();
-        }
+        self.date_sync();
         self.walker.clear_returns();
         if self.phase == Phase::Joining {
             self.phase = Phase::Leading;
@@ -233,10 +231,19 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
         }
     }
 
+    fn date_sync(&mut self) {
+        if self.has_time_since_sync { self.follow_switches() } else { self.look_ahead() }
+    }
+
     fn look_ahead(&mut self) {
         if let Some(time) = self.next_time() {
             self.walker.set_time(time);
         }
+        self.follow_switches();
+    }
+
+    /// Where the trace names no threads, switch records may.
+    fn follow_switches(&mut self) {
         let setup = &self.piece.setup;
         if setup.identity.ids == ThreadIds::None && matches!(setup.timebase, Timebase::Kernel(_)) {
             self.walker.follow_cpu();

@@ -35,6 +35,16 @@ pub enum Framing {
     Dstream,
 }
 
+impl Framing {
+    /// Tells a port from memory by the `start` of a capture, as only a port has syncs that make no
+    /// barrier.
+    pub fn of(start: &[u8]) -> Self {
+        let has_sync = |frame: &[u8]| frame.windows(4).any(|word| word == FULL_SYNC);
+        let is_port = start.chunks_exact(FRAME).any(|frame| frame != BARRIER && has_sync(frame));
+        if is_port { Self::Port } else { Self::Memory }
+    }
+}
+
 /// What some frames held for one trace id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Share {

@@ -77,6 +77,20 @@ impl Walker<'_> {
     /// Runs up to `address`, before which no atom was traced.
     pub(crate) fn run_to_exception(&mut self, address: u64) {
         self.guess(address);
+        self.run_untraced_to(address);
+    }
+
+    /// Likewise, and through the instruction at `address`. A tolerant walker that misses it runs on
+    /// to the end of the code.
+    pub(crate) fn run_through(&mut self, address: u64) {
+        self.run_untraced_to(address);
+        if self.position() != Position::At(address) {
+            self.pass_to(u64::MAX);
+        }
+        self.run_count(1);
+    }
+
+    fn run_untraced_to(&mut self, address: u64) {
         while self
             .block()
             .is_some_and(|it| it.branch.is_none() && it.start != address && it.end <= address)

@@ -74,7 +74,7 @@ proptest! {
             }
             port.extend(pair);
         }
-        check(&unframe(Framing::Port, &port, size), &bytes);
+        check(&unframe(Framing::of(&port), &port, size), &bytes);
         let probe: Vec<u8> = port.chunks(504).flat_map(|block| {
             [block, if block.len() == 504 { b"trailer!" } else { &[] }].concat()
         }).collect();
@@ -85,6 +85,6 @@ proptest! {
 #[test]
 fn a_barrier_forgets_the_id_and_is_noted_once() {
     let frames = [format([(1, 7)]), FULL_SYNC.repeat(8), vec![2; 16], format([(1, 8)])].concat();
-    let shares = unframe(Framing::Memory, &frames, 16);
+    let shares = unframe(Framing::of(&frames), &frames, 16);
     assert_eq!((&shares.0[1].bytes, &shares.0[1].barriers), (&vec![7, 8], &vec![1]));
 }

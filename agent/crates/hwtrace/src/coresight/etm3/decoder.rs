@@ -98,8 +98,7 @@ impl Decoder<'_, '_> {
             Packet::Branch { address, exception, .. } => self.branch(address, exception),
             Packet::WaypointUpdate(last) => {
                 self.catch_up();
-                self.flow.walker.run_to_exception(last.value.into());
-                self.flow.walker.run_count(1);
+                self.flow.walker.run_through(last.value.into());
             }
             Packet::ContextId(id) => {
                 self.catch_up();

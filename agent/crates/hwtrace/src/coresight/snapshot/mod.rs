@@ -107,7 +107,9 @@ pub fn open(folder: &impl Folder) -> Result<(Sideband, Opened), Error> {
         }
         let size = folder.size(file).map_err(unreadable(file))?;
         let storage = folder.trace(file).map_err(unreadable(file))?;
-        let buffer = Arc::new(Buffer::new(storage, 0..size, framing(section)?));
+        let mut start = vec![0; size.min(4096) as usize];
+        storage.read_at(0, &mut start).map_err(unreadable(file))?;
+        let buffer = Arc::new(Buffer::new(storage, 0..size, framing(section, &start)?));
         strays.watch(&buffer, known);
         for (unit, core) in units {
             let identity = Identity { ids: ThreadIds::ContextId, processes: memory.of(core) };
@@ -137,10 +139,10 @@ fn unreadable(file: &str) -> impl Fn(io::Error) -> Error {
     |source| Error::Read { file: file.to_owned(), source }
 }
 
-fn framing(buffer: &Section) -> Result<Option<Framing>, Error> {
+fn framing(buffer: &Section, start: &[u8]) -> Result<Option<Framing>, Error> {
     match buffer.text("format")?.to_ascii_lowercase().as_str() {
         "source_data" => Ok(None),
-        "coresight" => Ok(Some(Framing::Memory)),
+        "coresight" => Ok(Some(Framing::of(start))),
         "dstream_coresight" => Ok(Some(Framing::Dstream)),
         _ => Err(buffer.invalid("format")),
     }
