@@ -120,6 +120,13 @@ pub(crate) enum Event {
     },
     /// Time that the innermost function spent in calls which the walker saw whole.
     Folded(u64),
+    /// One of those calls, of a function that is watched.
+    Whole {
+        function: Function,
+        start: u64,
+        end: u64,
+        own: u64,
+    },
     /// The length of the next line of the batch's text.
     Log(usize),
 }
@@ -132,4 +139,11 @@ pub struct Batch {
     pub(crate) packets: u64,
     /// Bytes of trace that could not be followed. `None` is whatever ended the previous batch.
     pub(crate) skipped: Vec<(Option<Cause>, u64)>,
+}
+
+impl Batch {
+    /// About how much memory it takes.
+    pub fn size(&self) -> usize {
+        size_of_val(&self.events[..]) + self.text.len()
+    }
 }

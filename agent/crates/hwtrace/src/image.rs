@@ -104,18 +104,25 @@ impl Function {
     pub const UNKNOWN: Self = Self(0);
     const STUB: u32 = 1;
     const NAMED: u32 = 2;
+    const WATCHED: u32 = 4;
 
     pub fn index(self) -> usize {
-        (self.0 >> 2) as usize
+        (self.0 >> 3) as usize
     }
 
     /// Good for looking the function up. Its flags are lost.
     pub(crate) fn from_index(index: usize) -> Self {
-        Self((index as u32) << 2)
+        Self((index as u32) << 3)
     }
 
     pub(crate) fn is_stub(self) -> bool {
         self.0 & Self::STUB != 0
+    }
+
+    /// See [`Sideband::watch`](crate::Sideband::watch).
+    #[inline(always)]
+    pub fn is_watched(self) -> bool {
+        self.0 & Self::WATCHED != 0
     }
 
     pub(crate) fn is_named(self) -> bool {
@@ -131,14 +138,21 @@ pub(crate) type Entry = (Option<ImageId>, u64);
 pub(crate) struct Functions(Mutex<(FxHashMap<Entry, Function>, Vec<Entry>)>);
 
 impl Functions {
-    pub fn number(&self, entry: Entry, extent: Option<&Extent>) -> Function {
+    pub fn number(
+        &self,
+        entry: Entry,
+        extent: Option<&Extent>,
+        is_watched: impl FnOnce() -> bool,
+    ) -> Function {
         let flags = extent.map_or(0, |it| {
             (u32::from(it.is_stub) * Function::STUB) | (u32::from(it.is_named) * Function::NAMED)
         });
         let (numbers, entries) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         *numbers.entry(entry).or_insert_with(|| {
             entries.push(entry);
-            Function((entries.len() as u32) << 2 | flags)
+            Function(
+                (entries.len() as u32) << 3 | flags | (u32::from(is_watched()) * Function::WATCHED),
+            )
         })
     }
 

@@ -33,4 +33,4 @@ pub use replay::{Context, Replay, Sink, Totals};
 pub use sideband::{Mapping, Place, Sideband, Space, Thread};
 pub use stack::Call;
 pub use stream::{Clock, Piece, Source, Storage, Stream};
-pub use walker::{Block, Cause, Detail, Position, Walker};
+pub use walker::{Block, Cause, Detail, ParkedWalker, Position, Walker};

@@ -1,5 +1,7 @@
 //! Turns batches, taken in time order, into calls on each thread's stack.
 
+mod live;
+
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
@@ -31,6 +33,9 @@ pub trait Sink {
     /// Only the function, depth and start of the call are known yet.
     fn enter(&mut self, _: &Context, _: &Call) {}
     fn exit(&mut self, _: &Context, _: &Call) {}
+    /// A call of a [watched](Sideband::watch) function that the walker saw whole, and whose depth
+    /// is not known. The other calls of such a function come to [`exit`](Self::exit).
+    fn whole(&mut self, _: &Context, _: &Call) {}
     /// `depth` is that of the thread's stack.
     fn gap(&mut self, _: &Context, _: Gap, _address: Option<u64>, _depth: usize) {}
     fn log(&mut self, _: &Context, _line: &str) {}
@@ -193,6 +198,12 @@ impl<'a> Replay<'a> {
                 self.catch_up(source, sink);
                 let lane = &mut self.lanes[source];
                 (lane.context.thread, lane.stack) = (thread, None);
+            }
+            Event::Whole { function, start, end, own } => {
+                let (saw_entry, is_whole) = (true, true);
+                let call =
+                    Call { function, depth: 0, start, end, own, off_cpu: 0, saw_entry, is_whole };
+                sink.whole(&lane.context, &call);
             }
             Event::Space(space) => lane.context.space = space,
             Event::Begin { .. }

@@ -140,6 +140,16 @@ pub struct TimeConv {
     pub is_short: bool,
 }
 
+impl TimeConv {
+    pub fn nanoseconds(&self, mut ticks: u64) -> u64 {
+        if self.is_short {
+            ticks = self.cycles.wrapping_add(ticks.wrapping_sub(self.cycles) & self.mask);
+        }
+        let scaled = (u128::from(ticks) * u128::from(self.mult)) >> (self.shift & 63);
+        self.zero.wrapping_add(scaled as u64)
+    }
+}
+
 impl<'a> Record<'a> {
     pub fn parse(&self) -> Result<Body<'a>> {
         match self.header.endian {

@@ -5,6 +5,15 @@ use crate::bytes::Put;
 use crate::constants::*;
 use crate::{Body, ContextSwitch, Mmap, Sample, SampleFormat as F, SampleId, kind};
 
+/// Appends one of the kernel's records whole, as an event of this sample `format` writes it.
+pub fn append_record(record: &Body, id: &SampleId, format: F, out: &mut Vec<u8>) {
+    let mut bytes = Vec::new();
+    if let Some((kind, misc)) = body(record, &mut bytes) {
+        trailing_id(id, format, &mut bytes);
+        out.u32(kind).u16(misc).u16(bytes.len() as u16 + 8).bytes(&bytes);
+    }
+}
+
 /// Appends a body without its sample id, and gives the record's kind and `misc`.
 pub(crate) fn body(body: &Body, out: &mut Vec<u8>) -> Option<(u32, u16)> {
     let mut misc = 0;

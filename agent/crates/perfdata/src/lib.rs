@@ -43,6 +43,7 @@ mod writer;
 pub use attr::Attr;
 pub use body::{Aux, Auxtrace, Body, Comm, ContextSwitch, IdIndexEntry, Mmap, Task, TimeConv};
 pub use bytes::Cursor;
+pub use encode::append_record;
 pub use error::{Error, Result};
 pub use features::BuildId;
 pub use header::Header;

@@ -67,7 +67,7 @@ impl Binary {
         Self::new(Arc::new(bytes))
     }
 
-    fn new(bytes: Bytes) -> Self {
+    pub(crate) fn new(bytes: Bytes) -> Self {
         let file = object::File::parse((*bytes).as_ref()).ok();
         let segments = file.iter().flat_map(|file| file.segments()).map(|segment| {
             let (offset, len) = segment.file_range();
@@ -103,6 +103,11 @@ impl Binary {
             let distance = offset.checked_sub(segment.offset).filter(|it| *it < segment.len)?;
             segment.address.checked_add(distance)
         })
+    }
+
+    /// The offset in the file of an address as symbols have it.
+    pub fn offset_of(&self, address: u64) -> Option<u64> {
+        self.segments.iter().find_map(|segment| segment.offset_of(address))
     }
 
     /// The loaded bytes from `address` to the end of its segment.

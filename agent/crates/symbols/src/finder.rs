@@ -71,7 +71,7 @@ impl Finder {
         Ok(binary)
     }
 
-    fn debug_files(&self, path: &Path, build_id: Option<&[u8]>) -> Vec<PathBuf> {
+    pub(crate) fn debug_files(&self, path: &Path, build_id: Option<&[u8]>) -> Vec<PathBuf> {
         let Some(id) = build_id.and_then(|id| spellings(id).next()) else { return Vec::new() };
         let by_id = Path::new("/usr/lib/debug").join(id).with_extension("debug");
         let beside = self.rooted(path).with_added_extension("debug");

@@ -106,15 +106,19 @@ impl Kernel {
         Self::new(Memory::Missing, Some(path))
     }
 
-    /// The running kernel, if it is this build. Without privilege it has symbols at most.
-    pub(crate) fn running(build_id: &[u8]) -> Option<Self> {
+    pub fn running_build_id() -> Option<Vec<u8>> {
         let (notes, endian) = (fs::read("/sys/kernel/notes").ok()?, Endianness::default());
         let notes = NoteIterator::<FileHeader64<Endianness>>::new(endian, 4, &notes).ok()?;
         let mut notes = notes.map_while(Result::ok);
         let note =
             notes.find(|it| it.name() == ELF_NOTE_GNU && it.n_type(endian) == NT_GNU_BUILD_ID)?;
+        Some(note.desc().to_vec())
+    }
+
+    /// The running kernel, if it is this build. Without privilege it has symbols at most.
+    pub(crate) fn running(build_id: &[u8]) -> Option<Self> {
         let memory = || open_kcore("/proc/kcore".as_ref()).unwrap_or(Memory::Missing);
-        is_same_build(note.desc(), build_id)
+        is_same_build(&Self::running_build_id()?, build_id)
             .then(|| Self::new(memory(), Some("/proc/kallsyms".into())))
     }
 

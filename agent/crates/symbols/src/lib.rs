@@ -13,6 +13,7 @@ mod elf;
 mod finder;
 mod kernel;
 mod kernel_names;
+mod live;
 mod plt;
 mod symbols;
 mod unwind;
@@ -23,6 +24,7 @@ pub use binary::Binary;
 pub use finder::Finder;
 pub use kernel::{Kernel, KernelHints};
 pub use kernel_names::KernelNames;
+pub use live::{build_id_of, open_mapped, open_regular};
 pub use symbols::{Symbol, Symbols};
 
 /// Why a file cannot be used. Paths are escaped.

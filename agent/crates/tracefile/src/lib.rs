@@ -21,8 +21,10 @@ use runlag_hwtrace::{Sideband, Storage, Stream};
 use runlag_perfdata::Reader;
 use runlag_symbols::Finder;
 
+pub use self::images::{FileImage, Images, Map};
 pub use self::raw::{RawImage, open_raw_pt};
 use self::recording::Recording;
+pub use self::sideband::Facts;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -114,10 +114,20 @@ impl Facts {
     }
 
     pub fn apply(mut self, sideband: &mut Sideband, images: &mut Images) {
+        self.apply_until(u64::MAX, sideband, |sideband, time, map| images.map(sideband, time, map));
+    }
+
+    /// Keeps the facts that are later than `until`. `map` adds each mapping to the sideband.
+    pub fn apply_until(
+        &mut self,
+        until: u64,
+        sideband: &mut Sideband,
+        mut map: impl FnMut(&mut Sideband, u64, Map),
+    ) {
         self.facts.sort_by_key(|(time, _)| *time);
-        for (time, fact) in self.facts {
+        for (time, fact) in self.facts.drain(..self.facts.partition_point(|it| it.0 <= until)) {
             match fact {
-                Fact::Map(map) => images.map(sideband, time, *map),
+                Fact::Map(it) => map(sideband, time, *it),
                 Fact::Name { thread, name, is_exec } => {
                     sideband.name_thread(thread, time, &name);
                     if is_exec {

@@ -2,6 +2,7 @@
 
 pub mod debian;
 mod kernel;
+mod replay;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};

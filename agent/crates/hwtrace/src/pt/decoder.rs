@@ -1,5 +1,7 @@
 //! Takes bytes in pieces of any size, keeps in step with the packets, and tracks time.
 
+use std::borrow::Cow;
+
 use super::config::Config;
 use super::describe::Described;
 use super::flow::{Binding, Flow};
@@ -13,7 +15,7 @@ const LOOKAHEAD: usize = 2 * LONGEST;
 
 /// Decodes one stream, from its first sync point on.
 pub struct Decoder<'a> {
-    pub(super) config: &'a Config,
+    pub(super) config: Cow<'a, Config>,
     pub(super) parser: Parser,
     pub(super) timer: Timer,
     pub(super) flow: Flow,
@@ -32,10 +34,15 @@ impl<'a> Decoder<'a> {
     /// The first byte is at `offset` in its stream. `reference` is the TSC at about the time of the
     /// trace, or 0.
     pub fn new(config: &'a Config, offset: u64, reference: u64) -> Self {
+        Self::with(Cow::Borrowed(config), offset, reference)
+    }
+
+    /// The same, for a decoder that may have to own its configuration.
+    pub fn with(config: Cow<'a, Config>, offset: u64, reference: u64) -> Self {
         Self {
+            timer: Timer::new(&config, reference),
             config,
             parser: Parser::default(),
-            timer: Timer::new(config, reference),
             flow: Flow::default(),
             offset,
             cyc_end: u64::MAX,

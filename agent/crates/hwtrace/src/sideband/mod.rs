@@ -3,6 +3,7 @@
 //! Facts are added in time order, and can then be asked for at any time, from any thread.
 
 mod layout;
+mod live;
 mod pokes;
 mod tasks;
 
@@ -32,6 +33,8 @@ pub struct Sideband {
     tasks: Tasks,
     has_every_switch: bool,
     switch_address: Option<u64>,
+    watch: Option<live::Watch>,
+    pub(crate) shortest_watched: u64,
 }
 
 /// The memory that a thread sees, for as long as no code in it is replaced.

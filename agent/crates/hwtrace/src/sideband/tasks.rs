@@ -36,6 +36,27 @@ pub(super) struct Tasks {
 }
 
 impl Tasks {
+    pub fn remove(&mut self, tid: u32) {
+        self.tasks.remove(&tid);
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::default();
+    }
+
+    /// Of each history before `time`, keeps only the entry that is still in force.
+    pub fn forget_before(&mut self, time: u64) {
+        fn trim<T>(history: &mut Vec<T>, is_old: impl Fn(&T) -> bool) {
+            history.drain(..history.partition_point(is_old).saturating_sub(1));
+        }
+        self.switches.values_mut().for_each(|switches| trim(switches, |it| it.earliest < time));
+        for task in self.tasks.values_mut() {
+            trim(&mut task.absences, |it| it.0 < time);
+            trim(&mut task.names, |it| it.0 < time);
+            trim(&mut task.pids, |it| it.0 < time);
+        }
+    }
+
     fn task(&mut self, thread: Thread, time: u64) -> &mut Task {
         let task = self.tasks.entry(thread.tid).or_default();
         if task.pids.last().is_none_or(|&(_, pid)| pid != thread.pid) {

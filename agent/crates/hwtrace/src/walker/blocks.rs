@@ -161,9 +161,44 @@ impl<'a> Blocks<'a> {
         blocks
     }
 
+    pub fn moved(self, sideband: &Sideband) -> Blocks<'_> {
+        let Self {
+            nodes,
+            homes,
+            regions,
+            region_numbers,
+            by_address,
+            space,
+            space_tag,
+            space_tags,
+            recent,
+            last_region,
+            last_function,
+            sideband: _,
+        } = self;
+        Blocks {
+            nodes,
+            homes,
+            regions,
+            region_numbers,
+            by_address,
+            space,
+            space_tag,
+            space_tags,
+            recent,
+            last_region,
+            last_function,
+            sideband,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.nodes.len() + self.space_tags.len() + self.regions.len()
+    }
+
     /// Whether it is time to start afresh, to bound memory.
     pub fn is_full(&self) -> bool {
-        self.nodes.len() + self.space_tags.len() + self.regions.len() > 1 << 20
+        self.count() > 1 << 20
     }
 
     pub fn space(&self) -> Space {
@@ -274,8 +309,7 @@ impl<'a> Blocks<'a> {
             Some(region) => (Some(region.image), node.range.start.wrapping_sub(region.bias)),
             None => (None, node.range.start),
         };
-        node.function = self.sideband.functions.number(entry, None);
-        self.homes[id as usize].function = node.function;
+        node.function = self.sideband.number(entry, None);
     }
 
     #[inline(never)]
@@ -344,7 +378,7 @@ impl<'a> Blocks<'a> {
             return Some((extent, function));
         }
         let extent = self.sideband.image(image).contents()?.extent(offset)?;
-        let function = self.sideband.functions.number((Some(image), extent.entry), Some(&extent));
+        let function = self.sideband.number((Some(image), extent.entry), Some(&extent));
         self.last_function = Some((image, extent, function));
         Some((extent, function))
     }

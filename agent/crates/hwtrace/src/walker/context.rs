@@ -22,6 +22,27 @@ pub(super) struct Whereabouts<'a> {
 }
 
 impl Whereabouts<'_> {
+    /// When the thread that the walker follows came to the CPU.
+    pub fn arrived_at(&self) -> Option<u64> {
+        Some(self.switches.get(self.arrived?.checked_sub(1)?)?.earliest)
+    }
+
+    /// The same among a newer list of the CPU's `switches`.
+    pub fn moved(self, switches: &[Switch], arrived_at: Option<u64>) -> Whereabouts<'_> {
+        let find = |time| switches.partition_point(|switch| switch.earliest <= time).max(1);
+        let Self { thread, has_kernel_time, has_space, sideband_time, switch_address, .. } = self;
+        let arrived = arrived_at.map(find);
+        Whereabouts {
+            thread,
+            switches,
+            arrived,
+            has_kernel_time,
+            has_space,
+            sideband_time,
+            switch_address,
+        }
+    }
+
     /// When the next thread is on the CPU, whether or not the trace has shown the switch.
     fn next_switch(&self) -> u64 {
         match self.arrived.and_then(|arrived| self.switches.get(arrived..)) {

@@ -93,6 +93,16 @@ impl Walker<'_> {
         *self.frames.last_mut().map_or(&mut self.folded, |caller| &mut caller.elsewhere) +=
             duration;
         self.profile.add_plain(frame.function, duration, frame.elsewhere);
+        if frame.function.is_watched() && duration >= self.sideband.shortest_watched {
+            self.tell_whole(&frame);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_whole(&mut self, frame: &Frame) {
+        let (function, start, end) = (frame.function, frame.start, self.time);
+        let own = (end - start).saturating_sub(frame.elsewhere);
+        self.batch.events.push(Event::Whole { function, start, end, own });
     }
 
     #[inline]

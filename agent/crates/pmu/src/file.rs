@@ -1,0 +1,112 @@
+//! Adds harvests to a perf.data file, as `perf record` would have written them.
+
+use std::io::{self, Seek, Write};
+
+use runlag_perfdata::{Attr, Auxtrace, Body, Header, IdIndexEntry, SampleId, Writer, kind};
+
+use crate::{Description, Harvest, Records, harvest};
+
+/// Event ids are made up, clear of those of the scheduler's events.
+const SIDEBAND_ID: u64 = 1000;
+const FIRST_TRACE_ID: u64 = 1001;
+
+/// All times are moved by one constant, so that they start out on the caller's clock.
+pub struct TraceWriter {
+    description: Description,
+    clock_offset: u64,
+    has_begun: bool,
+}
+
+fn trace_id(cpu: u32) -> u64 {
+    FIRST_TRACE_ID + u64::from(cpu)
+}
+
+impl TraceWriter {
+    /// Adds the events to `header`. `clock_offset` is that of a harvest.
+    pub fn new(description: &Description, clock_offset: u64, header: &mut Header) -> Self {
+        let Description { plan, cpus, .. } = description;
+        header.add_attr(Attr {
+            ids: cpus.iter().copied().map(trace_id).collect(),
+            ..plan.attr.clone()
+        });
+        header.add_attr(Attr { ids: vec![SIDEBAND_ID], ..harvest::sideband_attr(plan) });
+        header.set_pmus(&[(plan.pmu.number, plan.pmu.kind.name())]);
+        let mut description = description.clone();
+        description.time.zero = description.time.zero.wrapping_add(clock_offset);
+        Self { description, clock_offset, has_begun: false }
+    }
+
+    /// What to add, wrapping, to a time on the caller's clock at `harvest` to get the file's.
+    pub fn drift(&self, harvest: &Harvest) -> u64 {
+        self.clock_offset.wrapping_sub(harvest.clock_offset)
+    }
+
+    fn index(&self, cpu: u32) -> u32 {
+        self.description.cpus.partition_point(|other| *other < cpu) as u32
+    }
+
+    fn begin<W: Write + Seek>(&self, writer: &mut Writer<W>) -> io::Result<()> {
+        let entry = |&cpu: &u32| IdIndexEntry {
+            id: trace_id(cpu),
+            index: self.index(cpu).into(),
+            cpu: cpu as i32,
+            tid: -1,
+        };
+        let (trace_type, words) = self.description.info();
+        let index = Body::IdIndex(self.description.cpus.iter().map(entry).collect());
+        [Body::TimeConv(self.description.time), index, Body::AuxtraceInfo { trace_type, words }]
+            .iter()
+            .try_for_each(|body| writer.record(body, &SampleId::default()))
+    }
+
+    pub fn write_records<W: Write + Seek>(
+        &mut self,
+        writer: &mut Writer<W>,
+        records: &Records,
+    ) -> io::Result<()> {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.begin(writer)?;
+        }
+        let mut body = Vec::new();
+        for record in records.iter() {
+            let id = record.sample_id().map_err(io::Error::other)?;
+            let event = match record.kind {
+                kind::AUX | kind::ITRACE_START | kind::AUX_OUTPUT_HW_ID => {
+                    trace_id(id.cpu.unwrap_or(0))
+                }
+                _ => SIDEBAND_ID,
+            };
+            // Records that were made up have no time.
+            let time = id
+                .time
+                .filter(|time| *time != 0)
+                .map_or(0, |it| it.wrapping_add(self.clock_offset));
+            record.body.clone_into(&mut body);
+            if let [.., time_word, _cpu, id_word] = body.as_chunks_mut().0 {
+                (*time_word, *id_word) = (time.to_le_bytes(), event.to_le_bytes());
+            }
+            writer.raw_record(record.kind, record.misc, &body)?;
+        }
+        Ok(())
+    }
+
+    pub fn write<W: Write + Seek>(
+        &mut self,
+        writer: &mut Writer<W>,
+        harvest: &Harvest,
+    ) -> io::Result<()> {
+        self.write_records(writer, &harvest.records)?;
+        for chunk in harvest.chunks.iter().filter(|chunk| !chunk.bytes.is_empty()) {
+            let record = Auxtrace {
+                offset: chunk.offset,
+                reference: harvest.reference,
+                index: self.index(chunk.cpu),
+                tid: -1,
+                cpu: chunk.cpu as i32,
+                ..Auxtrace::default()
+            };
+            writer.auxtrace(record, &chunk.bytes)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! Holds the trace hardware, and reads its rings. Dropping a session releases the hardware.
+
+mod cpu;
+mod open;
+
+use std::fs;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use self::cpu::Cpu;
+use crate::{Description, Error, Harvest, Kind, Scope, clock, online_cpus};
+
+/// Looking for CPUs that have come and gone interrupts each, so it is done no more often than this.
+const CHECK_INTERVAL_NS: u64 = 50_000_000;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Setup {
+    pub scope: Scope,
+    /// The CPUs to trace, if not all. Those that are offline or have no trace unit are left out.
+    pub cpus: Option<Vec<u32>>,
+    /// Address filters in perf's syntax.
+    pub filter: String,
+    /// For each CPU; rounded up to a power of two.
+    pub aux_bytes: usize,
+    /// Whether new trace replaces old, to be read only by [`Session::snapshot`].
+    pub overwrites: bool,
+}
+
+pub struct Session {
+    description: Description,
+    cpus: Vec<Cpu>,
+    setup: Setup,
+    cgroup_inode: Option<u64>,
+    now: fn() -> u64,
+    /// Since when tracing has been on and not been accounted for; `None` while it pauses.
+    traced_since: Option<u64>,
+    checked_at: u64,
+}
+
+impl Session {
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    /// Whether all the chosen processes have ended.
+    pub fn has_ended(&self) -> bool {
+        self.cpus.iter().filter_map(|cpu| cpu.trace.as_ref()).all(|trace| trace.live().is_none())
+    }
+
+    fn perf_time(&self) -> u64 {
+        self.description.time.nanoseconds(clock::counter())
+    }
+
+    /// Starts tracing, or carries on after a pause.
+    pub fn resume(&mut self) -> Result<(), Error> {
+        if self.traced_since.is_none() {
+            self.traced_since = Some(self.perf_time());
+            self.cpus.iter().try_for_each(|cpu| cpu.set_tracing(true))?;
+        }
+        Ok(())
+    }
+
+    /// Waits until a ring is filling up, `other` can be read, or the time has passed.
+    pub fn wait(&mut self, timeout: Duration, other: Option<BorrowedFd>) {
+        let traces = self.cpus.iter().filter_map(|cpu| cpu.trace.as_ref()?.live());
+        let events = traces.chain(self.cpus.iter().map(|cpu| &cpu.sideband));
+        let mut fds: Vec<_> = events.map(|event| PollFd::new(&event.0, PollFlags::IN)).collect();
+        fds.extend(other.map(|other| PollFd::from_borrowed_fd(other, PollFlags::IN)));
+        // An interrupted wait is as good as a short one.
+        let _ = poll(&mut fds, Timespec::try_from(timeout).ok().as_ref());
+        let hung_up: Vec<_> = fds.iter().map(|fd| fd.revents().contains(PollFlags::HUP)).collect();
+        let traces = self.cpus.iter_mut().filter_map(|cpu| cpu.trace.as_mut());
+        for (trace, has_hung_up) in traces.filter(|trace| trace.live().is_some()).zip(hung_up) {
+            trace.ended += usize::from(has_hung_up);
+        }
+    }
+
+    /// Takes all that has happened so far. Of overwriting rings it takes only the records.
+    pub fn harvest(&mut self) -> Result<Harvest, Error> {
+        let is_tracing = self.traced_since.is_some();
+        if is_tracing && !self.setup.overwrites && self.description.plan.shares_sink() {
+            let harvest = self.pause()?;
+            return self.resume().map(|()| harvest);
+        }
+        let mut harvest = self.begin_harvest();
+        if is_tracing && !self.setup.overwrites {
+            // To learn which threads are running.
+            self.cpus.iter_mut().for_each(|cpu| cpu.take_sideband(&mut harvest));
+            self.cpus.iter().try_for_each(Cpu::flush)?;
+        }
+        self.collect(harvest)
+    }
+
+    /// Stops tracing until [`resume`](Self::resume), and harvests. The sideband goes on.
+    pub fn pause(&mut self) -> Result<Harvest, Error> {
+        if self.traced_since.is_some() {
+            self.cpus.iter().try_for_each(|cpu| cpu.set_tracing(false))?;
+        }
+        let harvest = Harvest { ends_in_pause: true, ..self.begin_harvest() };
+        self.traced_since = None;
+        self.collect(harvest)
+    }
+
+    /// Harvests, with all that the overwriting rings hold of one CPU's trace.
+    pub fn snapshot(&mut self, cpu: u32) -> Result<Harvest, Error> {
+        let plan = &self.description.plan;
+        let (shares_sink, head_wraps) = (plan.shares_sink(), plan.pmu.kind == Kind::IntelPt);
+        let mut harvest = self.begin_harvest();
+        let chosen = || self.cpus.iter().filter(|it| shares_sink || it.number == cpu);
+        chosen().try_for_each(|cpu| cpu.set_tracing(false))?;
+        harvest.chunks.extend(chosen().filter_map(|cpu| cpu.copy_ring(head_wraps)));
+        chosen().try_for_each(|cpu| cpu.set_tracing(true))?;
+        self.collect(harvest)
+    }
+
+    fn begin_harvest(&self) -> Harvest {
+        let (reference, now) = clock::pair(self.now);
+        let until = self.description.time.nanoseconds(reference);
+        let traced = self.traced_since.map_or(0, |since| until.saturating_sub(since));
+        let traced_ns = traced * self.description.cpus.len() as u64;
+        Harvest {
+            until,
+            reference,
+            clock_offset: now.wrapping_sub(until),
+            traced_ns,
+            ..Harvest::default()
+        }
+    }
+
+    /// The sideband is read last, so that it covers all the trace.
+    fn collect(&mut self, mut harvest: Harvest) -> Result<Harvest, Error> {
+        for cpu in &mut self.cpus {
+            let stopped_at = cpu.take_trace(&mut harvest, self.setup.overwrites)?;
+            if let Some((stopped_at, since)) = stopped_at.zip(self.traced_since) {
+                let missed = harvest.until.saturating_sub(stopped_at.max(since));
+                harvest.traced_ns = harvest.traced_ns.saturating_sub(missed);
+                // The kernel's own disabling may still be on its way, or have hit only one thread.
+                cpu.set_tracing(false).and_then(|()| cpu.set_tracing(true))?;
+            }
+        }
+        harvest.sideband_until = self.perf_time();
+        self.cpus.iter_mut().for_each(|cpu| cpu.take_sideband(&mut harvest));
+        self.traced_since = self.traced_since.map(|_| harvest.until);
+        if harvest.until > self.checked_at + CHECK_INTERVAL_NS {
+            self.checked_at = harvest.until;
+            harvest.is_stale = self.cpus.iter_mut().any(Cpu::has_been_offline)
+                || online_cpus() != self.description.online
+                || cgroup_inode(&self.setup.scope) != self.cgroup_inode;
+        }
+        Ok(harvest)
+    }
+}
+
+fn cgroup_inode(scope: &Scope) -> Option<u64> {
+    let Scope::Cgroup(folder) = scope else { return None };
+    Some(fs::metadata(folder).ok()?.ino())
+}

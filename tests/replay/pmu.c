@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/* The PMU's operations, and the device that workloads report to. */
+
+#include <linux/hrtimer.h>
+#include <linux/miscdevice.h>
+#include <linux/module.h>
+#include <linux/sched/task_stack.h>
+#include <linux/slab.h>
+#include <linux/uaccess.h>
+#include <linux/vmalloc.h>
+
+#include "replay.h"
+
+/* The attributes of the last event that was given a ring, for tests to read. */
+static char opened[256];
+module_param_string(opened, opened, sizeof(opened), 0444);
+
+static struct unit *units;
+
+static int replay_init(struct perf_event *event)
+{
+	if (event->attr.type != event->pmu->type)
+		return -ENOENT;
+	return model_opens(&event->attr) ? 0 : -EINVAL;
+}
+
+static void *replay_setup_aux(struct perf_event *event, void **pages, int count, bool overwrites)
+{
+	const struct perf_event_attr *attr = &event->attr;
+	struct page **list __free(kfree) = kcalloc(count, sizeof(*list), GFP_KERNEL);
+	struct ring *ring __free(kfree) = kzalloc(sizeof(*ring), GFP_KERNEL);
+
+	if (!list || !ring || !model_has_sink(attr->config2))
+		return NULL;
+	for (int i = 0; i < count; i++)
+		list[i] = virt_to_page(pages[i]);
+	ring->bytes = vmap(list, count, VM_MAP, PAGE_KERNEL);
+	ring->size = count * PAGE_SIZE;
+	ring->overwrites = overwrites;
+	snprintf(opened, sizeof(opened),
+		 "config=%llx,%llx,%llx,%llx period=%llu exclude=%d%d%d%d%d watermark=%u ring=%lu",
+		 attr->config, attr->config1, attr->config2, attr->config3, attr->sample_period,
+		 attr->exclude_user, attr->exclude_kernel, attr->exclude_hv, attr->exclude_host,
+		 attr->exclude_guest, attr->aux_watermark, ring->size);
+	return ring->bytes ? no_free_ptr(ring) : NULL;
+}
+
+static void replay_free_aux(void *private)
+{
+	struct ring *ring = private;
+
+	vunmap(ring->bytes);
+	kfree(ring);
+}
+
+static void replay_start(struct perf_event *event, int flags)
+{
+	event->hw.state = output_start(&units[smp_processor_id()], event) ? 0 : PERF_HES_STOPPED;
+}
+
+static void replay_stop(struct perf_event *event, int flags)
+{
+	if (units[smp_processor_id()].event == event)
+		output_stop(&units[smp_processor_id()]);
+	event->hw.state = PERF_HES_STOPPED;
+}
+
+static int replay_add(struct perf_event *event, int flags)
+{
+	if (units[smp_processor_id()].event)
+		return -EBUSY;
+	replay_start(event, flags);
+	return event->hw.state ? -EINVAL : 0;
+}
+
+static void replay_nothing(struct perf_event *event)
+{
+}
+
+static int replay_check_filters(struct list_head *filters)
+{
+	struct perf_addr_filter *filter;
+	int count = 0;
+
+	list_for_each_entry(filter, filters, entry)
+		if (++count > 2 || !filter->size || filter->action == PERF_ADDR_FILTER_ACTION_START)
+			return -EOPNOTSUPP;
+	return 0;
+}
+
+static struct pmu pmu = {
+	.module = THIS_MODULE,
+	.capabilities = PERF_PMU_CAP_EXCLUSIVE | PERF_PMU_CAP_ITRACE,
+	.task_ctx_nr = perf_sw_context,
+	.event_init = replay_init,
+	.add = replay_add,
+	.del = replay_stop,
+	.start = replay_start,
+	.stop = replay_stop,
+	.read = replay_nothing,
+	.setup_aux = replay_setup_aux,
+	.free_aux = replay_free_aux,
+	.nr_addr_filters = 2,
+	.addr_filters_validate = replay_check_filters,
+	.addr_filters_sync = replay_nothing,
+};
+
+/* Stays on a CPU for so long, however often it is preempted. */
+static void spin(unsigned long ns)
+{
+	unsigned long switches = READ_ONCE(current->nivcsw);
+	u64 last = ktime_get_ns();
+
+	for (u64 spent = 0; spent < ns && !signal_pending(current); cond_resched()) {
+		u64 now = ktime_get_ns();
+
+		if (switches == READ_ONCE(current->nivcsw)) {
+			spent += now - last;
+		} else {
+			switches = READ_ONCE(current->nivcsw);
+			now = ktime_get_ns();
+		}
+		last = now;
+	}
+}
+
+static long take_step(struct file *file, unsigned int request, unsigned long address)
+{
+	unsigned long returns_to = instruction_pointer(task_pt_regs(current));
+	struct step __user *report = (void __user *)address;
+	struct unit *unit;
+	struct step step;
+
+	if (request != REPLAY_STEP || copy_from_user(&step, report, sizeof(step)) ||
+	    step.turns > MOST_TURNS)
+		return -EINVAL;
+	local_irq_disable();
+	unit = &units[smp_processor_id()];
+	if (unit->event && !unit->event->attr.exclude_user && step.branch != BEGIN) {
+		packets_encode(unit, &step, returns_to);
+		output_packets(unit);
+	}
+	local_irq_enable();
+	spin(step.spin_ns);
+	if (step.sleep_ns) {
+		ktime_t time = step.sleep_ns;
+
+		set_current_state(TASK_INTERRUPTIBLE);
+		schedule_hrtimeout(&time, HRTIMER_MODE_REL);
+	}
+	return put_user(step.is_trap ? step.to : returns_to, &report->from);
+}
+
+static const struct file_operations operations = {
+	.owner = THIS_MODULE,
+	.unlocked_ioctl = take_step,
+};
+
+static struct miscdevice device = {
+	.minor = MISC_DYNAMIC_MINOR,
+	.name = "replay_pmu",
+	.fops = &operations,
+};
+
+static int __init replay_load(void)
+{
+	units = vzalloc(nr_cpu_ids * sizeof(*units));
+	if (!units)
+		return -ENOMEM;
+	return models_register(&pmu) ?: misc_register(&device);
+}
+
+static void __exit replay_unload(void)
+{
+	misc_deregister(&device);
+	models_unregister(&pmu);
+	vfree(units);
+}
+
+module_init(replay_load);
+module_exit(replay_unload);
+MODULE_DESCRIPTION("A stand-in for Intel PT and CoreSight, for runlag's tests");
+MODULE_LICENSE("Dual MIT/GPL");
