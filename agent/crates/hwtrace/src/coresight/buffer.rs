@@ -8,7 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::frames::{Deformatter, Framing, Share, Shares};
+use super::frames::{Census, Deformatter, Framing, Share, Shares};
 use crate::Storage;
 
 const CHUNK: u64 = 64 << 10;
@@ -34,9 +34,7 @@ struct Frames {
 
 struct Chunk {
     start: Deformatter,
-    /// One bit for each id that has bytes here.
-    ids: u128,
-    has_barrier: bool,
+    census: Census,
     shares: Weak<Shares>,
 }
 
@@ -52,7 +50,8 @@ impl Buffer {
 
     /// The ids in the frames read so far, one bit each.
     pub fn ids(&self) -> u128 {
-        let ids = |frames| lock::<Frames>(frames).chunks.iter().fold(0, |ids, at| ids | at.ids);
+        let ids =
+            |frames| lock::<Frames>(frames).chunks.iter().fold(0, |ids, at| ids | at.census.ids);
         self.frames.as_ref().map_or(0, ids)
     }
 
@@ -69,44 +68,39 @@ impl Buffer {
         let Some(frames) = &self.frames else {
             return Ok(Some(Share { bytes: load()?, barriers: Vec::new() }));
         };
-        let unframe = |deformatter: &mut Deformatter| {
-            let mut shares = Shares::default();
-            deformatter.push(&load()?, &mut shares);
-            io::Result::Ok(recent.keep(Arc::new(shares)))
-        };
         let Frames { deformatter, chunks } = &mut *lock(frames);
-        let id = id & 0x7f;
-        let shares = match chunks.get_mut(chunk) {
-            Some(known) if known.ids >> id & 1 == 0 => {
-                let barriers = Vec::from_iter(known.has_barrier.then_some(0));
-                return Ok(Some(Share { bytes: Vec::new(), barriers }));
-            }
-            Some(known) => {
-                let kept = known.shares.upgrade();
-                let shares = kept.map_or_else(|| unframe(&mut known.start.clone()), Ok)?;
-                known.shares = Arc::downgrade(&shares);
-                shares
-            }
-            None => {
-                let (start, shares) = (deformatter.clone(), unframe(deformatter)?);
-                let present =
-                    shares.0.iter().rev().map(|share| u128::from(!share.bytes.is_empty()));
-                let ids = present.fold(0, |ids, bit| ids << 1 | bit);
-                let has_barrier = !shares.0[0].barriers.is_empty();
-                chunks.push(Chunk { start, ids, has_barrier, shares: Arc::downgrade(&shares) });
-                shares
-            }
-        };
-        Ok(Some(shares.0[usize::from(id)].clone()))
+        let mut loaded = None;
+        if chunk >= chunks.len() {
+            let (start, mut census) = (deformatter.clone(), Census::default());
+            deformatter.push(loaded.insert(load()?), &mut census);
+            chunks.push(Chunk { start, census, shares: Weak::new() });
+        }
+        let (id, known) = (id & 0x7f, &mut chunks[chunk]);
+        if known.census.ids >> id & 1 == 0 {
+            let barriers = Vec::from_iter(known.census.has_barrier.then_some(0));
+            return Ok(Some(Share { bytes: Vec::new(), barriers }));
+        }
+        if let Some(shares) = known.shares.upgrade() {
+            return Ok(Some(shares.0[usize::from(id)].clone()));
+        }
+        let (frames, mut shares) = (loaded.map_or_else(load, Ok)?, Shares::default());
+        shares.0[usize::from(id)].bytes.reserve(frames.len());
+        known.start.clone().push(&frames, &mut shares);
+        // Padding has the id 0.
+        if known.census.ids & !(1 << id | 1) == 0 {
+            return Ok(Some(std::mem::take(&mut shares.0[usize::from(id)])));
+        }
+        let share = shares.0[usize::from(id)].clone();
+        known.shares = recent.keep(shares);
+        Ok(Some(share))
     }
 }
 
 impl Recent {
-    fn keep(&self, shares: Arc<Shares>) -> Arc<Shares> {
+    fn keep(&self, shares: Shares) -> Weak<Shares> {
         let mut recent = lock(&self.0);
         recent.truncate(KEPT_CHUNKS - 1);
-        recent.push_front(shares.clone());
-        shares
+        Arc::downgrade(recent.push_front_mut(Arc::new(shares)))
     }
 }
 

@@ -45,6 +45,32 @@ impl Framing {
     }
 }
 
+/// Takes what frames hold.
+pub trait Receiver {
+    /// The low `count` bytes of `data`, which may be none.
+    fn bytes(&mut self, id: u8, data: u128, count: usize);
+    fn barrier(&mut self);
+}
+
+/// What is in some frames, without the bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Census {
+    /// One bit for each id that has bytes.
+    pub ids: u128,
+    pub has_barrier: bool,
+}
+
+impl Receiver for Census {
+    #[inline(always)]
+    fn bytes(&mut self, id: u8, _: u128, count: usize) {
+        self.ids |= u128::from(count > 0) << (id & 0x7f);
+    }
+
+    fn barrier(&mut self) {
+        self.has_barrier = true;
+    }
+}
+
 /// What some frames held for one trace id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Share {
@@ -60,6 +86,25 @@ pub struct Shares(pub Box<[Share; 128]>);
 impl Default for Shares {
     fn default() -> Self {
         Self(Box::new(std::array::from_fn(|_| Share::default())))
+    }
+}
+
+impl Receiver for Shares {
+    #[inline(always)]
+    fn bytes(&mut self, id: u8, data: u128, count: usize) {
+        // One copy of constant size is much cheaper than one of each run's own size.
+        let bytes = &mut self.0[usize::from(id & 0x7f)].bytes;
+        bytes.extend_from_slice(&data.to_le_bytes());
+        bytes.truncate(bytes.len() - FRAME + count);
+    }
+
+    #[cold]
+    fn barrier(&mut self) {
+        for Share { bytes, barriers } in self.0.iter_mut() {
+            if barriers.last() != Some(&bytes.len()) {
+                barriers.push(bytes.len());
+            }
+        }
     }
 }
 
@@ -81,7 +126,7 @@ impl Deformatter {
         Self { framing, id: 0, is_aligned, offset: 0, partial: Vec::new() }
     }
 
-    pub fn push(&mut self, input: &[u8], out: &mut Shares) {
+    pub fn push(&mut self, input: &[u8], out: &mut impl Receiver) {
         if self.framing == Framing::Memory {
             return self.push_aligned(input, out);
         }
@@ -93,7 +138,7 @@ impl Deformatter {
         }
     }
 
-    fn push_aligned(&mut self, input: &[u8], out: &mut Shares) {
+    fn push_aligned(&mut self, input: &[u8], out: &mut impl Receiver) {
         let missing = (FRAME - self.partial.len()) % FRAME;
         let (head, input) = input.split_at(missing.min(input.len()));
         self.partial.extend(head);
@@ -105,14 +150,14 @@ impl Deformatter {
         self.partial.extend(rest);
     }
 
-    fn flush(&mut self, out: &mut Shares) {
+    fn flush(&mut self, out: &mut impl Receiver) {
         if let Some(&frame) = self.partial.first_chunk() {
             self.partial.clear();
             self.frame(&frame, out);
         }
     }
 
-    fn push_port_byte(&mut self, byte: u8, out: &mut Shares) {
+    fn push_port_byte(&mut self, byte: u8, out: &mut impl Receiver) {
         self.partial.push(byte);
         let length = self.partial.len();
         if self.partial.ends_with(FULL_SYNC) {
@@ -128,40 +173,25 @@ impl Deformatter {
     }
 
     #[inline(always)]
-    fn frame(&mut self, frame: &[u8; FRAME], out: &mut Shares) {
+    fn frame(&mut self, frame: &[u8; FRAME], out: &mut impl Receiver) {
         if *frame == BARRIER {
-            return self.barrier(out);
+            self.id = 0;
+            return out.barrier();
         }
         let word = u128::from_le_bytes(*frame);
         let data = word | LOW_BITS[usize::from(frame[15])];
-        // One copy of constant size is much cheaper than one of each run's own size.
-        let mut copy = |id: u8, from: usize, to: usize| {
-            let bytes = &mut out.0[usize::from(id & 0x7f)].bytes;
-            bytes.extend_from_slice(&(data >> (8 * from)).to_le_bytes());
-            bytes.truncate(bytes.len() - FRAME + to - from);
-        };
         let (mut ids, mut from) = (word & ID_BITS, 0);
         while ids != 0 {
             let at = ids.trailing_zeros() as usize / 8;
             ids &= ids - 1;
-            copy(self.id, from, at);
+            out.bytes(self.id, data >> (8 * from), at - from);
             from = at + 1;
             if frame[15] >> (at / 2) & 1 == 1 && from < 15 {
-                copy(self.id, from, from + 1);
+                out.bytes(self.id, data >> (8 * from), 1);
                 from += 1;
             }
             self.id = frame[at] >> 1;
         }
-        copy(self.id, from, 15);
-    }
-
-    #[cold]
-    fn barrier(&mut self, out: &mut Shares) {
-        self.id = 0;
-        for Share { bytes, barriers } in out.0.iter_mut() {
-            if barriers.last() != Some(&bytes.len()) {
-                barriers.push(bytes.len());
-            }
-        }
+        out.bytes(self.id, data >> (8 * from), 15 - from);
     }
 }

@@ -60,6 +60,9 @@ impl Walker<'_> {
             if !self.take_hop(hop, is_taken, has_return_stack) {
                 return;
             }
+            if has_return_stack && count > 0 {
+                self.resolve_branch(true);
+            }
         }
     }
 
@@ -200,7 +203,7 @@ impl Walker<'_> {
             }
             Effect::IndirectCall => {
                 self.at = to;
-                let callee = self.blocks.landing(to).function;
+                let callee = self.blocks.callee(to);
                 self.enter(to, callee, hop.next[0]);
             }
             Effect::IndirectJump => {
@@ -238,7 +241,7 @@ impl Walker<'_> {
                 link(self, is_taken).map(|to| jump(self, to))
             }
             (BranchKind::Call, _, true) => link(self, false).and(link(self, true)).map(|to| {
-                hop.callee = self.blocks.landing(to).function;
+                hop.callee = self.blocks.callee(to);
                 Effect::Call
             }),
             (BranchKind::Call, ..) => link(self, false).map(|_| Effect::IndirectCall),

@@ -1,7 +1,5 @@
 //! Reads ETMv4 and ETE packets.
 
-use std::hint::select_unpredictable;
-
 use super::Config;
 use super::packet::{Address, Context, Packet};
 use crate::coresight::packets::{self, Atoms, Input, Stop};
@@ -165,18 +163,6 @@ impl Parser {
         let high = if self.is_32_bit { 0 } else { last >> 32 << 32 };
         let long = |input: &mut Input| Ok(high | u64::from(u32::from_le_bytes(input.array()?)));
         let (value, is_thumb) = match header {
-            // These two are most addresses, and no CPU can guess which length comes next.
-            0x95 | 0x9a
-                if let Some(&bytes) = input.bytes.get(input.at..).and_then(<[u8]>::first_chunk) =>
-            {
-                let raw = u64::from(u32::from_le_bytes(bytes));
-                let (is_long, has_second) = (header == 0x9a, raw & 0x80 != 0);
-                let width = select_unpredictable(has_second, 17, 9);
-                let short = last >> width << width
-                    | ((raw & 0xff00) << 1 | (raw & 0x7f) << 2) & ((1 << width) - 1);
-                input.at += select_unpredictable(is_long, 4, 1 + usize::from(has_second));
-                (select_unpredictable(is_long, words(high | raw), short), false)
-            }
             0x95 => (short(input, 2)?, false),
             0x9a => (words(long(input)?), false),
             0x90..=0x92 => {

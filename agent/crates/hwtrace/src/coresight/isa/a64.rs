@@ -4,12 +4,13 @@ use super::{WAITS, signed, waypoint};
 use crate::BranchKind::{Call, FarReturn, Jump, Return};
 use crate::{Branch, Isa};
 
-#[inline]
+#[inline(always)]
 pub fn branch(word: u32, address: u64, options: u8) -> Option<Branch> {
     // One group of encodings holds all branches and system instructions.
-    if word >> 26 & 7 != 0b101 {
-        return None;
-    }
+    if word >> 26 & 7 == 0b101 { control(word, address, options) } else { None }
+}
+
+fn control(word: u32, address: u64, options: u8) -> Option<Branch> {
     let direct = |kind, low: u32, width| {
         let offset = i64::from(signed(word >> low, width)) * 4;
         Branch::direct(kind, address.wrapping_add_signed(offset), Isa::A64)

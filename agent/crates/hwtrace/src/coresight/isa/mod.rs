@@ -15,6 +15,17 @@ pub const BARRIERS: u8 = 2;
 #[inline]
 pub fn scan(mode: Mode, address: u64, code: &[u8], mut visit: impl FnMut(Instruction) -> bool) {
     let mut done = 0;
+    // Most A64 instructions need one test, which is worth a loop of its own.
+    while mode.isa == Isa::A64
+        && let Some(&word) = code[done..].first_chunk()
+    {
+        let address = address.wrapping_add(done as u64);
+        let branch = a64::branch(u32::from_le_bytes(word), address, mode.options);
+        if !visit(Instruction { len: 4, branch }) {
+            return;
+        }
+        done += 4;
+    }
     while let Some(instruction) = classify(mode, address.wrapping_add(done as u64), &code[done..])
         && visit(instruction)
     {
