@@ -10,26 +10,26 @@ use flate2::read::GzDecoder;
 use runlag_testkit::paths::corpus;
 use tempfile::TempDir;
 
-struct Outcome {
-    status: Option<i32>,
-    data: String,
-    messages: String,
+pub struct Outcome {
+    pub status: Option<i32>,
+    pub data: String,
+    pub messages: String,
 }
 
-fn runlag(arguments: &str, input: &Path) -> Outcome {
+pub fn runlag(arguments: &str, input: &Path) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_runlag"));
     let output = command.args(arguments.split(' ')).arg("-i").arg(input).output().unwrap();
     let [data, messages] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
     Outcome { status: output.status.code(), data, messages }
 }
 
-fn data(arguments: &str, input: &Path) -> String {
+pub fn data(arguments: &str, input: &Path) -> String {
     let Outcome { status, data, messages } = runlag(arguments, input);
     assert_eq!(status, Some(0), "{}: {messages}", input.display());
     data
 }
 
-fn stat(name: &str, input: &Path) -> u64 {
+pub fn stat(name: &str, input: &Path) -> u64 {
     let stats: serde_json::Value =
         serde_json::from_str(&data("decode --stats --json", input)).unwrap();
     stats[name].as_u64().unwrap()

@@ -28,11 +28,16 @@ pub trait PutTrace: Put {
         }
     }
 
-    /// `,"NAME_ns":VALUE`, or the same in ticks.
+    /// `,"NAME_ns":VALUE`. Ticks are no nanoseconds, so they get a field of their own.
     #[inline(always)]
     fn json_time(&mut self, name: &str, clock: Clock, value: Option<u64>) -> &mut Self {
-        let unit = if clock == Clock::Relative { "_ticks\":" } else { "_ns\":" };
-        self.text(",\"").text(name).text(unit).json_number(value.filter(|_| clock != Clock::None))
+        if clock == Clock::Relative {
+            self.text(",\"").text(name).text("_ticks\":").json_number(value);
+        }
+        self.text(",\"")
+            .text(name)
+            .text("_ns\":")
+            .json_number(value.filter(|_| clock == Clock::Kernel))
     }
 
     /// Microseconds or ticks, on the right of `width` columns.

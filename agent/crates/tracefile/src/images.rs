@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use runlag_hwtrace::{Contents, Extent, Image, ImageId, Mapping, Sideband};
 use runlag_perfdata::{Feature, Header};
-use runlag_symbols::{Binary, Finder, Kernel, KernelHints, Symbol};
+use runlag_symbols::{Binary, Error, Finder, Kernel, KernelHints, Symbol};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
@@ -154,7 +154,14 @@ fn open_file(
         Err(_) if path == b"[vdso]" && build_id.is_none() && is_this_kernel() => Finder::own_vdso(),
         found => found,
     };
-    found.map_err(|error| error.to_string())
+    // The message will start with the file's name.
+    found.map_err(|error| match error {
+        Error::NotFound(_) | Error::NoFile => "not found; see --symfs".into(),
+        Error::Unreadable(_, error) => format!("cannot be read: {error}"),
+        Error::WrongBuild { found, wanted, .. } => {
+            format!("this is another build, with the id {found} instead of {wanted}")
+        }
+    })
 }
 
 fn extent(symbol: &Symbol, bias: u64) -> Extent {

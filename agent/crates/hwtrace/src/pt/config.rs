@@ -49,12 +49,10 @@ pub struct Filter {
 }
 
 impl Config {
-    pub(super) fn is_filtered_out(&self, address: u64, place: Option<Place>) -> bool {
+    pub(super) fn is_filtered_out(&self, address: u64, place: Place) -> bool {
         let holds = |filter: &Filter| match filter.image {
             None => filter.range.contains(&address),
-            Some(image) => {
-                place.is_some_and(|it| it.image == image && filter.range.contains(&it.offset))
-            }
+            Some(image) => place.image == image && filter.range.contains(&place.offset),
         };
         let mut traced = self.filters.iter().filter(|filter| !filter.stops).peekable();
         traced.peek().is_some() && !traced.any(holds)

@@ -8,7 +8,7 @@ use super::flow::{Binding, Flow};
 use super::packet::{Fault, LONGEST, PSB, Packet, Parser};
 use super::sync::find_sync;
 use super::timer::Timer;
-use crate::{Gap, Walker};
+use crate::{Gap, Position, Walker};
 
 /// Enough to complete any packet, or to be sure where a PSB starts.
 const LOOKAHEAD: usize = 2 * LONGEST;
@@ -149,7 +149,7 @@ impl<'a> Decoder<'a> {
 
     /// `is_own` is false for a packet that another decoder will count.
     fn apply(&mut self, packet: Packet, len: usize, is_own: bool, walker: &mut Walker) {
-        let offset = self.offset;
+        let (offset, before) = (self.offset, walker.position());
         self.offset += len as u64;
         if is_own {
             walker.count_packets(1);
@@ -175,8 +175,12 @@ impl<'a> Decoder<'a> {
             _ if walker.quick() => self.skim(packet, is_own, walker),
             _ => self.follow(packet, walker),
         }
-        let is_flow = matches!(packet, Packet::Tnt(_) | Packet::Tip(_));
-        let is_wasted = walker.is_lost() && (is_flow || self.flow.is_enabled);
+        let is_wasted = walker.is_lost()
+            && match packet {
+                Packet::Tnt(_) => before == Position::Unknown,
+                Packet::Tip(_) => before != Position::Pending,
+                _ => self.flow.is_enabled,
+            };
         if is_own
             && is_wasted
             && self.flow.binding != Binding::Sync

@@ -239,10 +239,10 @@ impl Decoder<'_> {
             self.estimate_time(walker);
         }
         if self.is_in_guest() {
-            walker.gap(Gap::Guest)
-        } else {
-            walker.goto(address, self.flow.mode)
+            return walker.gap(Gap::Guest);
         }
+        walker.goto(address, self.flow.mode);
+        walker.notice_untraced_return();
     }
 
     /// A TIP.PGD. With no flow to end, as after an overflow (APL11), it only turns tracing off.
@@ -268,7 +268,10 @@ impl Decoder<'_> {
         let (sideband, space) = (walker.sideband(), walker.space());
         let leaves = |target| match address {
             Some(address) => target == address,
-            None => self.config.is_filtered_out(target, sideband.place(space, target)),
+            // A bare buffer has no record of its filters, but its images seldom reach beyond them.
+            None => sideband
+                .place(space, target)
+                .is_none_or(|it| self.config.is_filtered_out(target, it)),
         };
         walker.run_to_decision(leaves);
         let Some(block) = walker.block() else { return };

@@ -41,6 +41,7 @@ impl Decoder<'_> {
                 break;
             } else if is_short_tnt(header) {
                 walker.prepare_sprint();
+                (left, at) = (u32::from(header >> 1), at + 1);
             } else {
                 let len = self.decode_timing(window, at, walker);
                 if len == 0 {

@@ -24,35 +24,32 @@ impl Decoder<'_> {
         if self.config.is_very_quick {
             return;
         }
-        let branch = Taken { to: address.unwrap_or(0), ..Taken::default() };
-        let interrupt = match binding {
-            Binding::Target { is_abort } => Some(Taken { from, is_abort, ..branch }),
-            _ => None,
-        };
-        let (branch, sample) = match packet {
-            Packet::Tip(_) => (interrupt, address),
-            Packet::TipPge(_) => (Some(Taken { begins_trace: true, ..branch }), address),
-            Packet::TipPgd(_) => {
-                let end = interrupt.or(address.map(|_| branch));
-                (
-                    end.map(|end| Taken { ends_trace: true, ..end }),
-                    address.filter(|_| interrupt.is_some()),
-                )
-            }
-            _ => {
-                if self.flow.is_enabled && matches!(binding, Binding::None | Binding::Abort) {
-                    self.flow.binding = Binding::Target { is_abort: binding == Binding::Abort };
-                }
-                (None, address)
-            }
-        };
+        if let (Packet::Fup(_), Binding::None | Binding::Abort) = (packet, binding)
+            && self.flow.is_enabled
+        {
+            // As in perf, the interrupted address has the time of the packet with the target.
+            return self.flow.binding = Binding::Target { is_abort: binding == Binding::Abort };
+        }
+        let (begins_trace, ends_trace) =
+            (matches!(packet, Packet::TipPge(_)), matches!(packet, Packet::TipPgd(_)));
         if !matches!(packet, Packet::Fup(_)) || binding == Binding::Overflow {
-            self.flow.is_enabled = !matches!(packet, Packet::TipPgd(_));
+            self.flow.is_enabled = !ends_trace;
         }
         walker.catch_up();
         walker.follow_cpu();
-        branch.inspect(|branch| walker.sample_branch(*branch));
-        sample.inspect(|address| walker.sample(*address));
+        let branch =
+            Taken { to: address.unwrap_or(0), begins_trace, ends_trace, ..Taken::default() };
+        if let Binding::Target { is_abort } = binding {
+            walker.sample(from);
+            walker.sample_branch(Taken { from, is_abort, ..branch });
+        } else if address.is_some() && (begins_trace || ends_trace) {
+            walker.sample_branch(branch);
+        }
+        if let Some(address) =
+            address.filter(|_| !ends_trace || matches!(binding, Binding::Target { .. }))
+        {
+            walker.sample(address);
+        }
     }
 
     fn end_skimmed_sync(&mut self, is_own: bool, walker: &mut Walker) {

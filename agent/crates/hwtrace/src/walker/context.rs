@@ -161,6 +161,9 @@ impl Walker<'_> {
     fn change_thread(&mut self, thread: Thread) {
         if self.whereabouts.thread.replace(thread) != Some(thread) {
             self.tell(Event::Thread(Some(thread)));
+            if self.is_lost && !self.is_tolerant {
+                self.returns.clear();
+            }
         }
         self.refresh_space();
     }

@@ -224,7 +224,7 @@ impl<'a> Walker<'a> {
 
     /// Empties the hardware's return stack, as a sync point does.
     pub fn clear_returns(&mut self) {
-        self.returns.entries().for_each(|node| *node = NOWHERE);
+        self.returns.clear();
         if self.blocks.is_full() && self.at != PENDING {
             self.tell_open_calls();
             let here = self.is_following().then(|| self.blocks.get(self.at).range);
@@ -258,8 +258,10 @@ impl<'a> Walker<'a> {
             self.cause = Some(cause);
         }
         (self.at, self.is_lost) = (NOWHERE, true);
-        if !self.is_tolerant {
-            self.returns.entries().for_each(|node| *node = NOWHERE);
+        // A kernel whose code is missing still leaves the return stack as it found it.
+        let is_in_kernel = gap == Gap::NoCode && address.is_some_and(|address| address >> 63 == 1);
+        if !(self.is_tolerant || is_in_kernel && self.mode.isa.is_x86()) {
+            self.returns.clear();
         }
     }
 

@@ -188,7 +188,7 @@ impl Walker<'_> {
         if let Some(to) = self.pop_fresh() {
             return self.at = to;
         }
-        match self.returns.pop() {
+        match self.returns.pop_expected() {
             NOWHERE => self.gap(Gap::UnknownReturn),
             to => self.return_to(to),
         }

@@ -38,6 +38,9 @@ impl Walker<'_> {
         if self.blocks.get(node).range.instructions == 0 {
             return self.lose_at(node, Gap::NoCode);
         }
+        if self.is_lost && !self.is_tolerant && address >> 63 == 1 {
+            self.returns.clear();
+        }
         let at = self.blocks.landing(node);
         self.tell(Event::Begin { at, resumes });
         (self.at, self.is_lost) = (node, false);
@@ -88,9 +91,14 @@ impl Walker<'_> {
         }
     }
 
+    /// Tracing has come back on, perhaps by returning from a call that left the filtered range.
+    pub(crate) fn notice_untraced_return(&mut self) {
+        self.returns.spend(self.at);
+    }
+
     /// Completes the pending branch from the hardware's return stack. False if that is empty.
     pub fn pop_return(&mut self) -> bool {
-        let to = if self.at == PENDING { self.returns.pop() } else { NOWHERE };
+        let to = if self.at == PENDING { self.returns.pop_expected() } else { NOWHERE };
         if to != NOWHERE {
             self.complete(to, false);
         }

@@ -1,0 +1,11 @@
+//! The Intel PT decoder. Most tests show code, packets and the expected flow together.
+
+mod errata;
+mod flow;
+mod kit;
+mod machine;
+mod packets;
+mod properties;
+mod sideband;
+mod stacks;
+mod time;
