@@ -35,8 +35,9 @@ fn the_public_recording_has_perf_s_timed_samples() {
     let Some(file) = public_recording() else { return };
     let samples = objects(&data("decode --itrace=qi --json", &file));
     let times: Vec<_> = samples.iter().map(|it| it["time_ns"].as_u64().unwrap()).collect();
-    assert!(times.is_sorted() && samples.iter().all(|sample| sample["tid"] == 3174));
+    assert!(times.is_sorted());
     // From `perf script --itrace=qi --ns` of Linux 6.12.
+    assert_eq!(samples.iter().filter(|sample| sample["tid"] != 3174).count(), 223);
     assert_eq!(
         (times.len(), times[0], times.iter().sum::<u64>()),
         (12_198, 641_256_845_844, 7_822_058_493_786_453)

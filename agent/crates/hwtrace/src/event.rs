@@ -99,9 +99,11 @@ pub(crate) enum Event {
         resumes: bool,
     },
     End,
+    /// An address of 0 is unknown.
     Gap {
         gap: Gap,
-        address: Option<u64>,
+        address: u64,
+        cause: Cause,
     },
     Range(Range),
     Branch(Taken),

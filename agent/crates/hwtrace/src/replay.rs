@@ -246,10 +246,8 @@ impl<'a> Replay<'a> {
                 lane.is_tracing = false;
                 stack.end();
             }
-            Event::Gap { gap, address } => {
-                let place = address.and_then(|it| self.sideband.place(context.space, it));
-                let own_cause = Cause::new(gap, place.map(|place| place.image));
-                let cause = lane.cause.filter(|_| gap == Gap::UnknownReturn).unwrap_or(own_cause);
+            Event::Gap { gap, address, cause } => {
+                let address = Some(address).filter(|address| *address != 0);
                 let goes_on = lane.is_lost && gap.can_last() && lane.cause == Some(cause);
                 (lane.is_tracing, lane.is_lost, lane.cause) = (false, true, Some(cause));
                 stack.gap(&mut watcher);

@@ -150,6 +150,7 @@ impl Decoder<'_> {
             _ => walker.gap(Gap::Lost),
         }
         walker.clear_returns();
+        walker.forget_gaps();
 
         self.flow.resume_at = None;
         walker.set_time(self.timer.time());
@@ -171,6 +172,7 @@ impl Decoder<'_> {
             } else {
                 walker.resume(address, mode)
             }
+            walker.forget_gaps();
             walker.set_time_of_next_decision(self.timer.time());
         }
     }

@@ -106,7 +106,7 @@ pub struct Walker<'a> {
     batch: Batch,
     /// The time, instructions and calls that the batch has told of.
     told: (u64, u64, u64),
-    /// Why the flow was last lost.
+    /// Why the flow was last lost, since the last sync point that found it.
     cause: Option<Cause>,
     is_lost: bool,
     is_tolerant: bool,
@@ -250,13 +250,17 @@ impl<'a> Walker<'a> {
         self.catch_up();
         self.mode = self.mode();
         let address = (node != NOWHERE).then(|| self.blocks.get(node).range.start);
-        let cause = Cause::new(gap, self.blocks.image(node));
+        // A flow that was picked up again after missing code may lack calls or decisions.
+        let is_sequel = |earlier: &Cause| {
+            gap == Gap::UnknownReturn
+                || (earlier.gap, gap) == (Gap::NoCode, Gap::Mismatch) && self.mode.isa.is_x86()
+        };
+        let cause =
+            self.cause.filter(is_sequel).unwrap_or(Cause::new(gap, self.blocks.image(node)));
         if !(self.is_lost && gap.can_last() && self.cause == Some(cause)) {
-            self.tell(Event::Gap { gap, address });
+            self.tell(Event::Gap { gap, address: address.unwrap_or(0), cause });
         }
-        if gap != Gap::UnknownReturn {
-            self.cause = Some(cause);
-        }
+        self.cause = Some(cause);
         (self.at, self.is_lost) = (NOWHERE, true);
         // A kernel whose code is missing still leaves the return stack as it found it.
         let is_in_kernel = gap == Gap::NoCode && address.is_some_and(|address| address >> 63 == 1);
@@ -269,7 +273,8 @@ impl<'a> Walker<'a> {
     pub fn mismatch(&mut self) {
         if self.is_following() {
             let at = self.blocks.landing(self.at);
-            self.tell(Event::Gap { gap: Gap::Mismatch, address: Some(at.address) });
+            let cause = Cause::new(Gap::Mismatch, self.blocks.image(self.at));
+            self.tell(Event::Gap { gap: cause.gap, address: at.address, cause });
             self.tell(Event::Begin { at, resumes: true });
         }
     }
@@ -277,6 +282,13 @@ impl<'a> Walker<'a> {
     /// Whether an unconditional branch that is traced as not taken falls through, once reported.
     pub fn tolerate(&mut self, is_tolerant: bool) {
         self.is_tolerant = is_tolerant;
+    }
+
+    /// The flow is known for certain, so that later gaps owe nothing to earlier ones.
+    pub(crate) fn forget_gaps(&mut self) {
+        if !self.is_lost {
+            self.cause = None;
+        }
     }
 
     /// Whether there has been a gap since the flow was last followed.
@@ -350,7 +362,7 @@ impl<'a> Walker<'a> {
 }
 
 impl Cause {
-    pub(crate) fn new(gap: Gap, image: Option<ImageId>) -> Self {
+    fn new(gap: Gap, image: Option<ImageId>) -> Self {
         let is_about_code = matches!(gap, Gap::NoCode | Gap::Mismatch | Gap::Loop);
         Self { gap, image: image.filter(|_| is_about_code) }
     }
