@@ -310,6 +310,7 @@ impl<'a> Blocks<'a> {
             None => (None, node.range.start),
         };
         node.function = self.sideband.number(entry, None);
+        self.homes[id as usize].function = node.function;
     }
 
     #[inline(never)]

@@ -82,6 +82,8 @@ fn a_gap_cuts_the_open_calls_and_no_later_ones() {
 #[test]
 fn code_with_no_symbols_is_named_by_where_calls_enter_it() {
     assert_eq!(Scene::new(&[&crate::flow::looping()]).tree("start:1000 TTTN pgd"), "100()100()");
+    let indirect = Code::new(0x1000).call_rax().jmp(0x1000).at(0x1100).ret();
+    assert_eq!(Scene::new(&[&indirect]).tree("start:1000 tip:1100 T tip:1100 T"), "100()100()");
 }
 
 #[test]
