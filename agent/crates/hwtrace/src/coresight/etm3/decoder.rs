@@ -20,13 +20,16 @@ struct Decoder<'a, 'b> {
     /// the last.
     bits: u64,
     count: u32,
+    /// The packets that they came in, of a byte each or little more.
+    packets: u64,
     /// ETMv3: the instructions of the walker's next block that have run.
     progress: u32,
 }
 
 pub fn decode(config: Config, piece: &UnitPiece, walker: &mut Walker) {
     let flow = Flow::new(Parser::new(config), piece, walker);
-    let mut decoder = Decoder { config, flow, has_address: false, bits: 0, count: 0, progress: 0 };
+    let mut decoder =
+        Decoder { config, flow, has_address: false, bits: 0, count: 0, packets: 0, progress: 0 };
     loop {
         if decoder.has_address && decoder.flow.is_plain() {
             decoder.follow_plain();
@@ -115,7 +118,7 @@ impl Decoder<'_, '_> {
     #[inline(always)]
     fn add(&mut self, atoms: Atoms) {
         self.bits = self.bits << atoms.count | u64::from(atoms.bits);
-        self.count += atoms.count;
+        (self.count, self.packets) = (self.count + atoms.count, self.packets + 1);
         if self.count > u64::BITS - LONGEST_ATOM_PACKET {
             self.pass_atoms(self.cancellable());
         }
@@ -125,12 +128,16 @@ impl Decoder<'_, '_> {
     #[inline(always)]
     fn pass_atoms(&mut self, kept: u32) {
         let (bits, count, walker) = (self.bits >> kept, self.count - kept, &mut *self.flow.walker);
+        let (was_lost, packets) = (walker.is_lost(), std::mem::take(&mut self.packets));
         if self.config.is_ptm {
             // An indirect branch that has an atom, and no address, goes where the stack says.
             walker.atoms(bits, count, self.config.has_return_stack);
             walker.resolve_branch(self.config.has_return_stack);
         } else {
             self.progress = walker.instruction_atoms(bits, count, self.progress);
+        }
+        if walker.is_lost() && !was_lost {
+            walker.skip(packets);
         }
         self.count = kept;
     }

@@ -91,6 +91,9 @@ fn follow_plain(elements: &mut Elements) {
         };
         packets += input.at - start;
         flow.walker.atoms(bits, count, has_return_stack);
+        if flow.walker.is_lost() {
+            flow.walker.skip((input.at - start) as u64);
+        }
         let mut rest = Input { at: input.at + 1, ..input };
         let is_taken = match header {
             0x90..=0x9f => match flow.packets.parser.peek_address(header, &mut rest) {
@@ -110,12 +113,11 @@ fn follow_plain(elements: &mut Elements) {
             _ => false,
         };
         if is_taken {
+            if flow.walker.is_lost() {
+                flow.walker.skip((rest.at - input.at) as u64);
+            }
             (input.at, packets) = (rest.at, packets + 1);
-        }
-        if flow.walker.is_lost() {
-            flow.walker.skip((input.at - start) as u64);
-        }
-        if !is_taken && header < FIRST_ATOM {
+        } else if header < FIRST_ATOM {
             break;
         }
     }
