@@ -2,13 +2,14 @@
 
 use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use runlag_layout::{
-    Causes, CgroupCounters, Class, Cpu, DelayNotice, Loss, Readings, TaskSlot, UNKNOWN,
+    Cause, Causes, CgroupCounters, Class, Cpu, DelayNotice, Loss, Readings, TaskSlot, UNKNOWN,
+    WHOLE_SHARE, split,
 };
 
-use crate::cgroups;
 use crate::kernel::{Task, config, load};
 use crate::maps::{CGROUP_STATES, CPUS, DELAY_NOTICES, entry, publish};
 use crate::recorder::{Recorder, count_loss};
+use crate::{cgroups, throttle};
 
 #[inline(always)]
 pub fn read(cpu: &Cpu, own: &CgroupCounters, now: u64) -> Readings {
@@ -59,12 +60,64 @@ pub fn hand_over(event: &Recorder, from: &mut CgroupCounters, to: &mut CgroupCou
     to.run[class] = to.run[class].started(since).stopped(event.now);
 }
 
+/// The one cause of a brief delay that lies within the stay that has just ended.
+#[inline(always)]
+pub fn of_last_stay(cpu: &Cpu, slot: &TaskSlot) -> usize {
+    match cpu.class {
+        class if class == Class::Idle as u32 => Cause::IdleCpu as usize,
+        class if class == Class::Kernel as u32 => Cause::KernelThread as usize,
+        _ if cpu.cgroup_slot == slot.cgroup_slot => Cause::OwnCgroup as usize,
+        _ => Cause::OtherCgroup as usize,
+    }
+}
+
+/// A delay that has just ended.
+pub struct Wait {
+    pub cpu_id: u32,
+    pub now: u64,
+    pub delay: u64,
+    /// The cgroup whose stopwatch the task noted when it became ready.
+    pub noted_cgroup: u32,
+}
+
+/// Charges any delay to the task's cgroup, cause by cause, and returns throttling's share of it.
+#[cold]
+#[inline(never)]
+#[unsafe(export_name = "settle_delay")]
+pub fn settle(
+    cpu: &mut Cpu,
+    task: Task,
+    slot: &mut TaskSlot,
+    counters: &mut CgroupCounters,
+    wait: &Wait,
+) -> u64 {
+    let Wait { now, delay, .. } = *wait;
+    let mut elapsed = read(cpu, counters, now).minus(slot.readings);
+    if slot.cgroup_slot != wait.noted_cgroup {
+        // The task has moved, or is seen for the first time. The last stay stands for all others.
+        let user = delay.wrapping_sub(elapsed.idle).wrapping_sub(elapsed.kernel);
+        elapsed.own = if cpu.cgroup_slot == slot.cgroup_slot { user } else { 0 };
+    }
+    let is_long = delay >= throttle::SHORTEST_NS;
+    let throttled = if is_long { throttle::elapsed(task, slot, now).min(delay) } else { 0 };
+    let causes = split(delay, throttled, elapsed);
+    counters
+        .causes
+        .iter_mut()
+        .zip(causes)
+        .for_each(|(total, part)| *total = total.wrapping_add(part));
+    if delay >= config!(notable_ns) {
+        report(cpu, task, slot, wait, &causes);
+    }
+    if throttled == 0 { 0 } else { throttled * WHOLE_SHARE / delay.max(1) }
+}
+
 /// Sends a delay that is its cgroup's worst in this second. A storm of n delays thus sends about
 /// log n, which include the worst, and cannot crowd out another cgroup's.
 #[inline(always)]
-pub fn report(event: &mut Recorder, task: Task, slot: &TaskSlot, delay: u64, causes: &Causes) {
-    let is_incident = delay >= config!(incident_ns);
-    let rank = event.now >> 30 << 48 | delay.min(UNKNOWN);
+fn report(cpu: &mut Cpu, task: Task, slot: &TaskSlot, wait: &Wait, causes: &Causes) {
+    let is_incident = wait.delay >= config!(incident_ns);
+    let rank = wait.now >> 30 << 48 | wait.delay.min(UNKNOWN);
     let is_sent = entry(&CGROUP_STATES, slot.cgroup_slot).is_some_and(|cgroup| {
         // Two CPUs can race here, which costs one notice more.
         let worst = load(&cgroup.worst);
@@ -74,18 +127,18 @@ pub fn report(event: &mut Recorder, task: Task, slot: &TaskSlot, delay: u64, cau
         cgroup.worst = rank;
         let subject = task.subject(task.tid());
         let notice = DelayNotice {
-            time: event.now,
+            time: wait.now,
             causes: *causes,
             comm: subject.comm,
             tid: subject.tid,
             pid: subject.pid,
             cgroup_id: slot.cgroup_id,
-            cpu: event.cpu_id,
+            cpu: wait.cpu_id,
         };
         let flags = if is_incident { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
         DELAY_NOTICES.output::<DelayNotice>(&notice, flags.into()).is_ok()
     });
     if is_incident && !is_sent {
-        count_loss(event.cpu, Loss::Incident);
+        count_loss(cpu, Loss::Incident);
     }
 }

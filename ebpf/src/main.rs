@@ -67,7 +67,9 @@ pub fn sched_wakeup_new(context: Context) {
 fn wake(task: Task, slot: &mut TaskSlot) {
     // SAFETY: these helpers have no preconditions.
     let (now, cpu) = unsafe { (bpf_ktime_get_ns(), bpf_get_smp_processor_id()) };
-    slot.waker = waker(bpf_get_current_pid_tgid() as u32, cpu);
+    // Where returns are guarded against speculation, a helper call costs as much as all the rest.
+    let running = entry(&CPUS, cpu).filter(|cpu| cpu.since != 0).map(|cpu| cpu.tid);
+    slot.waker = waker(running.unwrap_or_else(|| bpf_get_current_pid_tgid() as u32), cpu);
     publish(&mut slot.woken, now);
     // A task that was preempted on its way to sleep has been ready since then.
     if !load(&slot.switched).left_runnable() {

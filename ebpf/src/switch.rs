@@ -3,10 +3,10 @@
 use aya_log_ebpf::warn;
 use runlag_layout::{
     Arrival, Body, CgroupCounters, Class, Cpu, Histogram, Loss, Stamp, State, TaskSlot, UNKNOWN,
-    WHOLE_SHARE, split,
 };
 
-use crate::kernel::{Task, config, load, settings};
+use crate::causes::Wait;
+use crate::kernel::{Task, load, settings};
 use crate::maps::{CONTROL, entry, publish};
 use crate::recorder::{LOG, Recorder, count_loss};
 use crate::{causes, cgroups, tasks, throttle};
@@ -31,8 +31,8 @@ pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
         cgroups::follow(prev, slot, event.cpu, generation);
         leave(&mut event, prev, slot, state, counters)
     };
-    event.cpu.since = event.now;
-    let next = arrive(&mut event, next, generation);
+    let last_switch = core::mem::replace(&mut event.cpu.since, event.now);
+    let next = arrive(&mut event, next, generation, last_switch);
     event.finish(prev.subject(tid), Body::Switch { state: state as u8, cgroup_id, next });
     Some(())
 }
@@ -72,7 +72,7 @@ fn leave(
 
 /// Ends a task's wait.
 #[inline(always)]
-fn arrive(event: &mut Recorder, task: Task, generation: u32) -> Arrival {
+fn arrive(event: &mut Recorder, task: Task, generation: u32, last_switch: u64) -> Arrival {
     let (now, tid) = (event.now, task.tid());
     let mut arrival = Arrival { tid, prio: task.prio(), ..Arrival::UNMEASURED };
     event.cpu.tid = tid;
@@ -105,10 +105,14 @@ fn arrive(event: &mut Recorder, task: Task, generation: u32) -> Arrival {
         arrival.delay = delay.min(UNKNOWN);
         observe(&mut event.cpu.totals.delay, delay);
         if let Some(counters) = &mut counters {
-            if slot.cgroup_slot != noted_cgroup {
-                guess_own_time(event, slot, counters, delay);
+            counters.delays[settings().cgroup_bounds.bucket(delay)] += 1;
+            if delay < throttle::SHORTEST_NS && ready >= last_switch {
+                counters.causes[causes::of_last_stay(event.cpu, slot)] += delay;
+            } else {
+                let wait = Wait { cpu_id: event.cpu_id, now, delay, noted_cgroup };
+                arrival.throttled_share =
+                    causes::settle(event.cpu, task, slot, counters, &wait) as u16;
             }
-            arrival.throttled_share = settle(event, task, slot, counters, delay);
         }
     } else {
         missed_wakeup(event.cpu, left);
@@ -116,44 +120,6 @@ fn arrive(event: &mut Recorder, task: Task, generation: u32) -> Arrival {
     event.cpu.cgroup_slot = slot.cgroup_slot;
     causes::start(event, slot.class, counters);
     arrival
-}
-
-/// Charges a delay to the task's cgroup, cause by cause, and returns throttling's share of it.
-#[inline(always)]
-fn settle(
-    event: &mut Recorder,
-    task: Task,
-    slot: &mut TaskSlot,
-    counters: &mut CgroupCounters,
-    delay: u64,
-) -> u16 {
-    counters.delays[settings().cgroup_bounds.bucket(delay)] += 1;
-    let is_long = delay >= throttle::SHORTEST_NS;
-    let throttled = if is_long { throttle::elapsed(task, slot, event.now).min(delay) } else { 0 };
-    let causes =
-        split(delay, throttled, causes::read(event.cpu, counters, event.now).minus(slot.readings));
-    counters
-        .causes
-        .iter_mut()
-        .zip(causes)
-        .for_each(|(total, part)| *total = total.wrapping_add(part));
-    if !is_long {
-        return 0;
-    }
-    if delay >= config!(notable_ns) {
-        causes::report(event, task, slot, delay, &causes);
-    }
-    (throttled * WHOLE_SHARE / delay) as u16
-}
-
-/// The task noted another cgroup's stopwatch, because it has moved or is seen for the first time.
-/// The task that has just left the CPU then stands for all user tasks.
-#[inline(always)]
-fn guess_own_time(event: &Recorder, slot: &mut TaskSlot, counters: &CgroupCounters, delay: u64) {
-    let elapsed = causes::read(event.cpu, counters, event.now).minus(slot.readings);
-    let user = delay.wrapping_sub(elapsed.idle).wrapping_sub(elapsed.kernel);
-    let own = if event.cpu.cgroup_slot == slot.cgroup_slot { user } else { 0 };
-    slot.readings.own = slot.readings.own.wrapping_add(elapsed.own).wrapping_sub(own);
 }
 
 /// Another CPU's clock can be a few nanoseconds ahead.

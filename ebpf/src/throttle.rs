@@ -51,9 +51,7 @@ pub fn begin(task: Task, slot: &mut TaskSlot, now: u64) {
 }
 
 /// The time throttled since [`begin`].
-#[cold]
-#[inline(never)]
-#[unsafe(export_name = "throttled_time")]
+#[inline(always)]
 pub fn elapsed(task: Task, slot: &mut TaskSlot, now: u64) -> u64 {
     if clock_is(ThrottleClock::None) {
         return 0;

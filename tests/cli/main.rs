@@ -3,6 +3,7 @@
 mod coresight;
 mod pt;
 mod sched;
+mod settings;
 
 use std::process::Command;
 

@@ -63,9 +63,17 @@ impl Readings {
     }
 }
 
+pub enum Cause {
+    OwnCgroup,
+    OtherCgroup,
+    KernelThread,
+    Throttled,
+    IdleCpu,
+}
+
 pub const CAUSES: usize = 5;
 
-/// Nanoseconds of own cgroup, other cgroups, kernel threads, throttling and an idle CPU.
+/// Nanoseconds by [`Cause`].
 pub type Causes = [u64; CAUSES];
 
 /// The parts add up to `delay`, whatever the inputs.

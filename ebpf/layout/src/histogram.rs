@@ -42,6 +42,12 @@ impl<const N: usize> Bounds<N> {
             let micros = (((nanoseconds + 999) * 4_294_968) >> 32) as usize;
             return usize::from(self.by_microsecond[masked(micros, TABLE_MICROSECONDS)]) % N;
         }
+        masked(self.search(nanoseconds), N)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn search(&self, nanoseconds: u64) -> usize {
         let (mut bucket, mut step) = (0, N / 2);
         while step > 0 {
             let is_above =
@@ -49,7 +55,7 @@ impl<const N: usize> Bounds<N> {
             bucket += is_above as usize * step;
             step /= 2;
         }
-        masked(bucket, N)
+        bucket
     }
 }
 
