@@ -11,12 +11,12 @@ use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::tools;
 use runlag_testkit::workload::{named, spin_on};
 
-use crate::scene::{alone, assert_near, ms, start, stdout};
+use crate::scene::{alone, assert_near, ms, start, stdout, usual};
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn health_is_served_beside_silent_connections() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let _silent = [(); 20].map(|()| TcpStream::connect(&agent.address).unwrap());
     for (path, status) in [("/healthz", 200), ("/readyz", 200), ("/metrics?x=1", 200), ("/x", 404)]
     {
@@ -63,7 +63,7 @@ fn a_hog_is_charged_as_it_runs_and_settings_choose_the_series() -> Result<()> {
 #[ignore = "needs root and Prometheus: cargo xtask test"]
 fn host_only_prometheus_scrapes_a_clean_page_and_answers_a_p99_query() -> Result<()> {
     tools::apt_install(&["prometheus"])?;
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let parent = Cgroup::scratch()?;
     let home = parent.child("a \"quoted\\\" name\t")?;
     let _rivals = [(); 2].map(|()| named("rival").on(1).within(&home).spawn(spin_on).unwrap());

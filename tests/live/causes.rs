@@ -8,7 +8,7 @@ use runlag_testkit::agent::Agent;
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{ENDLESS, keep_on, named, spin, spin_on};
 
-use crate::scene::{alone, assert_near, ms, set_in_guest, start, stdout};
+use crate::scene::{alone, assert_near, ms, set_in_guest, stdout, usual};
 
 const CAUSES: [&str; 5] = ["own_cgroup", "other_cgroup", "kernel_thread", "throttled", "idle_cpu"];
 
@@ -46,7 +46,7 @@ fn shares(agent: &Agent, cgroup: &Cgroup) -> Result<impl Fn(&str) -> f64 + use<>
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let (ours, theirs) = (Cgroup::favoured()?, Cgroup::favoured()?);
     let _victim = named("victim").on(1).within(&ours).spawn(spin_on)?;
     let neighbour = named("neighbour").on(1).within(&theirs).spawn(spin_on)?;
@@ -72,7 +72,7 @@ fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn the_cgroups_of_one_service_are_each_others_own() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let top = Cgroup::favoured()?;
     let service = top.child("web.service")?;
     let homes = [service.child("left")?, service.child("right")?];
@@ -85,7 +85,7 @@ fn the_cgroups_of_one_service_are_each_others_own() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn an_ancestors_quota_is_throttling_even_for_a_task_that_sleeps_and_moves() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let limited = Cgroup::favoured()?;
     let _quota = limited.limit(10)?;
     let home = limited.child("inner")?;
@@ -104,7 +104,7 @@ fn an_ancestors_quota_is_throttling_even_for_a_task_that_sleeps_and_moves() -> R
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_real_time_hog_is_charged_for_all_of_the_wait_and_not_the_last_to_run() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let home = Cgroup::favoured()?;
     let _victims = [(); 2].map(|()| named("victim").on(1).within(&home).spawn(spin_on).unwrap());
     let burst = || {
@@ -119,7 +119,7 @@ fn a_real_time_hog_is_charged_for_all_of_the_wait_and_not_the_last_to_run() -> R
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_migration_in_mid_wait_keeps_what_was_waited_before() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let home = Cgroup::favoured()?;
     let victim = named("victim").on(1).within(&home).spawn(|| keep_on(ENDLESS, || sleep(ms(1))))?;
     // Each time, the victim waits behind the hog on CPU 1 until it is moved to the idle CPU 0.
@@ -137,7 +137,7 @@ fn a_migration_in_mid_wait_keeps_what_was_waited_before() -> Result<()> {
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_a_busy_kernel_thread_is_a_cause_of_its_own() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let home = Cgroup::favoured()?;
     let _victim = named("victim").on(1).within(&home).spawn(spin_on)?;
     // The page merger can be told to scan without pause.

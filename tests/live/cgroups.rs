@@ -7,7 +7,7 @@ use anyhow::Result;
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{named, nap_on, spin};
 
-use crate::scene::{alone, assert_near, glance, ms, start};
+use crate::scene::{alone, assert_near, glance, ms, usual};
 
 const DELAY: &str = "runlag_cgroup_sched_delay_seconds_sum";
 const RUN: &str = "runlag_cgroup_run_seconds_total";
@@ -15,7 +15,7 @@ const RUN: &str = "runlag_cgroup_run_seconds_total";
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_delay_is_charged_to_the_victim_and_the_time_to_the_hog() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let (victims, hogs) = (Cgroup::scratch()?, Cgroup::scratch()?);
     let mut victim = named("victim").on(1).within(&victims).spawn(|| spin(ms(900)))?;
     // Real-time tasks may be barred from a new cgroup, so weight does the crowding out.
@@ -38,7 +38,7 @@ fn a_delay_is_charged_to_the_victim_and_the_time_to_the_hog() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn names_of_any_bytes_stay_distinct_and_a_service_takes_in_its_children() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let parent = Cgroup::scratch()?;
     let names: [(&[u8], &str); 4] = [
         (b"\xff", r"\xff"),
@@ -70,7 +70,7 @@ fn names_of_any_bytes_stay_distinct_and_a_service_takes_in_its_children() -> Res
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn series_follow_a_rename_and_end_with_their_cgroup() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let mut home = Cgroup::scratch()?;
     let task = named("napper").within(&home).spawn(nap_on)?;
     agent.scrape_until("the series", |metrics| metrics.of_cgroup(RUN, &home.path).is_some())?;

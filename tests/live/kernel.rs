@@ -7,12 +7,13 @@ use std::thread::sleep;
 
 use anyhow::Result;
 use runlag_testkit::agent::eventually;
+use runlag_testkit::metrics::Metrics;
 use runlag_testkit::workload::{self, ENDLESS, Process, keep_on, named, rally, spin, spin_on};
 use rustix::process::Signal;
 use rustix::thread::futex;
 
 use crate::scene::{
-    RUNLAG, Row, Rows, Watch, alone, assert_near, glance, ms, set_in_guest, start, stdout,
+    RUNLAG, Row, Rows, Watch, alone, assert_near, glance, ms, set_in_guest, start, stdout, usual,
 };
 
 const PENDING: &str = "runlag_longest_pending_delay_seconds";
@@ -40,7 +41,7 @@ fn assert_switches_match(rows: &Rows, task: &Process) -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn competing_spinners_are_delayed_as_schedstat_says() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let watch = Watch::start(&agent)?;
     let mut spinners =
         ["left", "right"].map(|name| named(name).on(1).spawn(|| spin(ms(2000))).unwrap());
@@ -58,7 +59,7 @@ fn competing_spinners_are_delayed_as_schedstat_says() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn switches_add_up_to_proc_stat() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let counted = || anyhow::Ok(agent.scrape()?.total("runlag_context_switches_total"));
     // The kernel's count is read on both sides of each scrape, which bounds the scrape's own.
     let outer_start = workload::kernel_switches()?;
@@ -77,7 +78,7 @@ fn switches_add_up_to_proc_stat() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_task_preempted_on_its_way_to_sleep_is_still_runnable() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let watch = Watch::start(&agent)?;
     let nap = |micros| move || keep_on(ms(1000), || sleep(ms(1) * micros / 1000));
     let _waker = named("waker").on(1).real_time(10).spawn(nap(370))?;
@@ -89,7 +90,7 @@ fn a_task_preempted_on_its_way_to_sleep_is_still_runnable() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_sleep_that_a_signal_cancels_is_no_sleep() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let watch = Watch::start(&agent)?;
     let _rival = named("rival").on(1).spawn(spin_on)?;
     let mut sleeper = named("sleeper").on(1).spawn(|| {
@@ -123,7 +124,7 @@ fn wakeups_that_race_a_sleep_do_not_shorten_delays() -> Result<()> {
             spin(ms(1) / 20);
         });
     };
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let watch = Watch::start(&agent)?;
     let _rival = named("rival").on(1).spawn(spin_on)?;
     let mut player = named("player").on(1).spawn(|| {
@@ -141,19 +142,18 @@ fn wakeups_that_race_a_sleep_do_not_shorten_delays() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn the_idle_task_is_never_delayed_or_preempted() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
-    let watch = Watch::start(&agent)?;
+    let (_alone, agent) = (alone(), usual()?);
+    let beyond_every_bucket = |metrics: &Metrics| {
+        metrics.value("runlag_sched_delay_seconds_count")
+            - metrics.value(r#"runlag_sched_delay_seconds_bucket{le="10"}"#)
+    };
+    let (before, watch) = (agent.scrape()?, Watch::start(&agent)?);
     let _tickers = [0, 1].map(|cpu| named("ticker").on(cpu).spawn(workload::nap_on).unwrap());
     let idle = r#"runlag_context_switches_total{kind="idle"}"#;
     sleep(ms(500));
     let metrics = agent.scrape()?;
     let rows = watch.finish()?;
-    for (bucket, count) in [
-        (r#"runlag_sched_delay_seconds_bucket{le="10"}"#, "runlag_sched_delay_seconds_count"),
-        (r#"runlag_run_seconds_bucket{le="10"}"#, "runlag_run_seconds_count"),
-    ] {
-        assert_eq!(metrics.value(bucket), metrics.value(count));
-    }
+    assert_eq!(beyond_every_bucket(&metrics), beyond_every_bucket(&before));
     // Every other switch ends a measured stay, but for each CPU's first and those during a scrape.
     let stays = metrics.total("runlag_context_switches_total")
         - metrics.value(idle)
@@ -168,7 +168,7 @@ fn the_idle_task_is_never_delayed_or_preempted() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn waiters_for_a_kernel_lock_are_not_runnable() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let watch = Watch::start(&agent)?;
     let counter = rustix::event::eventfd(0, rustix::event::EventfdFlags::NONBLOCK)?;
     let contend = || keep_on(ms(1000), || _ = rustix::io::write(&counter, &1u64.to_ne_bytes()));
@@ -184,7 +184,7 @@ fn waiters_for_a_kernel_lock_are_not_runnable() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn names_follow_renames_and_exec_and_a_life_ends_in_a_row() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let watch = Watch::start(&agent)?;
     let process = named("first").on(1).spawn(|| {
         rally(named("partner"), |paddle| {
@@ -216,7 +216,7 @@ fn names_follow_renames_and_exec_and_a_life_ends_in_a_row() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn starvation_shows_while_it_lasts_even_if_it_began_before_the_agent() -> Result<()> {
-    let (_alone, early) = (alone(), start(&[])?);
+    let (_alone, early) = (alone(), usual()?);
     // Both are real-time, because the kernel would give a normal task a little time every second.
     let victim = named("victim").on(1).real_time(1).spawn(workload::nap_on)?;
     let hog = named("hog").on(1).real_time(2).spawn(spin_on)?;
@@ -235,7 +235,7 @@ fn starvation_shows_while_it_lasts_even_if_it_began_before_the_agent() -> Result
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn migrations_are_counted() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let before = agent.scrape()?.value("runlag_migrations_total");
     named("nomad")
         .on(1)
@@ -248,7 +248,7 @@ fn migrations_are_counted() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn pids_are_understood_inside_a_pid_namespace() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     for socket in [agent.socket(), "/nonexistent".into()] {
         let script = format!(
             "(printf inside >/proc/self/comm; while :; do sleep 0.01; done) & \

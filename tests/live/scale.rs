@@ -9,7 +9,7 @@ use runlag_testkit::agent::eventually;
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{keep_on, named, nap_on};
 
-use crate::scene::{Watch, alone, glance, is_guest, ms, set_in_guest, start};
+use crate::scene::{Watch, alone, glance, is_guest, ms, set_in_guest, start, usual};
 
 const RUN: &str = "runlag_cgroup_run_seconds_total";
 
@@ -80,7 +80,7 @@ fn a_full_task_table_is_counted_and_logged_and_recovers() -> Result<()> {
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_a_reused_tid_inherits_nothing() -> Result<()> {
     const PID_MAX: &str = "/proc/sys/kernel/pid_max";
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let watch = Watch::start(&agent)?;
     let usual = set_in_guest(PID_MAX, "350")?;
     let storm =
@@ -110,7 +110,7 @@ fn guest_only_a_reused_tid_inherits_nothing() -> Result<()> {
 #[ignore = "needs root: cargo xtask test"]
 fn short_lived_cgroups_leave_no_series_and_no_slots_behind() -> Result<()> {
     let cgroups = if is_guest() { 300 } else { 10_000 };
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let parent = Cgroup::scratch()?;
     let mut visitor = named("visitor").spawn(|| {
         let mut last = None;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 use std::process::{Command, Output};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -28,6 +28,15 @@ pub fn alone() -> MutexGuard<'static, ()> {
 
 pub fn start(flags: &[&str]) -> Result<Agent> {
     Agent::start(Path::new(RUNLAG), flags)
+}
+
+/// An agent with the default settings. In a guest, where starting one takes seconds, tests share it.
+pub fn usual() -> Result<Arc<Agent>> {
+    static SHARED: Mutex<Option<Arc<Agent>>> = Mutex::new(None);
+    let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    let agent = shared.take().map_or_else(|| start(&[]).map(Arc::new), Ok)?;
+    *shared = is_guest().then(|| agent.clone());
+    Ok(agent)
 }
 
 pub fn is_guest() -> bool {

@@ -10,12 +10,12 @@ use runlag_testkit::agent::Running;
 use runlag_testkit::workload::{named, nap_on, rally, spin_on};
 use rustix::process::Signal;
 
-use crate::scene::{RUNLAG, Rows, Watch, alone, glance, ms, start, stdout};
+use crate::scene::{RUNLAG, Rows, Watch, alone, glance, ms, start, stdout, usual};
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn each_filter_selects_and_together_they_narrow() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let pair = named("leader").on(0).spawn(|| {
         std::thread::spawn(|| named("follower").on(1).take().map(|()| nap_on()));
         nap_on();
@@ -107,7 +107,7 @@ fn a_stalled_client_is_told_what_it_lost_and_holds_nobody_up() -> Result<()> {
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_closed_pipe_ends_tail_quietly_and_frees_its_place() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&[])?);
+    let (_alone, agent) = (alone(), usual()?);
     let mut tail = agent.command("tail").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     BufReader::new(tail.stdout.take().unwrap()).read_line(&mut String::new())?;
     let output = tail.wait_with_output()?;

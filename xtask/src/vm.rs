@@ -76,7 +76,8 @@ fn script(kernel: Kernel, tests: &[&String], is_full: bool) -> String {
     };
     let skip = if is_full { "" } else { "--skip slow_" };
     let mut script = format!(
-        "live() {{ /opt/bin/live-* --ignored --test-threads 1 --skip host_only {skip} \"$@\"; }}
+        "live() {{ /opt/bin/live-* --ignored --test-threads 1 --skip host_only {skip} \"$@\"
+                  killall -q runlag || true; }}
          {KEEP_TRACEPOINTS}
          mkdir /v1 /v2
          echo 'guest {}, cgroup v2'; mount -t cgroup2 none /v2; live {chosen}\n",

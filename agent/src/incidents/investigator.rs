@@ -9,11 +9,10 @@ use anyhow::Result;
 use runlag_capture::{Capture, NotableDelay, Notice};
 use runlag_schedfile::EventWriter;
 use rustc_hash::FxHashMap;
-use rustix::time::{ClockId, clock_gettime};
 
 use super::archive::{Archive, Limits};
 use super::inquiry::{LEAD_NS, Subject};
-use super::quota::{Allowance, Quota};
+use super::quota::{Budgets, Quota};
 use super::story::Story;
 use super::{Desk, functions};
 
@@ -22,9 +21,6 @@ const TICK: Duration = Duration::from_millis(500);
 const PAUSE: Duration = Duration::from_millis(20);
 const FLUSH_INTERVAL: Duration = Duration::from_secs(2);
 const CHORE_INTERVAL: Duration = Duration::from_secs(10);
-/// Seconds of CPU time: a reserve, and what is added to it each second.
-const CPU_RESERVE: f64 = 0.25;
-const CPU_SHARE: f64 = 0.01;
 /// Shorter delays enter the history without functions, which can cost a symbol table to find.
 const PROFILED_NS: u64 = 5_000_000;
 
@@ -35,8 +31,7 @@ pub struct Investigator {
     threshold_ns: u64,
     sample_hertz: u32,
     quota: Quota,
-    cpu: Allowance,
-    cpu_used: f64,
+    budgets: Budgets,
     /// The incident of each delay that was still going on, by tid and start, and its length then.
     ongoing: FxHashMap<(u32, u64), (Option<String>, u64)>,
     last_trouble: String,
@@ -51,8 +46,8 @@ impl Investigator {
         sample_hertz: u32,
     ) -> Self {
         let now = Instant::now();
-        let (quota, cpu) = (Quota::new(now), Allowance::new(CPU_RESERVE, CPU_SHARE, now));
-        let (cpu_used, ongoing, last_trouble) = Default::default();
+        let (quota, budgets) = (Quota::new(now), Budgets::new(now));
+        let (ongoing, last_trouble) = Default::default();
         Self {
             desk,
             limits,
@@ -60,8 +55,7 @@ impl Investigator {
             threshold_ns,
             sample_hertz,
             quota,
-            cpu,
-            cpu_used,
+            budgets,
             ongoing,
             last_trouble,
         }
@@ -77,8 +71,9 @@ impl Investigator {
             let notices = capture.notices(TICK);
             let is_quiet = notices.is_empty();
             let mut delays = self.sort_out(&capture, notices);
-            if is_due(&mut scanned, TICK - PAUSE) && self.cpu_left() > 0.0 {
-                delays.extend(capture.ongoing_delays(self.threshold_ns));
+            if is_due(&mut scanned, TICK - PAUSE) {
+                let scan = || capture.ongoing_delays(self.threshold_ns);
+                delays.extend(self.budgets.scans.attempt(scan).unwrap_or_default());
             }
             self.with_archive(|archive| archive.history.advance(SystemTime::now()));
             self.investigate(delays);
@@ -103,15 +98,16 @@ impl Investigator {
         for notice in notices {
             match notice {
                 Notice::Delay(delay) => delays.push(delay),
-                Notice::Busy { pid, address } if self.cpu_left() > CPU_RESERVE / 2.0 => {
-                    let mut processes = self.desk.processes();
-                    capture
-                        .local_id(pid)
-                        .into_iter()
-                        .for_each(|local| processes.look_at(pid, local));
-                    processes.hold(pid, address);
+                Notice::Busy { pid, address } => {
+                    self.budgets.hogs.attempt(|| {
+                        let mut processes = self.desk.processes();
+                        capture
+                            .local_id(pid)
+                            .into_iter()
+                            .for_each(|local| processes.look_at(pid, local));
+                        processes.hold(pid, address);
+                    });
                 }
-                Notice::Busy { .. } => {}
             }
         }
         delays
@@ -123,7 +119,7 @@ impl Investigator {
             |delay: &NotableDelay| desk.inquiry().group(delay.cgroup).unwrap_or_default();
         let mut delays: Vec<_> =
             delays.iter().map(|delay| (group_of(delay), Subject::from(delay))).collect();
-        // When the CPU budget runs out, it is the lesser delays of known sufferers that go without.
+        // When a budget or quota runs out, it is the lesser delays of known sufferers that go without.
         delays.sort_by_key(|(group, it)| {
             (!self.quota.is_newcomer(group, now), std::cmp::Reverse(it.delay.length()))
         });
@@ -147,12 +143,9 @@ impl Investigator {
             return Ok(());
         }
         let id = earlier.and_then(|(id, _)| id);
-        let cpu = self.cpu_left();
-        let floor = if self.quota.is_newcomer(group, now) { -CPU_RESERVE } else { 0.0 };
         let is_long = length >= self.threshold_ns;
-        let is_incident = is_long
-            && cpu > floor
-            && (id.is_some() || self.quota.admit(group, delay.task.tid, length, now));
+        let is_incident =
+            is_long && (id.is_some() || self.quota.admit(group, delay.task.tid, length, now));
         self.desk.thinned.fetch_add(
             u64::from(is_long && !is_incident && !subject.is_ongoing && id.is_none()),
             Relaxed,
@@ -167,12 +160,20 @@ impl Investigator {
         }
 
         let desk = self.desk.clone();
-        let has_time = is_incident || cpu > 0.0;
-        let lead = if is_incident { LEAD_NS } else { 0 };
-        let events = if has_time { desk.inquiry().events(delay, lead)? } else { Vec::new() };
+        let read = |lead| desk.inquiry().events(delay, lead);
+        let events = if is_incident {
+            Some(read(LEAD_NS))
+        } else {
+            self.budgets.history.attempt(|| read(0))
+        };
+        let events = events.transpose()?.unwrap_or_default();
         let mut story = Story { id, ..desk.inquiry().story(subject, &events) };
-        if has_time && (is_incident || length >= PROFILED_NS) {
-            functions::add_from_samples(&mut story, &desk.capture, &mut desk.processes());
+        let mut profile =
+            || functions::add_from_samples(&mut story, &desk.capture, &mut desk.processes());
+        if is_incident {
+            profile();
+        } else if length >= PROFILED_NS {
+            self.budgets.profiles.attempt(profile);
         }
         let saved = if is_incident { self.save(&mut story, &events) } else { Ok(()) };
         self.ongoing.entry(key).and_modify(|(id, _)| id.clone_from(&story.id));
@@ -219,12 +220,5 @@ impl Investigator {
             log::warn!("{trouble}; runlag_lost_total counts such failures");
             self.last_trouble += &trouble;
         }
-    }
-
-    fn cpu_left(&mut self) -> f64 {
-        let time = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        self.cpu
-            .spend(time.as_secs_f64() - std::mem::replace(&mut self.cpu_used, time.as_secs_f64()));
-        self.cpu.left(Instant::now())
     }
 }
