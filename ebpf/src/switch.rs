@@ -19,7 +19,7 @@ pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     publish(&mut event.cpu.leaving, state as u32);
     let state = load(&event.cpu.leaving) % State::COUNT as u32;
     let tid = prev.tid();
-    if tid != event.cpu.tid {
+    if prev.0.0 as u64 != event.cpu.task {
         missed_switch(event.cpu);
     }
     let counters = causes::stop(&mut event);
@@ -75,7 +75,7 @@ fn leave(
 fn arrive(event: &mut Recorder, task: Task, generation: u32, last_switch: u64) -> Arrival {
     let (now, tid) = (event.now, task.tid());
     let mut arrival = Arrival { tid, prio: task.prio(), ..Arrival::UNMEASURED };
-    event.cpu.tid = tid;
+    (event.cpu.task, event.cpu.tid) = (task.0.0 as u64, tid);
     if tid == 0 {
         causes::start(event, Class::Idle as u32, None);
         return arrival;
@@ -164,7 +164,7 @@ fn missed_switch(cpu: &mut Cpu) {
 fn missed_wakeup(cpu: &mut Cpu, left: Stamp) {
     // A sleep that began before the hooks were in place may have ended before, too.
     let armed_at = entry(&CONTROL, 0).map_or(0, |control| control.armed_at);
-    if armed_at != 0 && left.time() > armed_at {
+    if armed_at != 0 && left.has_left() && left.time() > armed_at {
         count_loss(cpu, Loss::Wakeup);
     }
 }

@@ -17,8 +17,13 @@ fn clock_is(kind: ThrottleClock) -> bool {
 
 #[inline(always)]
 pub fn has_quota(task: Task) -> bool {
-    !clock_is(ThrottleClock::None)
-        && task.0.field::<Pointer>(Field::TaskGroup).field::<i64>(Field::GroupQuota) > 0
+    if clock_is(ThrottleClock::None) {
+        return false;
+    }
+    // Older kernels do not hand a cgroup v2 quota down the tree, so it shows only once it bites.
+    task.0.field::<Pointer>(Field::TaskGroup).field::<i64>(Field::GroupQuota) > 0
+        || task.0.field::<Pointer>(Field::TaskQueue).field::<u64>(Field::QueueThrottleTotal) != 0
+        || is_throttled(task)
 }
 
 #[inline(always)]
@@ -60,7 +65,7 @@ pub fn elapsed(task: Task, slot: &mut TaskSlot, now: u64) -> u64 {
         if !has_quota(task) {
             return 0;
         }
-        // The quota is new, so all that the queue has counted is recent.
+        // The quota is new, or has only just bitten, so all that the queue has counted is recent.
         (slot.throttle, slot.throttle_noted_at, slot.throttled_elsewhere) =
             (Stopwatch::default(), now, 0);
         slot.has_quota = 1;

@@ -41,7 +41,8 @@ pub struct Cpu {
     pub sequence: u64,
     /// The last switch, or 0 if that is unknown.
     pub since: u64,
-    /// The task that is running.
+    /// The task that is running. Its address is known too, because exec can change its tid.
+    pub task: u64,
     pub tid: u32,
     pub class: u32,
     pub cgroup_slot: u32,
