@@ -60,11 +60,22 @@ pub struct Labels<'a> {
     /// The last label, and the source, thread and times for which it holds.
     text: Vec<u8>,
     holds_for: Option<(usize, Option<Thread>, u64, u64)>,
+    /// The label with a time in it. Many lines share one.
+    timed: Vec<u8>,
+    time: Option<u64>,
 }
 
 impl<'a> Labels<'a> {
     pub fn new(sideband: &'a Sideband, sources: Vec<Source>, is_json: bool) -> Self {
-        Self { sideband, sources, is_json, text: Vec::new(), holds_for: None }
+        Self {
+            sideband,
+            sources,
+            is_json,
+            text: Vec::new(),
+            holds_for: None,
+            timed: Vec::new(),
+            time: None,
+        }
     }
 
     /// A stream has no clock until its first timestamp.
@@ -88,12 +99,23 @@ impl<'a> Labels<'a> {
         }) {
             self.relabel(context);
         }
-        let clock = self.sources[context.source].clock;
+        if self.time != Some(time) {
+            self.retime(self.sources[context.source].clock, time);
+        }
         if self.is_json {
             out.text("{\"event\":\"").text(event).text("\"");
+        }
+        out.extend_from_slice(&self.timed);
+        out
+    }
+
+    fn retime(&mut self, clock: Clock, time: u64) {
+        let out = &mut self.timed;
+        out.clear();
+        self.time = Some(time);
+        if self.is_json {
             out.json_time("time", clock, Some(time).filter(|time| *time != 0));
-            out.extend_from_slice(&self.text);
-            return out;
+            return out.extend_from_slice(&self.text);
         }
         out.extend_from_slice(&self.text);
         match clock {
@@ -103,7 +125,7 @@ impl<'a> Labels<'a> {
             }
             Clock::Relative if time != 0 => out.aligned(time, 15).text("t: "),
             _ => out.spaces(15).text("-: "),
-        }
+        };
     }
 
     #[cold]
@@ -115,6 +137,7 @@ impl<'a> Labels<'a> {
             named.map(|(name, _)| name).or(thread.filter(|it| it.tid == 0).map(|_| "swapper"));
         let [pid, tid] = [thread.map(|it| it.pid as i32), thread.map(|it| it.tid as i32)];
         self.text.clear();
+        self.time = None;
         if self.is_json {
             self.text.text(",\"source\":").json(&source.name).text(",\"cpu\":").json(&source.cpu);
             self.text

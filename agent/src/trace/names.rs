@@ -1,10 +1,18 @@
 //! Addresses and functions as text. Each is worked out once.
 
-use runlag_hwtrace::{Function, ImageId, Sideband, Space};
+use std::rc::Rc;
+
+use runlag_hwtrace::{Function, ImageId, Place, Sideband, Space};
 use runlag_sched::print::Put;
 use rustc_hash::FxHashMap;
 
+use super::labels::PutTrace;
+
 const MOST_LOCATIONS: usize = 1 << 18;
+const RECENT_BITS: u32 = 14;
+
+/// An address in a space, and its text.
+type Recent = (Option<(u64, Space)>, Rc<[u8]>);
 
 #[derive(Clone)]
 pub struct FunctionName<'a> {
@@ -20,13 +28,14 @@ pub struct Names<'a> {
     is_json: bool,
     functions: Vec<Option<FunctionName<'a>>>,
     symbols: FxHashMap<(ImageId, u64), Option<String>>,
-    locations: FxHashMap<(u64, Space), Box<[u8]>>,
+    locations: FxHashMap<(u64, Option<Place>), Rc<[u8]>>,
+    recent: Vec<Recent>,
 }
 
 impl<'a> Names<'a> {
     pub fn new(sideband: &'a Sideband, is_json: bool) -> Self {
         let (symbols, locations) = Default::default();
-        Self { sideband, is_json, functions: Vec::new(), symbols, locations }
+        Self { sideband, is_json, functions: Vec::new(), symbols, locations, recent: Vec::new() }
     }
 
     #[inline]
@@ -41,11 +50,23 @@ impl<'a> Names<'a> {
     /// `ADDRESS SYMBOL+OFFSET (FILE)` as in perf, or a JSON object.
     #[inline]
     pub fn location(&mut self, space: Space, address: u64) -> &[u8] {
+        let slot = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RECENT_BITS)) as usize;
+        if self.recent.is_empty() {
+            self.recent = vec![Recent::default(); 1 << RECENT_BITS];
+        }
+        if self.recent[slot].0 != Some((address, space)) {
+            self.recent[slot] = (Some((address, space)), self.look_up(space, address));
+        }
+        &self.recent[slot].1
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, space: Space, address: u64) -> Rc<[u8]> {
         if self.locations.len() >= MOST_LOCATIONS {
             self.locations.clear();
         }
-        self.locations.entry((address, space)).or_insert_with(|| {
-            let place = self.sideband.place(space, address).filter(|_| address != 0);
+        let place = self.sideband.place(space, address).filter(|_| address != 0);
+        let text = self.locations.entry((address, place)).or_insert_with(|| {
             let image = place.map(|place| self.sideband.image(place.image));
             let symbol = place.zip(image.and_then(|image| image.contents())).and_then(
                 |(place, contents)| {
@@ -58,7 +79,8 @@ impl<'a> Names<'a> {
                 },
             );
             describe(address, symbol, image.map(|image| image.name()), self.is_json).into()
-        })
+        });
+        text.clone()
     }
 }
 
@@ -68,7 +90,6 @@ fn describe(
     image: Option<&str>,
     is_json: bool,
 ) -> Vec<u8> {
-    use super::labels::PutTrace;
     let mut text = Vec::new();
     if is_json {
         text.text("{\"address\":").json_address(address);

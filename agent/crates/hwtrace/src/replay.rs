@@ -155,20 +155,30 @@ impl<'a> Replay<'a> {
     ///
     /// Returns the time of its next event, or `None` at the end of the batch.
     pub fn play(&mut self, source: usize, limit: u64, sink: &mut impl Sink) -> Option<u64> {
-        loop {
+        let lane = &mut self.lanes[source];
+        let (events, first) = (std::mem::take(&mut lane.batch.events), lane.next_event);
+        for (index, event) in events.iter().enumerate().skip(first) {
             let lane = &mut self.lanes[source];
-            let event = *lane.batch.events.get(lane.next_event)?;
-            match event {
-                Event::Time(time) if time > limit => return Some(time),
+            match *event {
+                Event::Range(ref range) if self.window.contains(&lane.context.time) => {
+                    sink.range(&lane.context, range)
+                }
+                Event::Branch(ref taken) if self.window.contains(&lane.context.time) => {
+                    sink.branch(&lane.context, taken)
+                }
+                Event::Time(time) if time > limit => {
+                    (lane.batch.events, lane.next_event) = (events, index);
+                    return Some(time);
+                }
                 Event::Time(time) => {
                     lane.context.time = lane.context.time.max(time);
                     let (first, last) = self.totals.times.unwrap_or((time, time));
                     self.totals.times = Some((first.min(time), last.max(time)));
                 }
-                event => self.apply(source, event, sink),
+                _ => self.apply(source, *event, sink),
             }
-            self.lanes[source].next_event += 1;
         }
+        None
     }
 
     /// The time that `source` has reached.
@@ -176,13 +186,10 @@ impl<'a> Replay<'a> {
         self.lanes[source].context.time
     }
 
-    #[inline(always)]
     fn apply(&mut self, source: usize, event: Event, sink: &mut impl Sink) {
         let lane = &mut self.lanes[source];
         let is_open = self.window.contains(&lane.context.time);
         match event {
-            Event::Range(range) if is_open => sink.range(&lane.context, &range),
-            Event::Branch(taken) if is_open => sink.branch(&lane.context, &taken),
             Event::Sample(address) if is_open => sink.sample(&lane.context, address),
             Event::Progress { instructions, calls } if is_open => {
                 self.totals.instructions += instructions;

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use super::config::Config;
 use super::describe::Described;
-use super::flow::{Binding, Flow};
 use super::packet::{Fault, LONGEST, PSB, Packet, Parser};
+use super::state::{Binding, Flow};
 use super::sync::find_sync;
 use super::timer::Timer;
 use crate::{Gap, Position, Walker};

@@ -1,8 +1,8 @@
 //! The loop in which nearly all trace is decoded.
 
 use super::decoder::Decoder;
-use super::flow::is_kernel;
 use super::packet::{Ip, LONGEST, cycles, is_short_tnt, is_tip};
+use super::state::is_kernel;
 use crate::Walker;
 
 impl Decoder<'_> {

@@ -20,6 +20,7 @@ mod flow;
 mod hot;
 mod packet;
 mod quick;
+mod state;
 mod stream;
 mod sync;
 mod timer;

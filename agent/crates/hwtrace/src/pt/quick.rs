@@ -1,8 +1,8 @@
 //! The quick decode: the addresses that packets give away, with no code and no branch decisions.
 
 use super::decoder::Decoder;
-use super::flow::Binding;
 use super::packet::Packet;
+use super::state::Binding;
 use crate::{Taken, Walker};
 
 impl Decoder<'_> {

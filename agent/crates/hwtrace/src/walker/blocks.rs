@@ -136,7 +136,8 @@ pub(super) struct Blocks<'a> {
     space_tags: FxHashMap<Space, u32>,
     recent: Box<[Recent; 1 << RECENT_BITS]>,
     last_region: u32,
-    last_function: Option<(ImageId, Extent, Function)>,
+    /// By page, as new blocks tend to be near the last ones of a few functions.
+    last_functions: Vec<Option<(ImageId, Extent, Function)>>,
 }
 
 impl<'a> Blocks<'a> {
@@ -155,7 +156,7 @@ impl<'a> Blocks<'a> {
                 .unwrap_or_else(|_| unreachable!("the lengths agree")),
             homes: vec![Home::NONE; 2],
             last_region: 0,
-            last_function: None,
+            last_functions: vec![None; 256],
         };
         blocks.set_space(space);
         blocks
@@ -173,7 +174,7 @@ impl<'a> Blocks<'a> {
             space_tags,
             recent,
             last_region,
-            last_function,
+            last_functions,
             sideband: _,
         } = self;
         Blocks {
@@ -187,7 +188,7 @@ impl<'a> Blocks<'a> {
             space_tags,
             recent,
             last_region,
-            last_function,
+            last_functions,
             sideband,
         }
     }
@@ -338,6 +339,7 @@ impl<'a> Blocks<'a> {
         let len = 8 * self.nodes.len();
         let old = std::mem::replace(&mut self.nodes, reserve(len));
         self.nodes.extend(old);
+        self.by_address.reserve(len / 2 - self.by_address.len());
     }
 
     fn region_of(&mut self, address: u64) -> u32 {
@@ -372,7 +374,8 @@ impl<'a> Blocks<'a> {
     }
 
     fn function_at(&mut self, image: ImageId, offset: u64) -> Option<(Extent, Function)> {
-        if let Some((last_image, extent, function)) = self.last_function
+        let last = &mut self.last_functions[usize::from((offset >> 11) as u8)];
+        if let Some((last_image, extent, function)) = *last
             && last_image == image
             && (extent.start..extent.end).contains(&offset)
         {
@@ -380,7 +383,7 @@ impl<'a> Blocks<'a> {
         }
         let extent = self.sideband.image(image).contents()?.extent(offset)?;
         let function = self.sideband.number((Some(image), extent.entry), Some(&extent));
-        self.last_function = Some((image, extent, function));
+        *last = Some((image, extent, function));
         Some((extent, function))
     }
 }

@@ -58,6 +58,7 @@ impl Walker<'_> {
     #[inline(always)]
     pub(super) fn fold_return(&mut self, to: NodeId) -> bool {
         match self.frames.last() {
+            _ if self.detail != Detail::Profile => return false,
             Some(top) if top.return_to == u64::from(to) => self.end_call(),
             _ => match self.frames.base() {
                 Some(base) if self.frames[base].return_to == u64::from(to) => self.end_calls(base),
@@ -69,6 +70,7 @@ impl Walker<'_> {
 
     fn fold_jump(&mut self, to: Landing) -> bool {
         match (self.frames.jump(to), self.frames.last_mut()) {
+            _ if self.detail != Detail::Profile => return false,
             (Some(Jump::Resolve), Some(top)) => top.function = to.function,
             (Some(Jump::Unwind(kept)), _) => self.end_calls(kept),
             (Some(Jump::Tail(kept)), _) => {

@@ -8,12 +8,14 @@ mod atoms;
 mod blocks;
 mod context;
 mod fold;
+mod gaps;
 mod parked;
 mod returns;
 mod runs;
 mod sprint;
 mod steps;
 mod table;
+mod walks;
 
 use std::fmt::{self, Write};
 
@@ -21,13 +23,14 @@ use self::atoms::Hop;
 pub use self::blocks::Block;
 use self::blocks::{Blocks, NOWHERE, NodeId, PENDING};
 use self::context::Whereabouts;
+pub use self::gaps::Cause;
 pub use self::parked::ParkedWalker;
 use self::returns::Returns;
 use self::runs::Runs;
 use self::sprint::Fresh;
 use crate::event::Event;
 use crate::stack::Frame;
-use crate::{Batch, Function, Gap, ImageId, Mode, Profile, Sideband, Source, Space, Taken};
+use crate::{Batch, Function, Mode, Profile, Sideband, Source, Space, Taken};
 
 /// How much a walker tells. Less is faster.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,14 +54,6 @@ pub enum Position {
     At(u64),
     /// A branch or interrupt was taken, and the trace has yet to say where to.
     Pending,
-}
-
-/// What a stretch of undecodable trace is blamed on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Cause {
-    pub gap: Gap,
-    /// For missing or disagreeing code, its image, if one is mapped there.
-    pub image: Option<ImageId>,
 }
 
 /// What led to [`Position::Pending`].
@@ -235,76 +230,6 @@ impl<'a> Walker<'a> {
         }
     }
 
-    /// The flow is lost until the next [`goto`](Self::goto).
-    #[cold]
-    pub fn gap(&mut self, gap: Gap) {
-        let node = match (self.at, self.departure) {
-            (PENDING, Departure::Branch(from)) => from,
-            (PENDING, _) => NOWHERE,
-            (at, _) => at,
-        };
-        self.lose_at(node, gap);
-    }
-
-    fn lose_at(&mut self, node: NodeId, gap: Gap) {
-        self.catch_up();
-        self.mode = self.mode();
-        let address = (node != NOWHERE).then(|| self.blocks.get(node).range.start);
-        // A flow that was picked up again after missing code may lack calls or decisions.
-        let is_sequel = |earlier: &Cause| {
-            gap == Gap::UnknownReturn
-                || (earlier.gap, gap) == (Gap::NoCode, Gap::Mismatch) && self.mode.isa.is_x86()
-        };
-        let cause =
-            self.cause.filter(is_sequel).unwrap_or(Cause::new(gap, self.blocks.image(node)));
-        if !(self.is_lost && gap.can_last() && self.cause == Some(cause)) {
-            self.tell(Event::Gap { gap, address: address.unwrap_or(0), cause });
-        }
-        self.cause = Some(cause);
-        (self.at, self.is_lost) = (NOWHERE, true);
-        // A kernel whose code is missing still leaves the return stack as it found it.
-        let is_in_kernel = gap == Gap::NoCode && address.is_some_and(|address| address >> 63 == 1);
-        if !(self.is_tolerant || is_in_kernel && self.mode.isa.is_x86()) {
-            self.returns.clear();
-        }
-    }
-
-    /// Reports that trace and code disagree here, but carries on.
-    pub fn mismatch(&mut self) {
-        if self.is_following() {
-            let at = self.blocks.landing(self.at);
-            let cause = Cause::new(Gap::Mismatch, self.blocks.image(self.at));
-            self.tell(Event::Gap { gap: cause.gap, address: at.address, cause });
-            self.tell(Event::Begin { at, resumes: true });
-        }
-    }
-
-    /// Whether an unconditional branch that is traced as not taken falls through, once reported.
-    pub fn tolerate(&mut self, is_tolerant: bool) {
-        self.is_tolerant = is_tolerant;
-    }
-
-    /// The flow is known for certain, so that later gaps owe nothing to earlier ones.
-    pub(crate) fn forget_gaps(&mut self) {
-        if !self.is_lost {
-            self.cause = None;
-        }
-    }
-
-    /// Whether there has been a gap since the flow was last followed.
-    pub fn is_lost(&self) -> bool {
-        self.is_lost
-    }
-
-    /// Charges trace that is thrown away to whatever lost the flow.
-    #[inline]
-    pub fn skip(&mut self, bytes: u64) {
-        match self.batch.skipped.last_mut() {
-            Some((cause, sum)) if *cause == self.cause => *sum += bytes,
-            _ => self.batch.skipped.push((self.cause, bytes)),
-        }
-    }
-
     #[inline]
     pub fn count_packets(&mut self, packets: u64) {
         self.batch.packets += packets;
@@ -358,12 +283,5 @@ impl<'a> Walker<'a> {
         if instructions + calls > 0 {
             self.tell(Event::Progress { instructions, calls });
         }
-    }
-}
-
-impl Cause {
-    fn new(gap: Gap, image: Option<ImageId>) -> Self {
-        let is_about_code = matches!(gap, Gap::NoCode | Gap::Mismatch | Gap::Loop);
-        Self { gap, image: image.filter(|_| is_about_code) }
     }
 }

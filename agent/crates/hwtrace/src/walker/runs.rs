@@ -4,9 +4,9 @@
 //! run makes at most one call, and ends at a return whose call it has not seen. With no bits at
 //! all, it leads through the next indirect branch.
 
-use super::Walker;
 use super::blocks::NodeId;
 use super::table::table;
+use super::{Detail, Walker};
 use crate::{BranchKind, Function, Role};
 
 /// A block and up to six bits make a key.
@@ -222,11 +222,19 @@ impl Walker<'_> {
                 Some((BranchKind::Return, Role::Return, true))
                     if bit && effect.has(Effect::PUSHES) =>
                 {
+                    if self.detail != Detail::Profile {
+                        return run;
+                    }
                     effect.0 &= !Effect::PUSHES;
                     effect.return_key() | rest
                 }
                 Some((BranchKind::Return, Role::Return, true)) if bit => {
-                    return Run { key, next: rest, effect: Effect(effect.0 | Effect::RETURNS) };
+                    let run = Run { key, next: rest, effect: Effect(effect.0 | Effect::RETURNS) };
+                    return if self.detail == Detail::Profile {
+                        run
+                    } else {
+                        run.followed_by(Then::Step)
+                    };
                 }
                 Some((BranchKind::Call | BranchKind::Jump, ..)) if !is_direct && !wants_target => {
                     return run.followed_by(Then::Wait);

@@ -3,13 +3,14 @@
 //! Between two timing packets the clock stands still, so a call that returns before the next has
 //! only to be counted. Such *fresh* calls wait on a small stack that is pushed and popped with no
 //! jump that depends on the trace. Before anything else touches the walker, those still open are
-//! [committed](Walker::commit) to its real stacks. The [steps](super::steps) define the result.
+//! [committed](Walker::commit) to its real stacks. When every call is to be told, each return
+//! commits as well. The [steps](super::steps) define the result.
 
 use std::hint::select_unpredictable;
 
 use super::blocks::{NOWHERE, NodeId};
 use super::runs::{BITS, Effect, NODE_SHIFT, Run, Then, slot, split};
-use super::steps::MAX_UNTRACED_BLOCKS;
+use super::walks::MAX_UNTRACED_BLOCKS;
 use super::{Detail, Walker};
 use crate::stack::{Frame, Link, Spot};
 use crate::{Gap, Mode, Role};
@@ -60,7 +61,7 @@ impl Walker<'_> {
     }
 
     pub(crate) fn can_sprint(&self) -> bool {
-        self.detail == Detail::Profile && self.is_following()
+        matches!(self.detail, Detail::Profile | Detail::Calls) && self.is_following()
     }
 
     /// Lets time pass, as it is certain that a decision or a target comes next.
@@ -71,7 +72,7 @@ impl Walker<'_> {
             if self.blocks.get(self.at).is_automatic() {
                 self.run_to_decision(|_| false);
             }
-            self.time = self.due;
+            self.catch_up();
         }
     }
 
@@ -185,6 +186,9 @@ impl Walker<'_> {
 
     #[inline(always)]
     fn take_return(&mut self) {
+        if self.detail != Detail::Profile {
+            self.commit();
+        }
         if let Some(to) = self.pop_fresh() {
             return self.at = to;
         }
@@ -246,7 +250,7 @@ impl Walker<'_> {
         } else if effect.has(Effect::RETURNS) {
             self.instructions += effect.instructions();
             let expected = self.fresh.calls[self.fresh.len & 63].return_key() >> NODE_SHIFT;
-            if to == expected && self.pop_fresh().is_some() {
+            if to == expected && self.detail == Detail::Profile && self.pop_fresh().is_some() {
                 self.at = to;
             } else {
                 self.commit();

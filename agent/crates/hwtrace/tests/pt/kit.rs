@@ -257,7 +257,7 @@ impl Scene {
         self.decode_streams(streams.collect(), options)
     }
 
-    /// Also checks that the fast path, which tells less, agrees.
+    /// Also checks that the fast paths, which tell less, agree.
     pub fn decode(&self, traces: &[&str]) -> Decoded {
         // The fast path leaves a buffer's last bytes to the slow one.
         let traces: Vec<_> =
@@ -265,6 +265,9 @@ impl Scene {
         let slow = self.decode_with(&traces, &detail(Detail::Blocks));
         let fast = self.decode_with(&traces, &detail(Detail::Profile));
         assert_eq!((&fast.totals, &fast.functions), (&slow.totals, &slow.functions));
+        let calls = self.decode_with(&traces, &detail(Detail::Calls));
+        assert_eq!((&calls.totals, &calls.functions), (&slow.totals, &slow.functions));
+        assert_eq!(calls.heard.tree, slow.heard.tree);
         slow
     }
 
