@@ -83,9 +83,7 @@ fn draft_of(path: &Path) -> Result<NamedTempFile> {
     let prefix =
         String::from_utf8_lossy(name.as_bytes()).chars().take(48).collect::<String>() + ".";
     let folder = path.parent().unwrap_or(Path::new(""));
-    // The error's own text would name the draft.
-    let draft = tempfile::Builder::new().prefix(&prefix).suffix(".partial").tempfile_in(folder);
-    Ok(draft.map_err(|error| std::io::Error::from(error.kind()))?)
+    Ok(tempfile::Builder::new().prefix(&prefix).suffix(".partial").tempfile_in(folder)?)
 }
 
 fn shown(path: &Path) -> String {

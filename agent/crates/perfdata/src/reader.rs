@@ -153,6 +153,11 @@ impl<'a> Reader<'a> {
         matches!(self.cut, Some((Cut::Features, _)))
     }
 
+    /// Whether bytes have arrived that no record has covered yet.
+    pub fn has_buffered(&self) -> bool {
+        !self.input.window.unread.is_empty()
+    }
+
     pub fn can_rewind(&self) -> bool {
         self.total_bytes.is_some() && !self.has_parts()
     }

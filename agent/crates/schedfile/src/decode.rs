@@ -76,13 +76,14 @@ impl Decoder {
     }
 
     /// In a round perf empties the rings in the order of their CPUs, so each was read after every
-    /// event of the rings before it, and after `previous_round`.
-    pub fn finish_round(&mut self, previous_round: u64) {
+    /// event of the rings before it, and after `previous_round`. Gives the latest time so far.
+    pub fn finish_round(&mut self, previous_round: u64) -> u64 {
         let mut read_after = previous_round;
         for cpu in &mut self.cpus {
             read_after = read_after.max(cpu.latest);
             cpu.complete = read_after;
         }
+        read_after
     }
 
     /// A cut file lacks a different share of each CPU's events. So does one in which a ring was

@@ -8,21 +8,21 @@ use runlag_perfdata::{Error, Reader, Result, kind};
 use crate::decode::Decoder;
 use crate::{Chunker, Chunks};
 
-const PIECE_CHUNKS: usize = 16;
+const PIECE_EVENTS: u64 = 8192;
 /// Bounds a piece of a file that has few scheduler events, so that progress is seen.
 const PIECE_BYTES: u64 = 8 << 20;
 
 /// perf promises order after one round. But a loss is reported only with its CPU's next record,
 /// and must be known before the events beside it are given out. So events wait for a further
-/// round, and in a file also for this many bytes.
+/// round, and in a file also for this many events.
 const HELD_ROUNDS: usize = 2;
-const HELD_BYTES: u64 = 2 << 20;
+const HELD_EVENTS: u64 = 20_000;
 
 pub(crate) struct Scanner {
     reader: Reader<'static>,
     decoder: Decoder,
     chunker: Chunker,
-    /// The offset and the latest time at the end of each round that is held back, and of the one
+    /// The count of events and the latest time at the end of each round that is held back, and of the one
     /// before them.
     rounds: VecDeque<(u64, u64)>,
 }
@@ -60,8 +60,8 @@ impl Scanner {
                     end => end.is_ok(),
                 };
                 self.decoder.finish(is_whole, &mut self.chunker);
-                self.chunker.seal();
             }
+            self.chunker.seal();
             let is_root = self.decoder.ids.is_root;
             let status = Status {
                 // Names and forks can be used only once the recorder's pid namespace is known.
@@ -78,9 +78,9 @@ impl Scanner {
 
     /// The time up to which events need wait no longer.
     fn release(&mut self) -> Option<u64> {
-        let (offset, size) = self.reader.progress();
+        let (count, (_, size)) = (self.chunker.count(), self.reader.progress());
         let old = self.rounds.iter().take(self.rounds.len().saturating_sub(HELD_ROUNDS));
-        let old = old.take_while(|(end, _)| size.is_none() || end + HELD_BYTES <= offset).count();
+        let old = old.take_while(|(end, _)| size.is_none() || end + HELD_EVENTS <= count).count();
         self.rounds.drain(..old.checked_sub(1)?);
         self.rounds.front().map(|&(_, latest)| latest)
     }
@@ -89,17 +89,20 @@ impl Scanner {
     fn step(&mut self) -> Result<bool> {
         let Self { reader, decoder, chunker, rounds } = self;
         let (has_rounds, (start, size)) = (!reader.has_parts(), reader.progress());
-        while chunker.ended() < PIECE_CHUNKS && reader.progress().0 - start < PIECE_BYTES {
+        let enough = chunker.count() + PIECE_EVENTS;
+        while chunker.count() < enough && reader.progress().0 - start < PIECE_BYTES {
             reader.visit_buffered(|record| decoder.decode(record, chunker))?;
             let Some(record) = reader.next_record()? else { return Ok(false) };
             if record.kind != kind::FINISHED_ROUND || !has_rounds {
                 decoder.decode(&record, chunker)?;
                 continue;
             }
-            decoder.finish_round(rounds.back().map_or(0, |&(_, latest)| latest));
-            rounds.push_back((reader.progress().0, chunker.seal()));
+            let latest = decoder.finish_round(rounds.back().map_or(0, |&(_, latest)| latest));
+            if rounds.back().is_none_or(|&(count, _)| count < chunker.count()) {
+                rounds.push_back((chunker.count(), latest));
+            }
             // A pipe's next round may be long in coming.
-            if size.is_none() {
+            if size.is_none() && !reader.has_buffered() {
                 break;
             }
         }

@@ -14,7 +14,7 @@ use std::os::unix::fs::FileExt;
 use runlag_sched::{Event, Kind};
 
 const CHUNK_EVENTS: usize = 512;
-const BUDGET_BYTES: usize = 32 << 20;
+const BUDGET_BYTES: usize = 24 << 20;
 /// Room in the file for a chunk of the largest events.
 const SLOT_BYTES: u64 = CHUNK_EVENTS as u64 * 128;
 
@@ -23,7 +23,7 @@ const SLOT_BYTES: u64 = CHUNK_EVENTS as u64 * 128;
 pub struct Chunker {
     filling: Vec<Event>,
     full: Vec<Vec<Event>>,
-    latest: u64,
+    sealed: u64,
 }
 
 impl Chunker {
@@ -35,20 +35,20 @@ impl Chunker {
         }
     }
 
-    /// Ends the current chunk, and gives the latest time so far.
+    /// Ends the current chunk.
     #[inline(never)]
-    pub fn seal(&mut self) -> u64 {
-        let mut events = mem::replace(&mut self.filling, Vec::with_capacity(CHUNK_EVENTS));
-        events.sort_by_key(|event| event.time);
-        if let Some(last) = events.last() {
-            self.latest = self.latest.max(last.time);
+    pub fn seal(&mut self) {
+        if !self.filling.is_empty() {
+            let mut events = mem::replace(&mut self.filling, Vec::with_capacity(CHUNK_EVENTS));
+            events.sort_by_key(|event| event.time);
+            self.sealed += events.len() as u64;
             self.full.push(events);
         }
-        self.latest
     }
 
-    pub(crate) fn ended(&self) -> usize {
-        self.full.len()
+    /// How many events have been pushed.
+    pub(crate) fn count(&self) -> u64 {
+        self.sealed + self.filling.len() as u64
     }
 
     /// The chunks that have ended since the last call.
