@@ -43,7 +43,7 @@ fn run(input: &[u8]) -> Option<()> {
     // Enough repeats to be cut into pieces, at times.
     let sync = b"\0\0\0\0\0\0\0\0\0\0\0\x80";
     let mut trace = [&sync[..if framing.is_none() { 12 } else { 0 }], trace].concat();
-    if flags >= 0xf0 {
+    if flags & 0xfa == 0xf0 {
         trace = trace.repeat(16_000 / trace.len().max(1));
     }
     let stream = || {

@@ -163,6 +163,13 @@ fn trace_and_records_that_lack_each_other_are_noted() {
 }
 
 #[test]
+fn padding_that_trbe_skips_is_not_noted() {
+    let mut made = Made::new();
+    made.add(0, UNFORMATTED, &[0x70; 40]).add(0, UNFORMATTED, &block(0x1000)).0.aux.remove(0);
+    assert_eq!(made.tell(), "cpu0:1000-1008");
+}
+
+#[test]
 fn time_is_the_kernels_only_if_every_unit_says_so() {
     let clock = |info| {
         let mut made = Made::new();

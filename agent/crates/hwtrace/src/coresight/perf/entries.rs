@@ -87,7 +87,7 @@ impl Recording {
                 } else {
                     aux.offset
                 };
-                unclaimed = unclaimed.saturating_add(ring.size(reached..start));
+                unclaimed = unclaimed.saturating_add(unpadded(&ring, reached..start));
                 // No byte is decoded twice.
                 let parts = ring.present(start.max(reached)..end);
                 missing = missing.saturating_add(end - start - ring.size(start..end));
@@ -102,8 +102,7 @@ impl Recording {
                     entries.push(Entry { owner, aux, buffer });
                 }
             }
-            // The end is padded to eight bytes.
-            unclaimed = unclaimed.saturating_add(ring.size(reached..u64::MAX) / 8 * 8);
+            unclaimed = unclaimed.saturating_add(unpadded(&ring, reached..u64::MAX));
         }
         if !is_snapshot && missing > 0 {
             notes.push(format!(
@@ -118,4 +117,16 @@ impl Recording {
         entries.sort_by_key(|entry| entry.aux.time);
         entries
     }
+}
+
+/// The bytes in `range` that are neither perf's padding to a multiple of eight, nor Ignore packets
+/// over which the TRBE driver has skipped.
+fn unpadded(ring: &Ring, range: Range<u64>) -> u64 {
+    let is_trace = |part: &Range<u64>| {
+        let mut first = [0];
+        part.end - part.start >= 8
+            && ring.read_at(part.start, &mut first).is_ok()
+            && first != [0x70]
+    };
+    ring.present(range).into_iter().filter(is_trace).map(|part| part.end - part.start).sum()
 }
