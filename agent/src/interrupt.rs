@@ -30,3 +30,15 @@ impl Interrupt {
         self.0.load(Ordering::Relaxed)
     }
 }
+
+/// Lets a signal end the command at once, without leaving a half-written file behind.
+pub fn remove_on_signal(draft: std::path::PathBuf) -> io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let wait = move || {
+        if let Some(signal) = signals.forever().next() {
+            let _ = std::fs::remove_file(draft);
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+    };
+    std::thread::Builder::new().spawn(wait).map(drop)
+}

@@ -2,12 +2,14 @@
 
 mod commands;
 mod daemon;
+mod draft;
 mod exit;
 mod incidents;
 mod interrupt;
 mod live;
 mod logging;
 mod metrics;
+mod perfetto;
 mod sched;
 mod settings;
 mod trace;

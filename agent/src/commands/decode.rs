@@ -82,10 +82,13 @@ impl Args {
     }
 
     fn threads(&self) -> NonZeroUsize {
-        let cpus = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         let chosen = self.threads.and_then(|threads| NonZeroUsize::new(threads.into()));
-        chosen.unwrap_or_else(|| cpus().min(MOST_DEFAULT_THREADS))
+        chosen.unwrap_or_else(default_threads)
     }
+}
+
+pub fn default_threads() -> NonZeroUsize {
+    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(MOST_DEFAULT_THREADS)
 }
 
 pub fn run(args: &Args) -> Result<()> {

@@ -9,7 +9,7 @@ use runlag_sched::blame::Timeline;
 use runlag_schedfile::Options;
 
 use crate::exit::Usage;
-use crate::incidents::lookup::Lookup;
+use crate::incidents::lookup::{Lookup, no_incident};
 use crate::incidents::query::Wanted;
 use crate::incidents::story::{Story, Who};
 use crate::live::selection::Selection;
@@ -47,9 +47,7 @@ pub fn run(args: Args) -> Result<()> {
         return worst.map(drop).context("the recording holds no delay of the selected tasks");
     }
     let missing = match args.id {
-        Some(id) => {
-            format!("there is no incident {id}; `runlag incidents` lists those that are kept")
-        }
+        Some(id) => no_incident(id),
         None => format!(
             "no delay of the selected tasks is on record in the last {}; widen --since or the selection",
             humantime::format_duration(args.since)

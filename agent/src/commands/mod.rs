@@ -5,6 +5,7 @@ mod decode;
 mod doctor;
 mod dump;
 mod explain;
+mod export;
 mod incidents;
 mod latency;
 mod record;
@@ -31,6 +32,8 @@ pub enum Command {
     Decode(decode::Args),
     /// Show each packet of a hardware trace
     Dump(dump::Args),
+    /// Write a recording or an incident as a Perfetto timeline
+    Export(export::Args),
     /// Check what this host supports, and how to fix what is missing
     Doctor(doctor::Args),
 }
@@ -47,6 +50,7 @@ impl Command {
             Self::Tail(args) => tail::run(args),
             Self::Incidents(args) => incidents::run(args),
             Self::Explain(args) => explain::run(args),
+            Self::Export(args) => export::run(&args),
             Self::Doctor(args) => doctor::run(&args),
         }
     }

@@ -3,20 +3,18 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::BufWriter;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use runlag_capture::host;
 use runlag_sched::Kind;
 use runlag_schedfile::EventWriter;
-use runlag_text::escape;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
-use crate::exit::Usage;
+use crate::draft::{draft_of, shown};
 use crate::interrupt::Interrupt;
 use crate::live::protocol::{Request, Span};
 use crate::live::{Feed, Source};
@@ -70,24 +68,6 @@ pub fn run(args: &Args) -> Result<()> {
     draft.persist(&args.output).with_context(|| format!("cannot write {name}"))?;
     log::info!("wrote {switches} switches to {name}");
     Ok(())
-}
-
-/// A file of mode 0600 that can be renamed to `path`, and is removed if it never is.
-fn draft_of(path: &Path) -> Result<NamedTempFile> {
-    let Some(name) = path.file_name().filter(|_| path != Path::new("-")) else {
-        bail!(Usage("--output takes the name of a file".into()));
-    };
-    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-        bail!("it is a folder, a link or a device, not a regular file");
-    }
-    let prefix =
-        String::from_utf8_lossy(name.as_bytes()).chars().take(48).collect::<String>() + ".";
-    let folder = path.parent().unwrap_or(Path::new(""));
-    Ok(tempfile::Builder::new().prefix(&prefix).suffix(".partial").tempfile_in(folder)?)
-}
-
-fn shown(path: &Path) -> String {
-    escape(path.as_os_str().as_bytes()).into_owned()
 }
 
 struct Recorder<'a> {

@@ -109,6 +109,17 @@ fn converse(mut client: UnixStream, host: &Host) -> io::Result<()> {
     match protocol::receive_call(&mut BufReader::new(&client)) {
         Ok(Call::Events(request)) => send_events(client, request, host),
         Ok(Call::Stories(query)) => reply(&mut client, host.desk.answer(query)),
+        Ok(Call::Recording(id)) => send_file(client, host.desk.recording(id)),
+        Err(error) => reply::<()>(&mut client, Err(error)),
+    }
+}
+
+fn send_file(mut client: UnixStream, file: Result<fs::File>) -> io::Result<()> {
+    match file {
+        Ok(mut file) => {
+            reply(&mut client, Ok(file.metadata()?.len()))?;
+            io::copy(&mut file, &mut client).map(drop)
+        }
         Err(error) => reply::<()>(&mut client, Err(error)),
     }
 }

@@ -1,14 +1,16 @@
 //! Where `incidents` and `explain` get their stories: the agent, or its state directory.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use runlag_capture::host;
 
-use super::DEFAULT_STATE_DIR;
 use super::query::{Query, Wanted};
 use super::story::Story;
+use super::{DEFAULT_STATE_DIR, store};
 use crate::live::selection::Selection;
 use crate::live::{self, protocol};
 
@@ -29,9 +31,7 @@ impl Lookup {
         selection: Selection,
     ) -> Result<Vec<Story>> {
         let query = Query { wanted, since, selection, pid_namespace: host::pid_namespace() };
-        let agent =
-            if self.state_dir.is_none() { live::connect(&self.source.socket)? } else { None };
-        let answer = match (agent, &self.state_dir) {
+        let answer = match (self.agent()?, &self.state_dir) {
             (Some(agent), _) => live::call(agent, &protocol::Call::Stories(query))?.0,
             (None, Some(state_dir)) => {
                 std::fs::read_dir(state_dir).map_err(|error| {
@@ -58,4 +58,27 @@ impl Lookup {
         answer.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(answer.stories)
     }
+
+    /// An incident's story and its recording.
+    pub fn incident(&self, id: u64) -> Result<(Story, File)> {
+        let found = self.find(Wanted::Incident(id), None, Selection::default())?.pop();
+        let story = found.with_context(|| no_incident(id))?;
+        let Some(agent) = self.agent()? else {
+            let state_dir = self.state_dir.as_deref().unwrap_or(DEFAULT_STATE_DIR.as_ref());
+            return Ok((story, store::open_recording(state_dir, id)?));
+        };
+        let (length, agent) = live::call(agent, &protocol::Call::Recording(id))?;
+        let mut copy = tempfile::tempfile().context("cannot create a temporary file")?;
+        let copied = io::copy(&mut agent.take(length), &mut copy);
+        ensure!(copied.context("cannot copy the recording")? == length, "the agent stopped");
+        Ok((story, copy))
+    }
+
+    fn agent(&self) -> Result<Option<std::os::unix::net::UnixStream>> {
+        if self.state_dir.is_none() { live::connect(&self.source.socket) } else { Ok(None) }
+    }
+}
+
+pub fn no_incident(id: u64) -> String {
+    format!("there is no incident {id}; `runlag incidents` lists those that are kept")
 }

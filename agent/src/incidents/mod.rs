@@ -107,6 +107,10 @@ impl Drop for Watch {
 }
 
 impl Desk {
+    pub fn recording(&self, id: u64) -> Result<std::fs::File> {
+        store::open_recording(&self.state_dir, id)
+    }
+
     fn inquiry(&self) -> Inquiry<'_> {
         Inquiry { capture: &self.capture, level: self.level }
     }

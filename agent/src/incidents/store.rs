@@ -57,6 +57,11 @@ pub fn read(state_dir: &Path, id: u64) -> Result<Option<Story>> {
     }
 }
 
+pub fn open_recording(state_dir: &Path, id: u64) -> Result<File> {
+    let path = folder_of(state_dir, &id.to_string()).join(RECORDING);
+    File::open(&path).with_context(|| format!("cannot read {}", path.display()))
+}
+
 /// Every incident, oldest first.
 pub fn read_all(state_dir: &Path) -> io::Result<impl Iterator<Item = Result<Story>>> {
     Ok(ids(state_dir)?.into_iter().filter_map(|id| read(state_dir, id).transpose()))

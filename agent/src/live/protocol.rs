@@ -25,6 +25,8 @@ pub enum Call {
     Events(Request),
     /// Answered by an [`Answer`](crate::incidents::query::Answer).
     Stories(Query),
+    /// Answered by the length of an incident's recording, and then its bytes.
+    Recording(u64),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -49,6 +49,10 @@ fn parse_image(text: &str) -> Result<RawImage, String> {
 }
 
 impl ImageArgs {
+    pub fn new(symfs: Option<PathBuf>, vmlinux: Option<PathBuf>) -> Self {
+        Self { symfs, vmlinux, ..Self::default() }
+    }
+
     pub fn options(&self) -> Result<Options> {
         if let Some(symfs) = self.symfs.as_deref().filter(|symfs| !symfs.is_dir()) {
             bail!("--symfs: {} is not a folder", printable(symfs));

@@ -6,7 +6,7 @@ pub mod input;
 pub mod itrace;
 mod labels;
 mod log;
-mod names;
+pub mod names;
 pub mod printer;
 mod ranges;
 pub mod report;

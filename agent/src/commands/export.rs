@@ -1,0 +1,218 @@
+//! `runlag export`: a recording or an incident as a Perfetto timeline.
+
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use runlag_hwtrace::{Clock, Detail};
+use runlag_perfdata::Reader;
+use runlag_sched::Window;
+use runlag_schedfile::Recording;
+
+use crate::draft::{draft_of, shown};
+use crate::exit::Usage;
+use crate::incidents::lookup::Lookup;
+use crate::incidents::story::Story;
+use crate::interrupt;
+use crate::perfetto::calls::Calls;
+use crate::perfetto::scheduling::Scheduling;
+use crate::perfetto::writer::Writer;
+use crate::sched::progress::Progress;
+use crate::trace::input::ImageArgs;
+use crate::trace::report;
+
+/// The kernel's own event sources have lower types, and no trace unit is among them.
+const FIRST_DYNAMIC_PMU: u32 = 6;
+/// Perfetto's web page holds a whole trace in memory, several times over.
+const LARGE_BYTES: u64 = 1 << 30;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An incident, as `runlag incidents` lists it
+    #[arg(conflicts_with = "input")]
+    id: Option<u64>,
+    /// perf.data with scheduler events, hardware trace or both; - is standard input
+    /// [default: perf.data]
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["state_dir", "socket"])]
+    input: Option<PathBuf>,
+    /// The file to write. One that exists is replaced only when the new one is complete
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// Only this span, in the seconds of timehist's time column; either end may be left out
+    #[arg(long, value_name = "START,STOP", allow_hyphen_values = true)]
+    time: Option<Window>,
+    /// Leave out calls shorter than this, such as 10us
+    #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration)]
+    min_duration: Option<Duration>,
+    /// Look for the traced programs and libraries under this folder instead of /
+    #[arg(long, value_name = "DIR")]
+    symfs: Option<PathBuf>,
+    /// The traced kernel, for a recording that was made without --kcore
+    #[arg(short = 'k', long, value_name = "FILE")]
+    vmlinux: Option<PathBuf>,
+    #[command(flatten)]
+    lookup: Lookup,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let output = shown(&args.output);
+    let unwritable = || format!("cannot write {output}");
+    let given = args.input.as_deref().unwrap_or("perf.data".as_ref());
+    let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
+    if args.id.is_none() && identity(given).is_some_and(|it| Some(it) == identity(&args.output)) {
+        bail!(Usage(format!("{output} is the input; choose another --output")));
+    }
+    let draft = draft_of(&args.output).with_context(unwritable)?;
+    interrupt::remove_on_signal(draft.path().into())?;
+
+    let (story, copy, name) = match args.id {
+        Some(id) => {
+            let (story, recording) = args.lookup.incident(id)?;
+            (Some(story), Some(recording), format!("incident {id}"))
+        }
+        None if given == Path::new("-") => (None, spool(given)?, "standard input".into()),
+        None => (None, spool(given).with_context(|| shown(given))?, shown(given)),
+    };
+    let path = copy.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()));
+    let path = path.as_ref().map_or(given, Path::new);
+
+    let mut file = draft.as_file();
+    let mut writer = Writer::new(&mut file);
+    story.iter().for_each(|story| mark(&mut writer, story));
+    let mut export = Export { args, path, writer, switches: None, calls: None, fault: None };
+    export.add_all().context(name.clone())?;
+    let Export { writer, switches, calls, fault, .. } = export;
+    writer.finish().and_then(|()| file.sync_all()).with_context(unwritable)?;
+
+    let (switches, calls) = (switches.unwrap_or(0), calls.unwrap_or(0));
+    let is_blank = switches + calls == 0 && story.is_none();
+    match fault {
+        Some(fault) if is_blank => return Err(fault.context(name)),
+        Some(fault) => {
+            let kept = shown(&draft.keep()?.1);
+            return Err(fault.context(format!("{kept} holds what precedes a fault in {name}")));
+        }
+        None if args.time.is_some() || args.min_duration.is_some() => {
+            ensure!(!is_blank, "{name}: no switch or call passes --time and --min-duration")
+        }
+        None => ensure!(!is_blank, "{name}: the recording shows no switch and no timed call"),
+    }
+    if file.metadata()?.len() > LARGE_BYTES {
+        log::warn!("that may be too large for a browser; narrow it with --time or --min-duration");
+    }
+    draft.persist(&args.output).with_context(unwritable)?;
+    log::info!("wrote {switches} switches and {calls} calls to {output}");
+    Ok(())
+}
+
+/// A copy of an input that could not be read twice.
+fn spool(path: &Path) -> Result<Option<File>> {
+    if path == Path::new("-") {
+        ensure!(!io::stdin().is_terminal(), Usage("standard input is a terminal".into()));
+    } else if path.is_dir() || path.metadata()?.is_file() {
+        return Ok(None);
+    }
+    Ok(Some(runlag_perfdata::seekable(path)?))
+}
+
+fn mark(writer: &mut Writer, story: &Story) {
+    let track = writer.track("Incident".into());
+    let span = story.time_ns.saturating_sub(story.delay_ns)..story.time_ns;
+    writer.slice(track, span, &story.verdict(), Some(("story", &story.to_string())));
+}
+
+struct Export<'a> {
+    args: &'a Args,
+    path: &'a Path,
+    writer: Writer<'a>,
+    /// How many were written, if the input has that kind of data.
+    switches: Option<u64>,
+    calls: Option<u64>,
+    /// The damage at which reading stopped.
+    fault: Option<anyhow::Error>,
+}
+
+impl Export<'_> {
+    fn add_all(&mut self) -> Result<()> {
+        let (may_have_trace, recording) = match Reader::open(self.path) {
+            Ok(reader) => (
+                reader.header().attrs().iter().any(|attr| attr.pmu >= FIRST_DYNAMIC_PMU),
+                Recording::new(reader, runlag_schedfile::Options::default()),
+            ),
+            // It may be a CoreSight snapshot.
+            Err(_) if self.path.is_dir() => return self.add_calls(),
+            Err(error) => return Err(error.into()),
+        };
+        match recording {
+            Ok(recording) => self.add_scheduling(recording),
+            Err(_) if may_have_trace => {}
+            Err(error) => return Err(error.into()),
+        }
+        if may_have_trace { self.add_calls() } else { Ok(()) }
+    }
+
+    fn add_scheduling(&mut self, mut recording: Recording) {
+        let window = self.args.time.unwrap_or_default();
+        let mut scheduling = Scheduling::new(&mut self.writer, recording.header(), window);
+        let (mut events, mut progress) = (Vec::new(), Progress::new(false));
+        self.fault = loop {
+            match recording.read(&mut events) {
+                Ok(true) if scheduling.add(&events) => progress.update(recording.progress()),
+                end => break end.err().map(Into::into),
+            }
+        };
+        drop(progress);
+        self.switches = Some(scheduling.finish());
+        if let lost @ 1.. = recording.lost() {
+            log::warn!("the recorder lost {lost} events; the timeline shows where");
+        }
+    }
+
+    fn add_calls(&mut self) -> Result<()> {
+        let images = ImageArgs::new(self.args.symfs.clone(), self.args.vmlinux.clone());
+        let input = match runlag_tracefile::open(self.path, &images.options()?) {
+            Err(runlag_tracefile::Error::NoTrace) if self.switches.is_some() => return Ok(()),
+            Err(error) if self.switches.is_some() => {
+                log::warn!("the hardware trace is left out: {error}");
+                return Ok(());
+            }
+            input => input?,
+        };
+        input.notes.iter().for_each(|note| log::warn!("{note}"));
+        let sources: Vec<_> = input.streams.iter().map(|stream| stream.source()).collect();
+        let has = |clock| sources.iter().any(|source| source.clock == clock);
+        if has(Clock::None) {
+            log::warn!("trace that was recorded without timestamps has no place on a timeline");
+        }
+        if has(Clock::Relative) {
+            if self.switches.is_some() {
+                log::warn!("the hardware trace is left out: it is not on the scheduler's clock");
+                return Ok(());
+            }
+            ensure!(self.args.time.is_none(), "--time needs trace with the kernel's time");
+            log::warn!("the trace has only its own clock, whose ticks are shown as nanoseconds");
+        }
+
+        let mut calls = Calls::new(&mut self.writer, &input.sideband, &sources);
+        let shortest = self.args.min_duration.unwrap_or_default();
+        calls.shortest = shortest.as_nanos().try_into().unwrap_or(u64::MAX);
+        calls.progress = (Progress::new(false), input.bytes);
+        let options = runlag_hwtrace::Options {
+            detail: Detail::Calls,
+            threads: super::decode::default_threads(),
+            window: self.args.time.map(|window| window.clip(0)..=window.clip(u64::MAX)),
+            ..Default::default()
+        };
+        let summary = runlag_hwtrace::decode(&input.sideband, input.streams, &options, &mut calls)?;
+        self.calls = Some(calls.finish());
+        let losses = report::losses(&input.sideband, &summary.totals, &Default::default());
+        let late_note = input.late_notes.and_then(|note| note());
+        losses.iter().chain(&late_note).for_each(|message| log::warn!("{message}"));
+        self.fault = self.fault.take().or(input.fault.map(Into::into));
+        Ok(())
+    }
+}
