@@ -12,6 +12,7 @@ mod metrics;
 mod perfetto;
 mod sched;
 mod settings;
+mod top;
 mod trace;
 
 use std::process::ExitCode;

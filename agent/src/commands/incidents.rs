@@ -6,9 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::incidents::lookup::Lookup;
-use crate::incidents::narrate::Short;
+use crate::incidents::narrate::LISTING_HEADER;
 use crate::incidents::query::Wanted;
-use crate::incidents::story::Story;
 use crate::live::selection::Selection;
 
 #[derive(clap::Args)]
@@ -31,27 +30,14 @@ pub fn run(args: Args) -> Result<()> {
     if stories.is_empty() {
         log::info!("no incidents; `runlag explain` also knows of shorter delays");
     } else if !args.json {
-        writeln!(
-            out,
-            "{:>5}  {:<20} {:>10}  {:<13}  {:<28}  CGROUP",
-            "ID", "TIME", "DELAY", "CAUSE", "TASK"
-        )?;
+        writeln!(out, "{LISTING_HEADER}")?;
     }
     for story in &stories {
-        writeln!(out, "{}", if args.json { serde_json::to_string(story)? } else { line(story) })?;
+        writeln!(
+            out,
+            "{}",
+            if args.json { serde_json::to_string(story)? } else { story.listing() }
+        )?;
     }
     Ok(out.flush()?)
-}
-
-fn line(story: &Story) -> String {
-    let known = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".into());
-    format!(
-        "{:>5}  {:<20} {:>10}  {:<13}  {:<28}  {}",
-        known(&story.id),
-        known(&story.time.map(|time| humantime::format_rfc3339_seconds(time).to_string())),
-        format!("{}{}", if story.is_ongoing { ">" } else { "" }, Short(story.delay_ns)),
-        known(&story.cause),
-        story.task,
-        known(&story.task.cgroup),
-    )
 }

@@ -11,6 +11,7 @@ mod latency;
 mod record;
 mod tail;
 mod timehist;
+mod top;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -18,6 +19,8 @@ pub enum Command {
     Agent(crate::settings::Layered),
     /// Show each task's wait, delay and run time as it leaves a CPU
     Tail(tail::Args),
+    /// Watch who waits for a CPU, and who causes it
+    Top(top::Args),
     /// List the long delays that were kept
     Incidents(incidents::Args),
     /// Say why a task waited: for whom, and what that was running
@@ -51,6 +54,7 @@ impl Command {
             Self::Incidents(args) => incidents::run(args),
             Self::Explain(args) => explain::run(args),
             Self::Export(args) => export::run(&args),
+            Self::Top(args) => top::run(args),
             Self::Doctor(args) => doctor::run(&args),
         }
     }

@@ -15,6 +15,7 @@ use rustix::fs::Mode;
 use tokio::net::UnixListener;
 
 use super::Host;
+use crate::live::overview::Overview;
 use crate::live::protocol::{self, Call, Request};
 use crate::live::subscription::Subscription;
 
@@ -109,6 +110,7 @@ fn converse(mut client: UnixStream, host: &Host) -> io::Result<()> {
     match protocol::receive_call(&mut BufReader::new(&client)) {
         Ok(Call::Events(request)) => send_events(client, request, host),
         Ok(Call::Stories(query)) => reply(&mut client, host.desk.answer(query)),
+        Ok(Call::Overview) => reply(&mut client, Ok(Overview::of(&host.capture))),
         Ok(Call::Recording(id)) => send_file(client, host.desk.recording(id)),
         Err(error) => reply::<()>(&mut client, Err(error)),
     }

@@ -30,7 +30,8 @@ impl Lookup {
         since: Option<Duration>,
         selection: Selection,
     ) -> Result<Vec<Story>> {
-        let query = Query { wanted, since, selection, pid_namespace: host::pid_namespace() };
+        let query =
+            Query { wanted, since, selection, group: None, pid_namespace: host::pid_namespace() };
         let answer = match (self.agent()?, &self.state_dir) {
             (Some(agent), _) => live::call(agent, &protocol::Call::Stories(query))?.0,
             (None, Some(state_dir)) => {

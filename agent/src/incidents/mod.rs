@@ -23,13 +23,13 @@ use anyhow::{Context, Result};
 use runlag_capture::{Capture, Causes};
 
 pub use archive::DEFAULT_STATE_DIR;
+pub use inquiry::Inquiry;
+pub use processes::Processes;
 
 use crate::metrics::CgroupLevel;
 use crate::settings::Settings;
 use archive::{Archive, Limits};
-use inquiry::Inquiry;
 use investigator::Investigator;
-use processes::Processes;
 
 /// What the investigator shares with the agent's servers.
 pub struct Desk {

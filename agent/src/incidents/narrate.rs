@@ -5,6 +5,8 @@ use std::fmt::{self, Display, Formatter};
 use super::story::{Blocker, FunctionSource, Story, Who};
 
 const STACK_FRAMES: usize = 5;
+pub const LISTING_HEADER: &str =
+    "   ID  TIME                      DELAY  CAUSE          TASK                          CGROUP";
 
 /// A duration to three or four digits.
 pub struct Short(pub u64);
@@ -40,6 +42,20 @@ impl Who {
 }
 
 impl Story {
+    /// A line of the list of incidents.
+    pub fn listing(&self) -> String {
+        let known = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".into());
+        format!(
+            "{:>5}  {:<20} {:>10}  {:<13}  {:<28}  {}",
+            known(&self.id),
+            known(&self.time.map(|time| humantime::format_rfc3339_seconds(time).to_string())),
+            format!("{}{}", if self.is_ongoing { ">" } else { "" }, Short(self.delay_ns)),
+            known(&self.cause),
+            self.task,
+            known(&self.task.cgroup),
+        )
+    }
+
     /// One sentence: who waited, how long, and why.
     pub fn verdict(&self) -> String {
         let waited = if self.is_ongoing { "was still waiting after" } else { "waited" };

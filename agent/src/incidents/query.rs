@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::inquiry::{Measured, Subject};
 use super::story::Story;
-use super::{Desk, functions, history, store};
+use super::{Desk, Inquiry, Processes, functions, history, store};
 use crate::live::selection::Selection;
 
 #[derive(Serialize, Deserialize)]
@@ -20,6 +20,8 @@ pub struct Query {
     pub wanted: Wanted,
     pub since: Option<Duration>,
     pub selection: Selection,
+    /// Only the cgroups that are counted under this path.
+    pub group: Option<String>,
     /// The inode of the pid namespace that the selection's ids are from.
     pub pid_namespace: u32,
 }
@@ -84,6 +86,7 @@ impl Query {
         let cgroup = story.task.cgroup.as_deref().map(runlag_text::unescape);
         self.selection.picks_stay(&task, story.cpu, Some(story.delay_ns))
             && self.selection.picks_cgroup(cgroup.as_deref())
+            && (self.group.is_none() || self.group == story.group)
     }
 }
 
@@ -99,17 +102,22 @@ impl Desk {
         let known = answer.stories.first().map_or(0, |story| story.delay_ns);
         if query.wanted == Wanted::Worst
             && let Some(subject) =
-                self.worst_on_record(&query).filter(|it| it.delay.length() > known)
+                self.inquiry().worst_on_record(&query).filter(|it| it.delay.length() > known)
         {
-            let mut story =
-                self.inquiry().story(&subject, &self.inquiry().events(&subject.delay, 0)?);
-            functions::add_from_samples(&mut story, &self.capture, &mut self.processes());
-            query.offer(story, &mut answer);
+            query.offer(self.inquiry().tell(&subject, &mut self.processes())?, &mut answer);
         }
         Ok(answer)
     }
+}
 
-    fn worst_on_record(&self, query: &Query) -> Option<Subject> {
+impl Inquiry<'_> {
+    pub fn tell(&self, subject: &Subject, processes: &mut Processes) -> Result<Story> {
+        let mut story = self.story(subject, &self.events(&subject.delay, 0)?);
+        functions::add_from_samples(&mut story, self.capture, processes);
+        Ok(story)
+    }
+
+    pub fn worst_on_record(&self, query: &Query) -> Option<Subject> {
         let now = self.capture.now();
         let start = query
             .since
@@ -120,6 +128,7 @@ impl Desk {
             let length = subject.delay.length();
             let picks_cgroup = || {
                 query.selection.picks_cgroup(self.capture.cgroup_path(subject.cgroup).as_deref())
+                    && (query.group.is_none() || query.group == self.group(subject.cgroup))
             };
             if worst.as_ref().is_none_or(|worst| length > worst.delay.length())
                 && subject.delay.end >= start

@@ -1,5 +1,6 @@
 //! The flight recorder's events, from a running agent or, with none, from programs of our own.
 
+pub mod overview;
 pub mod protocol;
 pub mod selection;
 pub mod subscription;
@@ -16,6 +17,9 @@ use protocol::{Batch, Call, Opening, Request, Span};
 use subscription::Subscription;
 
 pub const DEFAULT_SOCKET: &str = "/run/runlag/runlag.sock";
+
+/// In hertz. A command is short-lived, and so can afford more than an agent.
+pub const STANDALONE_SAMPLE_RATE: u32 = 99;
 
 /// An agent sends a batch, even an empty one, many times a second.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -55,7 +59,7 @@ impl Source {
                 "{no_agent}, so the past was not recorded; start `runlag agent`, or give --socket"
             );
         }
-        let capture = Capture::attach(&Settings::default()).context(no_agent.clone())?;
+        let capture = Capture::attach(&standalone_settings()).context(no_agent.clone())?;
         log::info!("{no_agent}; tracing standalone");
         let (opening, subscription) = Subscription::open(&capture, request)?;
         let (subscription, upkept_at) = (Box::new(subscription), Instant::now());
@@ -64,7 +68,21 @@ impl Source {
     }
 }
 
-impl Feed<'_> {
+/// Cgroups are grouped as an agent groups them by default.
+pub fn standalone_settings() -> Settings {
+    let group_of = |path: &[u8]| crate::metrics::CgroupLevel::Workload.group(path);
+    Settings { group_of: Some(std::sync::Arc::new(group_of)), ..Settings::default() }
+}
+
+impl<'a> Feed<'a> {
+    /// The programs of our own, if there is no agent.
+    pub fn capture(&self) -> Option<&'a Capture> {
+        match self.origin {
+            Origin::Agent(_) => None,
+            Origin::Standalone { capture, .. } => Some(capture),
+        }
+    }
+
     /// The next events, after at most some tens of milliseconds. `None` at the end of the span.
     pub fn next_batch(&mut self) -> Result<Option<Batch>> {
         if self.is_finished {

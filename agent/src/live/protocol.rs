@@ -27,6 +27,8 @@ pub enum Call {
     Stories(Query),
     /// Answered by the length of an incident's recording, and then its bytes.
     Recording(u64),
+    /// Answered by an [`Overview`](super::overview::Overview).
+    Overview,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -18,7 +18,7 @@ const MOUNTS: [&str; 4] = [
 ];
 
 /// A switch must pass every filter that is given, by matching any of that filter's values.
-#[derive(Default, clap::Args, Serialize, Deserialize)]
+#[derive(Clone, Default, clap::Args, Serialize, Deserialize)]
 pub struct Selection {
     /// Only these processes, as this pid namespace or the recording numbers them
     #[arg(short, long, value_name = "N", value_delimiter = ',')]

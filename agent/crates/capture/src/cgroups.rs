@@ -219,6 +219,17 @@ impl Capture {
         settled.map(|((slot, is_removed), sum)| cgroups.settle(slot, is_removed, sum)).collect()
     }
 
+    /// Each cgroup's id, its group and its running counters, without collecting them.
+    pub fn cause_counters(&self) -> Vec<(u32, String, Causes)> {
+        let mut cgroups = lock(&self.cgroups);
+        cgroups.read_notices();
+        let slots: Vec<_> = cgroups.owners.keys().map(|&slot| (slot, false)).collect();
+        let owners = cgroups.owners.values().zip(cgroups.sum_over_cpus(&slots, self.now()));
+        owners
+            .filter_map(|(it, sum)| Some((it.id, it.group.clone()?, Causes(sum.causes))))
+            .collect()
+    }
+
     /// The path of the cgroup that an event names, as the host's cgroup namespace sees it.
     pub fn cgroup_path(&self, id: u32) -> Option<Vec<u8>> {
         let mut cgroups = lock(&self.cgroups);
