@@ -1,5 +1,6 @@
 //! The `runlag` command.
 
+mod catch;
 mod commands;
 mod daemon;
 mod draft;

@@ -1,6 +1,7 @@
 //! The command line as any user can run it.
 
 mod coresight;
+mod export;
 mod pt;
 mod sched;
 mod settings;

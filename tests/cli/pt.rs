@@ -56,16 +56,17 @@ fn each_image_that_the_public_recording_lacks_is_named_once() {
 
 /// At 0x1000: `call 1f; jz 0x1000; syscall; 1: nop; ret`.
 const CODE: &[u8] = b"\xe8\x04\0\0\0\x74\xf9\x0f\x05\x90\xc3";
-const SYNC: &[u8] = b"\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82";
+pub const SYNC: &[u8] = b"\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82";
 /// TSC 1000, PSBEND, TIP.PGE 0x1000, TNT TT, TSC 3000, TNT TN, TIP.PGD.
-const RUN: &[u8] = b"\x19\xe8\x03\0\0\0\0\0\x02\x23\x31\0\x10\x0e\x19\xb8\x0b\0\0\0\0\0\x0c\x01";
-const OVERFLOW: &[u8] = b"\x02\xf3";
+pub const RUN: &[u8] =
+    b"\x19\xe8\x03\0\0\0\0\0\x02\x23\x31\0\x10\x0e\x19\xb8\x0b\0\0\0\0\0\x0c\x01";
+pub const OVERFLOW: &[u8] = b"\x02\xf3";
 
-struct Recording(TempDir);
+pub struct Recording(pub TempDir);
 
 impl Recording {
     /// perf.data, whose program is under the folder `root`, and the bare `trace`.
-    fn new(trace: &[&[u8]], build_id: Option<Vec<u8>>, is_truncated: bool) -> Self {
+    pub fn new(trace: &[&[u8]], build_id: Option<Vec<u8>>, is_truncated: bool) -> Self {
         let (folder, trace) = (TempDir::new().unwrap(), trace.concat());
         fs::create_dir_all(folder.path().join("root/opt")).unwrap();
         fs::write(folder.path().join("root/opt/program"), CODE).unwrap();

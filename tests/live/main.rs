@@ -5,6 +5,7 @@
 //! `cgroups` modules run on every kernel, and `cgroups` under each layout.
 
 mod agent;
+mod catch;
 mod causes;
 mod cgroups;
 mod explain;
@@ -14,3 +15,4 @@ mod scene;
 mod startup;
 mod tail;
 mod timehist;
+mod top;

@@ -9,13 +9,19 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::rust;
 
-const OBJECT: &str = "agent/crates/capture/bpf/runlag.o";
+/// Each binary, and where its object is kept.
+const OBJECTS: [(&str, &str); 2] = [
+    ("runlag-ebpf", "agent/crates/capture/bpf/runlag.o"),
+    ("runlag-catch", "agent/crates/capture/bpf/catch.o"),
+];
 const SOURCES_DIGEST: &str = "agent/crates/capture/bpf/sources.sha256";
 const LLVM: &str = "/usr/lib/llvm-22";
 const LINKER_VERSION: &str = "0.13.0";
 
 pub fn update(sh: &Shell) -> Result<()> {
-    sh.write_file(OBJECT, build(sh)?)?;
+    for (binary, object) in OBJECTS {
+        sh.write_file(object, build(sh, binary)?)?;
+    }
     Ok(sh.write_file(SOURCES_DIGEST, ebpf_sources::digest()?)?)
 }
 
@@ -23,16 +29,18 @@ pub fn update(sh: &Shell) -> Result<()> {
 pub fn check(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check --manifest-path ebpf/Cargo.toml").run()?;
     cargo(sh, "clippy")?.args(["--workspace", "--", "--deny", "warnings"]).run()?;
-    ensure!(
-        build(sh)? == sh.read_binary_file(OBJECT)?,
-        "{OBJECT} is not what its source builds to; run `cargo xtask ebpf`"
-    );
+    for (binary, object) in OBJECTS {
+        ensure!(
+            build(sh, binary)? == sh.read_binary_file(object)?,
+            "{object} is not what its source builds to; run `cargo xtask ebpf`"
+        );
+    }
     Ok(())
 }
 
-fn build(sh: &Shell) -> Result<Vec<u8>> {
-    cargo(sh, "build")?.run()?;
-    let built = "ebpf/target/bpfel-unknown-none/release/runlag-ebpf";
+fn build(sh: &Shell, binary: &str) -> Result<Vec<u8>> {
+    cargo(sh, "build")?.args(["--bin", binary]).run()?;
+    let built = format!("ebpf/target/bpfel-unknown-none/release/{binary}");
     // Local labels carry hashes of the build's paths.
     cmd!(sh, "{LLVM}/bin/llvm-objcopy --strip-debug --discard-locals {built} {built}.o").run()?;
     Ok(sh.read_binary_file(format!("{built}.o"))?)

@@ -86,10 +86,10 @@ pub fn run(args: &Args) -> Result<()> {
     let mut export = Export { args, path, writer, switches: None, calls: None, fault: None };
     export.add_all().context(name.clone())?;
     let Export { writer, switches, calls, fault, .. } = export;
+    let is_blank = switches.unwrap_or(0) == 0 && !writer.has_slices;
     writer.finish().and_then(|()| file.sync_all()).with_context(unwritable)?;
 
     let (switches, calls) = (switches.unwrap_or(0), calls.unwrap_or(0));
-    let is_blank = switches + calls == 0 && story.is_none();
     match fault {
         Some(fault) if is_blank => return Err(fault.context(name)),
         Some(fault) => {
@@ -99,7 +99,7 @@ pub fn run(args: &Args) -> Result<()> {
         None if args.time.is_some() || args.min_duration.is_some() => {
             ensure!(!is_blank, "{name}: no switch or call passes --time and --min-duration")
         }
-        None => ensure!(!is_blank, "{name}: the recording shows no switch and no timed call"),
+        None => ensure!(!is_blank, "{name}: the recording has no switch and no timed trace"),
     }
     if file.metadata()?.len() > LARGE_BYTES {
         log::warn!("that may be too large for a browser; narrow it with --time or --min-duration");

@@ -1,6 +1,7 @@
 //! One module per subcommand.
 
 mod agent;
+mod catch;
 mod decode;
 mod doctor;
 mod dump;
@@ -25,6 +26,8 @@ pub enum Command {
     Incidents(incidents::Args),
     /// Say why a task waited: for whom, and what that was running
     Explain(explain::Args),
+    /// Wait for one slow call of a function, and keep its story as an incident
+    Catch(catch::Args),
     /// Show each stay on a CPU with the wait before it, as `perf sched timehist` does
     Timehist(timehist::Args),
     /// Show each task's scheduling delays, as `perf sched latency` does, with percentiles
@@ -55,6 +58,7 @@ impl Command {
             Self::Explain(args) => explain::run(args),
             Self::Export(args) => export::run(&args),
             Self::Top(args) => top::run(args),
+            Self::Catch(args) => catch::run(&args),
             Self::Doctor(args) => doctor::run(&args),
         }
     }

@@ -111,6 +111,10 @@ fn converse(mut client: UnixStream, host: &Host) -> io::Result<()> {
         Ok(Call::Events(request)) => send_events(client, request, host),
         Ok(Call::Stories(query)) => reply(&mut client, host.desk.answer(query)),
         Ok(Call::Overview) => reply(&mut client, Ok(Overview::of(&host.capture))),
+        Ok(Call::Keep(story)) => {
+            let uid = rustix::net::sockopt::socket_peercred(&client)?.uid.as_raw();
+            reply(&mut client, host.desk.keep(*story, uid))
+        }
         Ok(Call::Recording(id)) => send_file(client, host.desk.recording(id)),
         Err(error) => reply::<()>(&mut client, Err(error)),
     }

@@ -1,8 +1,8 @@
 //! What each blocker was running, from the stack sampler.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use runlag_capture::{Capture, StackSample};
+use runlag_capture::Capture;
 
 use super::processes::Processes;
 use super::story::{Blocker, FunctionSource, Stack, Story};
@@ -14,14 +14,22 @@ const MAX_FUNCTIONS: usize = 8;
 const MAX_STACKS: usize = 3;
 
 pub fn add_from_samples(story: &mut Story, capture: &Capture, processes: &mut Processes) {
+    let cpus: Vec<_> =
+        story.migrations.iter().map(|moved| moved.from_cpu).chain([story.cpu]).collect();
+    add_from_samples_on(&cpus, story, capture, processes);
+}
+
+pub fn add_from_samples_on(
+    cpus: &[u32],
+    story: &mut Story,
+    capture: &Capture,
+    processes: &mut Processes,
+) {
     let during = story.time_ns - story.delay_ns..=story.time_ns;
     let around = during.start().saturating_sub(NEARBY_NS)..=during.end() + NEARBY_NS;
-    let mut cpus: Vec<_> =
-        story.migrations.iter().map(|moved| moved.from_cpu).chain([story.cpu]).collect();
-    cpus.sort_unstable();
-    cpus.dedup();
+    let cpus = BTreeSet::from_iter(cpus);
     let samples: Vec<_> =
-        cpus.iter().flat_map(|&cpu| capture.stack_samples(cpu, around.clone())).collect();
+        cpus.into_iter().flat_map(|&cpu| capture.stack_samples(cpu, around.clone())).collect();
 
     for blocker in story.blockers.iter_mut().take(PROFILED_BLOCKERS) {
         let nearby = samples.iter().filter(|sample| sample.tid == blocker.task.tid);
@@ -39,22 +47,13 @@ pub fn add_from_samples(story: &mut Story, capture: &Capture, processes: &mut Pr
         if let Some(local) = capture.local_id(pid) {
             processes.look_at(pid, local);
         }
-        set_profile(blocker, chosen.iter().map(|sample| (frames(sample, processes), 1)));
+        set_profile(
+            blocker,
+            chosen.iter().map(|sample| (processes.frames(pid, &sample.kernel, &sample.user), 1)),
+        );
         story.functions_from =
             story.functions_from.or((!blocker.functions.is_empty()).then_some(source));
     }
-}
-
-fn frames(sample: &StackSample, processes: &mut Processes) -> Vec<String> {
-    // A return address lies just past its call, which may be a function's last instruction.
-    let inside = |(depth, address): (usize, &u64)| address - u64::from(depth > 0);
-    let kernel = sample.kernel.iter().enumerate().map(inside);
-    let mut frames: Vec<_> = kernel.map(|address| processes.kernel_function(address)).collect();
-    // Without frame pointers the walk soon leaves the code.
-    let user = sample.user.iter().enumerate().map(inside);
-    frames.extend(user.map_while(|address| processes.user_function(sample.pid, address)));
-    frames.dedup();
-    frames
 }
 
 /// Takes stacks, innermost frame first, each with a weight.

@@ -1,20 +1,19 @@
 //! The agent's thread that turns long delays into incidents and history.
 
-use std::io::Cursor;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use runlag_capture::{Capture, NotableDelay, Notice};
-use runlag_schedfile::EventWriter;
 use rustc_hash::FxHashMap;
 
 use super::archive::{Archive, Limits};
+use super::deposit::Deposit;
 use super::inquiry::{LEAD_NS, Subject};
 use super::quota::{Budgets, Quota};
 use super::story::Story;
-use super::{Desk, functions};
+use super::{Desk, functions, store};
 
 const TICK: Duration = Duration::from_millis(500);
 /// However many notices come, the thread wakes no more often than this.
@@ -77,6 +76,10 @@ impl Investigator {
             }
             self.with_archive(|archive| archive.history.advance(SystemTime::now()));
             self.investigate(delays);
+            let deposits = std::mem::take(&mut *self.desk.deposits());
+            for Deposit { mut story, events, receipt } in deposits {
+                let _ = receipt.send(self.save(&mut story, &events).map(|()| story));
+            }
             if is_due(&mut flushed, FLUSH_INTERVAL) {
                 self.with_archive(|archive| archive.history.flush());
             }
@@ -184,15 +187,13 @@ impl Investigator {
     }
 
     fn save(&mut self, story: &mut Story, events: &[runlag_sched::Event]) -> Result<()> {
-        let mut writer =
-            EventWriter::new(Cursor::new(Vec::new()), crate::sched::flight::host_header()?)?;
-        events.iter().try_for_each(|event| writer.write(event))?;
+        let recording = store::recording_of(events)?;
         if story.id.is_none() {
             self.desk.count_incident(story);
         }
         let archive =
             self.archive.as_mut().ok_or_else(|| anyhow::anyhow!("it could not be opened"))?;
-        Ok(archive.store.save(story, writer.finish()?.get_ref())?)
+        Ok(archive.store.save(story, &recording)?)
     }
 
     fn do_chores(&mut self, capture: &Capture) {

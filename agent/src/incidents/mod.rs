@@ -1,6 +1,8 @@
 //! Why a task waited: incidents, each cgroup's history, and the questions asked of them.
 
 mod archive;
+pub mod call;
+pub mod deposit;
 mod disk;
 mod functions;
 mod history;
@@ -37,6 +39,7 @@ pub struct Desk {
     level: CgroupLevel,
     state_dir: PathBuf,
     processes: Mutex<Processes>,
+    deposits: Mutex<Vec<deposit::Deposit>>,
     is_stopping: AtomicBool,
     /// By cause.
     pub incidents: [AtomicU64; Causes::NAMES.len()],
@@ -80,6 +83,7 @@ impl Watch {
             level: settings.cgroup_level,
             state_dir,
             processes: Mutex::new(Processes::new()),
+            deposits: Mutex::default(),
             is_stopping: AtomicBool::new(false),
             incidents: Default::default(),
             thinned: AtomicU64::new(0),

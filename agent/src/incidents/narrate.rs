@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::story::{Blocker, FunctionSource, Story, Who};
+use super::story::{Blocker, FunctionSource, Stack, Story, Who};
 
 const STACK_FRAMES: usize = 5;
 pub const LISTING_HEADER: &str =
@@ -34,7 +34,7 @@ impl Display for Who {
 }
 
 impl Who {
-    fn placed(&self) -> String {
+    pub(super) fn placed(&self) -> String {
         self.cgroup
             .as_ref()
             .map_or_else(|| self.to_string(), |cgroup| format!("{self} in {cgroup}"))
@@ -58,6 +58,9 @@ impl Story {
 
     /// One sentence: who waited, how long, and why.
     pub fn verdict(&self) -> String {
+        if let Some(call) = &self.call {
+            return call.verdict(self);
+        }
         let waited = if self.is_ongoing { "was still waiting after" } else { "waited" };
         format!("{} {waited} {} {}.", self.task.placed(), Short(self.delay_ns), self.reason())
     }
@@ -122,21 +125,31 @@ impl Story {
 
     fn write_blocker(&self, out: &mut Formatter, blocker: &Blocker) -> fmt::Result {
         self.write_time(out, blocker.run_ns, &blocker.task.placed())?;
-        blocker.stacks.iter().try_for_each(|stack| {
-            let frames = stack.frames[..stack.frames.len().min(STACK_FRAMES)].join(" < ");
-            writeln!(out, "{:>21.0}%  {frames}", stack.share * 100.0)
-        })
+        write_stacks(out, &blocker.stacks)
     }
 
-    fn write_time(&self, out: &mut Formatter, time: u64, what: &str) -> fmt::Result {
+    pub(super) fn write_time(&self, out: &mut Formatter, time: u64, what: &str) -> fmt::Result {
         writeln!(out, "  {:>4} {:>9}  {what}", self.share(time), Short(time))
     }
+}
+
+pub(super) fn write_stacks(out: &mut Formatter, stacks: &[Stack]) -> fmt::Result {
+    stacks.iter().try_for_each(|stack| {
+        let frames = stack.frames[..stack.frames.len().min(STACK_FRAMES)].join(" < ");
+        writeln!(out, "{:>21.0}%  {frames}", stack.share * 100.0)
+    })
 }
 
 impl Display for Story {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         writeln!(out, "{}\n", self.verdict())?;
         self.write_facts(out)?;
+        if let Some(call) = &self.call {
+            call.write(self, out)?;
+            if call.waiting_ns * 200 < self.delay_ns {
+                return Ok(());
+            }
+        }
         let source = match self.functions_from {
             Some(FunctionSource::HardwareTrace) => "functions from hardware trace",
             Some(FunctionSource::StackSamples) => "functions from stack samples",
@@ -145,7 +158,8 @@ impl Display for Story {
             }
             None => "no functions were traced or sampled",
         };
-        writeln!(out, "\nOn the CPU meanwhile ({source}):")?;
+        let heading = if self.call.is_some() { "Waiting behind" } else { "On the CPU meanwhile" };
+        writeln!(out, "\n{heading} ({source}):")?;
         self.blockers.iter().try_for_each(|blocker| self.write_blocker(out, blocker))?;
         let rest = [
             (self.other_blockers_ns, "other tasks"),

@@ -73,12 +73,10 @@ impl Processes {
 
     /// Reads a process's mappings. If it has exited, those read before remain.
     pub fn look_at(&mut self, pid: u32, local_pid: u32) {
-        let maps = fs::read(format!("/proc/{local_pid}/maps")).unwrap_or_default();
-        let mappings: Vec<_> =
-            maps.split(|&byte| byte == b'\n').filter_map(executable_mapping).collect();
-        if !mappings.is_empty() {
+        let process = Process::read(local_pid);
+        if !process.mappings.is_empty() {
             self.by_pid.0.remove(&pid);
-            self.by_pid.get_or_insert(pid, MAX_PROCESSES, || Process { local_pid, mappings });
+            self.by_pid.get_or_insert(pid, MAX_PROCESSES, || process);
         }
     }
 
@@ -88,6 +86,39 @@ impl Processes {
         for mapping in process.mappings.first().into_iter().chain(process.mapping_at(address)) {
             process.binary(mapping, &mut self.binaries);
         }
+    }
+
+    /// The same for as many of its files as there is room for.
+    pub fn hold_all(&mut self, pid: u32) {
+        let Some((process, _)) = self.by_pid.0.get(&pid) else { return };
+        for mapping in process.mappings.iter().take(MAX_BINARIES) {
+            process.binary(mapping, &mut self.binaries);
+        }
+    }
+
+    /// The name of each file that a process has code from, and the paths at which it may be opened.
+    pub fn files_of(local_pid: u32) -> Vec<(Vec<u8>, Vec<PathBuf>)> {
+        let mut process = Process::read(local_pid);
+        let mut seen = rustc_hash::FxHashSet::default();
+        process.mappings.retain(|mapping| mapping.file.1 != 0 && seen.insert(mapping.file));
+        process
+            .mappings
+            .iter()
+            .map(|mapping| (mapping.path.clone(), process.paths(mapping)))
+            .collect()
+    }
+
+    /// Names a stack, innermost frame first.
+    pub fn frames(&mut self, pid: u32, kernel: &[u64], user: &[u64]) -> Vec<String> {
+        // A return address lies just past its call, which may be a function's last instruction.
+        let inside = |(depth, address): (usize, &u64)| address - u64::from(depth > 0);
+        let kernel = kernel.iter().enumerate().map(inside);
+        let mut frames: Vec<_> = kernel.map(|address| self.kernel_function(address)).collect();
+        // Without frame pointers the walk soon leaves the code.
+        let user = user.iter().enumerate().map(inside);
+        frames.extend(user.map_while(|address| self.user_function(pid, address)));
+        frames.dedup();
+        frames
     }
 
     pub fn kernel_function(&mut self, address: u64) -> String {
@@ -112,6 +143,12 @@ impl Processes {
 }
 
 impl Process {
+    fn read(local_pid: u32) -> Self {
+        let maps = fs::read(format!("/proc/{local_pid}/maps")).unwrap_or_default();
+        let mappings = maps.split(|&byte| byte == b'\n').filter_map(executable_mapping).collect();
+        Self { local_pid, mappings }
+    }
+
     fn mapping_at(&self, address: u64) -> Option<&Mapping> {
         self.mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&address))
     }
@@ -127,21 +164,23 @@ impl Process {
         binary.as_ref()
     }
 
+    fn open(&self, mapping: &Mapping) -> Option<Binary> {
+        if !mapping.path.starts_with(b"/") {
+            return Finder::own_vdso().ok();
+        }
+        self.paths(mapping).iter().find_map(|path| Binary::open(path).ok())
+    }
+
     /// Through `map_files`, which reaches deleted files too; or else by name, below the process's
     /// root or, once it has exited, below ours.
-    fn open(&self, mapping: &Mapping) -> Option<Binary> {
-        let Some(name) = mapping.path.strip_prefix(b"/").map(OsStr::from_bytes) else {
-            return Finder::own_vdso().ok();
-        };
+    fn paths(&self, mapping: &Mapping) -> Vec<PathBuf> {
+        let name = OsStr::from_bytes(mapping.path.strip_prefix(b"/").unwrap_or(&mapping.path));
         let folder = PathBuf::from(format!("/proc/{}", self.local_pid));
         let mapped = folder.join(format!("map_files/{:x}-{:x}", mapping.start, mapping.end));
         let is_same =
             |path: &PathBuf| path.metadata().is_ok_and(|file| file.ino() == mapping.file.1);
         let ours = Some(Path::new("/").join(name)).filter(is_same);
-        [mapped, folder.join("root").join(name)]
-            .into_iter()
-            .chain(ours)
-            .find_map(|path| Binary::open(&path).ok())
+        [mapped, folder.join("root").join(name)].into_iter().chain(ours).collect()
     }
 }
 

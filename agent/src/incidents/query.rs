@@ -86,6 +86,7 @@ impl Query {
         let cgroup = story.task.cgroup.as_deref().map(runlag_text::unescape);
         self.selection.picks_stay(&task, story.cpu, Some(story.delay_ns))
             && self.selection.picks_cgroup(cgroup.as_deref())
+            && (self.wanted != Wanted::Worst || story.call.is_none())
             && (self.group.is_none() || self.group == story.group)
     }
 }

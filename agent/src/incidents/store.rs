@@ -57,6 +57,14 @@ pub fn read(state_dir: &Path, id: u64) -> Result<Option<Story>> {
     }
 }
 
+/// The perf.data of an incident.
+pub fn recording_of(events: &[runlag_sched::Event]) -> Result<Vec<u8>> {
+    let header = crate::sched::flight::host_header()?;
+    let mut writer = runlag_schedfile::EventWriter::new(io::Cursor::new(Vec::new()), header)?;
+    events.iter().try_for_each(|event| writer.write(event))?;
+    Ok(writer.finish()?.into_inner())
+}
+
 pub fn open_recording(state_dir: &Path, id: u64) -> Result<File> {
     let path = folder_of(state_dir, &id.to_string()).join(RECORDING);
     File::open(&path).with_context(|| format!("cannot read {}", path.display()))

@@ -44,6 +44,9 @@ pub struct Story {
     /// The part of the delay that the record does not cover.
     pub unknown_ns: u64,
     pub functions_from: Option<FunctionSource>,
+    /// Only what `catch` kept has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<Box<super::call::Call>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

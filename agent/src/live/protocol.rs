@@ -29,6 +29,8 @@ pub enum Call {
     Recording(u64),
     /// Answered by an [`Overview`](super::overview::Overview).
     Overview,
+    /// A slow call for the store. Answered by the story as it was kept.
+    Keep(Box<crate::incidents::story::Story>),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -28,13 +28,15 @@ pub struct Writer<'a> {
     buffer: Vec<u8>,
     failure: Option<io::Error>,
     tracks: u64,
+    /// Whether there is any slice or mark.
+    pub has_slices: bool,
     labels: FxHashMap<String, Label>,
 }
 
 impl<'a> Writer<'a> {
     pub fn new(out: &'a mut dyn Write) -> Self {
-        let (buffer, failure, tracks, labels) = Default::default();
-        let mut writer = Self { out, buffer, failure, tracks, labels };
+        let (buffer, failure, tracks, has_slices, labels) = Default::default();
+        let mut writer = Self { out, buffer, failure, tracks, has_slices, labels };
         writer.packet(TracePacket { sequence_flags: schema::STATE_CLEARED, ..Default::default() });
         writer
     }
@@ -113,6 +115,7 @@ impl<'a> Writer<'a> {
 
     #[inline]
     fn event(&mut self, kind: i32, track: Track, time: u64, label: Label, note: Note) {
+        self.has_slices = true;
         let annotate = |(name, value): (&str, &str)| {
             vec![DebugAnnotation { name: name.into(), string_value: value.into() }]
         };

@@ -59,7 +59,7 @@ fn keys(app: &App) -> Line<'static> {
         Some(Page::Incidents { .. }) => &[("Enter", "explain"), ("Esc", "back"), ("q", "quit")],
         Some(_) => &[("↑↓", "scroll"), ("Esc", "back"), ("q", "quit")],
         None => &[
-            ("Tab", if app.shows_tasks { "cgroups" } else { "tasks" }),
+            ("Tab", "view"),
             ("Enter", "explain"),
             ("i", "incidents"),
             ("s", "sort"),

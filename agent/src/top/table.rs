@@ -8,7 +8,7 @@ use ratatui::widgets::{self, Table};
 use super::app::{App, Order};
 use super::heat::colour_of;
 use super::occupancy::Obstacle;
-use super::tally::{HISTORY, Row};
+use super::tally::{HISTORY, Key, Row};
 
 /// In the order of `Causes::NAMES`: a column's word, and a sentence's.
 const CAUSES: [(&str, &str); 5] = [
@@ -114,7 +114,14 @@ fn cell(row: &Row, column: Column, width: usize) -> Line<'static> {
         None => "   -".into(),
     };
     match column {
-        Column::Sortable(Order::Name) => shortened(&row.name, width).into(),
+        Column::Sortable(Order::Name) => match (&row.key, row.name.rsplit_once('[')) {
+            // The pid is the first to go.
+            (Key::Task(tid), Some((name, _))) if Span::raw(&row.name).width() > width => {
+                let tid = format!("[{tid}]");
+                (shortened(name, width.saturating_sub(tid.len())) + &tid).into()
+            }
+            _ => shortened(&row.name, width).into(),
+        },
         Column::Sortable(Order::Total) => Line::from(brief(row.total)).right_aligned(),
         Column::Sortable(Order::Count) => Line::from(brief_count(row.count)).right_aligned(),
         Column::Sortable(Order::P50) => time(row.p50),

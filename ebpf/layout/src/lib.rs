@@ -6,6 +6,7 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+mod calls;
 mod causes;
 mod config;
 mod counters;
@@ -14,6 +15,7 @@ mod record;
 mod sample;
 mod task;
 
+pub use calls::*;
 pub use causes::*;
 pub use config::*;
 pub use counters::*;

@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 
 use super::{command, objects, outcome, runlag};
 
-fn recording(events: impl IntoIterator<Item = Event>) -> NamedTempFile {
+pub fn recording(events: impl IntoIterator<Item = Event>) -> NamedTempFile {
     let mut header = Header::default();
     header.set_cpus(2, 2);
     let mut writer = EventWriter::new(NamedTempFile::new().unwrap(), header).unwrap();
@@ -21,7 +21,7 @@ fn recording(events: impl IntoIterator<Item = Event>) -> NamedTempFile {
 }
 
 /// A worker is woken, is migrated, waits behind a hog, and runs.
-fn scene(worker: &[u8]) -> Vec<Event> {
+pub fn scene(worker: &[u8]) -> Vec<Event> {
     let (hog, worker) = (Task::new(10, Some(10), b"hog"), Task::new(21, Some(20), worker));
     let switch = |prev, state, next| {
         let (prev_prio, next_prio, state) = (Some(120), Some(120), State(state));

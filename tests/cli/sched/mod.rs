@@ -3,7 +3,7 @@
 mod against_perf;
 mod beyond_perf;
 mod comparison;
-mod files;
+pub mod files;
 mod guests;
 
 use std::path::Path;

@@ -37,6 +37,11 @@ pub enum Error {
     )]
     Sampler(#[source] Cause),
 
+    #[error(
+        "cannot set a uprobe, which needs CONFIG_UPROBE_EVENTS and on most kernels CAP_SYS_ADMIN"
+    )]
+    Uprobe(#[source] Cause),
+
     #[error("{0}")]
     Settings(String),
 

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod btf;
+pub mod calls;
 mod census;
 mod cgroup_names;
 mod cgroups;

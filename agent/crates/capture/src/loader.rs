@@ -150,7 +150,7 @@ fn load(settings: &Settings, sizes: Sizes) -> Result<Ebpf, Error> {
 }
 
 /// The verifier's log runs to megabytes, and says why in its last lines.
-fn shortened(error: ProgramError) -> Box<dyn std::error::Error + Send + Sync> {
+pub(crate) fn shortened(error: ProgramError) -> Box<dyn std::error::Error + Send + Sync> {
     match error {
         ProgramError::LoadError { io_error, verifier_log } => {
             let log = verifier_log.to_string();

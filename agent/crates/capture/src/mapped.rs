@@ -35,6 +35,8 @@ plain!(
     CgroupState,
     DelayNotice,
     Record,
+    runlag_layout::Sleep,
+    runlag_layout::SlowCall,
     StackSample,
     TaskSlot,
     Totals

@@ -26,7 +26,7 @@ mod walker;
 
 pub use event::{Batch, Gap, Range, Taken};
 pub use image::{Contents, Extent, Function, Image, ImageId};
-pub use isa::{Branch, BranchKind, Instruction, Isa, Mode, Role};
+pub use isa::{Branch, BranchKind, Instruction, Isa, Mode, Role, scan};
 pub use pipeline::{Options, Summary, decode};
 pub use profile::{FunctionTimes, Profile};
 pub use replay::{Context, Replay, Sink, Totals};

@@ -15,6 +15,7 @@ mod kernel;
 mod kernel_names;
 mod live;
 mod plt;
+mod search;
 mod symbols;
 mod unwind;
 
@@ -25,6 +26,7 @@ pub use finder::Finder;
 pub use kernel::{Kernel, KernelHints};
 pub use kernel_names::KernelNames;
 pub use live::{build_id_of, open_mapped, open_regular};
+pub use search::Found;
 pub use symbols::{Symbol, Symbols};
 
 /// Why a file cannot be used. Paths are escaped.

@@ -140,6 +140,15 @@ impl Symbols {
         self.entries.is_empty()
     }
 
+    /// Every named function, under each of its names.
+    pub(crate) fn all(&self) -> impl Iterator<Item = Symbol<'_>> {
+        self.entries.iter().map(|entry| {
+            let (start, raw_name) = (entry.start, self.raw_name(entry));
+            let end = if entry.is_sized { entry.end } else { start };
+            Symbol { start, end, entry: start, is_stub: false, raw_name, is_plt: false }
+        })
+    }
+
     /// Searches the whole table.
     pub fn address_of(&self, name: &[u8]) -> Option<u64> {
         self.entries.iter().find(|entry| self.raw_name(entry) == name).map(|entry| entry.start)

@@ -103,7 +103,7 @@ impl Branch {
 }
 
 /// Classifies `code` from its start, until `visit` says no or the bytes are no instruction.
-pub(crate) fn scan(mode: Mode, address: u64, code: &[u8], visit: impl FnMut(Instruction) -> bool) {
+pub fn scan(mode: Mode, address: u64, code: &[u8], visit: impl FnMut(Instruction) -> bool) {
     match mode.isa {
         Isa::X86_16 | Isa::X86_32 | Isa::X86_64 => x86::scan(mode.isa, address, code, visit),
         Isa::A64 | Isa::A32 | Isa::T32 => crate::coresight::scan(mode, address, code, visit),

@@ -1,0 +1,173 @@
+//! Remembers the sleeps within open calls, and names those of the one that turns out slow.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use runlag_capture::calls::{self, Running};
+use runlag_capture::host;
+use runlag_sched::Task;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::incidents::Processes;
+use crate::incidents::call::Sleep;
+use crate::incidents::story::{Waker, Who};
+
+/// Past these, sleeps still count towards their call's time asleep, but have no stack.
+const MAX_SLEEPS: usize = 1 << 20;
+const MAX_PLACES: usize = 1 << 14;
+const LISTED: usize = 8;
+const MAPPINGS_LIFE: Duration = Duration::from_millis(200);
+
+/// Where a thread slept, and who woke it from where.
+#[derive(PartialEq, Eq, Hash)]
+struct Place {
+    stack: (Vec<u64>, Vec<u64>),
+    waker: (u32, u32, [u8; 16], u32),
+    waker_stack: (Vec<u64>, Vec<u64>),
+}
+
+type Timed = (Range<u64>, Rc<Place>);
+
+pub struct Sleeps {
+    pid: u32,
+    by_thread: FxHashMap<u64, VecDeque<Timed>>,
+    held: usize,
+    places: FxHashSet<Rc<Place>>,
+    processes: Processes,
+    looked_at: Instant,
+}
+
+impl Sleeps {
+    pub fn new(pid: u32) -> Self {
+        let (by_thread, held, places) = Default::default();
+        let mut processes = Processes::new();
+        processes.look_at(pid, pid);
+        processes.hold_all(pid);
+        Self { pid, by_thread, held, places, processes, looked_at: Instant::now() }
+    }
+
+    pub fn add(&mut self, sleep: &calls::Sleep) {
+        if self.held >= MAX_SLEEPS || self.places.len() >= MAX_PLACES {
+            self.make_room();
+        }
+        let frames = |frames: &[u64]| frames.iter().copied().take_while(|&it| it != 0).collect();
+        let Running { tid, pid, comm, cpu } = sleep.waker;
+        let place = Place {
+            stack: (frames(&sleep.kernel), frames(&sleep.user)),
+            waker: (tid, pid, comm, cpu as u32),
+            waker_stack: (frames(&sleep.waker_kernel), frames(&sleep.waker_user)),
+        };
+        let place = self.places.get(&place).cloned().unwrap_or_else(|| self.learn(place));
+        let sleeps = self.by_thread.entry(sleep.tid).or_default();
+        let over = sleeps.partition_point(|(span, _)| span.start < sleep.call_start);
+        sleeps.drain(..over);
+        sleeps.push_back((sleep.start..sleep.end, place));
+        self.held = self.held + 1 - over;
+    }
+
+    /// The process may end with the slow call, so its files are opened now.
+    fn learn(&mut self, place: Place) -> Rc<Place> {
+        if self.looked_at.elapsed() > MAPPINGS_LIFE {
+            self.processes.look_at(self.pid, self.pid);
+            self.looked_at = Instant::now();
+        }
+        place.stack.1.iter().for_each(|&address| self.processes.hold(self.pid, address));
+        let place = Rc::new(place);
+        self.places.insert(place.clone());
+        place
+    }
+
+    /// Forgets the shorter sleeps, until half of the room is free.
+    fn make_room(&mut self) {
+        let mut least = 1000_u64;
+        loop {
+            self.places.retain(|place| Rc::strong_count(place) > 1);
+            if self.held <= MAX_SLEEPS / 2 && self.places.len() <= MAX_PLACES / 2 {
+                return;
+            }
+            least = least.saturating_mul(4);
+            self.by_thread.retain(|_, sleeps| {
+                sleeps.retain(|(span, _)| span.end - span.start > least);
+                !sleeps.is_empty()
+            });
+            self.held = self.by_thread.values().map(VecDeque::len).sum();
+        }
+    }
+
+    /// A thread's sleeps during a call, summed by stack and waker.
+    pub fn longest(&mut self, thread: &Running, call: Range<u64>) -> Vec<Sleep> {
+        let mut by_place = FxHashMap::<_, (u64, u64)>::default();
+        let sleeps = self.by_thread.remove(&thread.tid.into()).unwrap_or_default();
+        for (span, place) in sleeps.into_iter().filter(|(span, _)| call.contains(&span.start)) {
+            let (count, time) = by_place.entry(place).or_default();
+            (*count, *time) = (*count + 1, *time + (span.end - span.start));
+        }
+        self.processes.look_at(self.pid, self.pid);
+        let (mut summed, mut seen) = (FxHashMap::<_, Sleep>::default(), FxHashSet::default());
+        for (place, (count, time)) in by_place {
+            let sleep = self.describe(&place, thread.pid, &mut seen);
+            let waker = sleep.waker.as_ref().map(|waker| waker.task.tid);
+            let sum = summed.entry((sleep.frames.clone(), waker, sleep.interrupt.clone()));
+            let sum = sum.or_insert(sleep);
+            (sum.count, sum.asleep_ns) = (sum.count + count, sum.asleep_ns + time);
+        }
+        let mut summed: Vec<_> = summed.into_values().collect();
+        summed.sort_by_key(|sleep| std::cmp::Reverse(sleep.asleep_ns));
+        summed.truncate(LISTED);
+        summed
+    }
+
+    /// `seen` holds the wakers whose mappings have been read.
+    fn describe(&mut self, place: &Place, host_pid: u32, seen: &mut FxHashSet<u32>) -> Sleep {
+        let (kernel, user) = self.names(Some(self.pid), &place.stack);
+        let mut sleep =
+            Sleep { frames: [outside_scheduler(&kernel), &user].concat(), ..Sleep::default() };
+
+        let (tid, pid, comm, cpu) = place.waker;
+        let is_visible = host::pid_namespace() == host::HOST_PID_NAMESPACE;
+        let local = if pid == host_pid { Some(self.pid) } else { is_visible.then_some(pid) };
+        local.filter(|&pid| seen.insert(pid)).inspect(|&pid| self.processes.look_at(pid, pid));
+        let (kernel, user) = self.names(local, &place.waker_stack);
+        let kernel = outside_scheduler(&kernel);
+        // The task that an interrupt came upon has nothing to do with the wakeup.
+        let interrupt = kernel.iter().position(|name| is_interrupt(name));
+        if tid == 0 || interrupt.is_some() {
+            let is_timer = kernel.iter().any(|name| name.contains("timer"));
+            sleep.interrupt = Some(if is_timer { "a timer" } else { "an interrupt" }.into());
+            sleep.waker_frames = kernel[..interrupt.map_or(kernel.len(), |at| at + 1)].into();
+        } else {
+            sleep.waker =
+                Some(Waker { task: Who::new(&Task::new(tid, Some(pid), &comm), None), cpu });
+            sleep.waker_frames = [kernel, &user].concat();
+        }
+        sleep
+    }
+
+    fn names(
+        &mut self,
+        pid: Option<u32>,
+        (kernel, user): &(Vec<u64>, Vec<u64>),
+    ) -> (Vec<String>, Vec<String>) {
+        let mut user = pid.map_or(Vec::new(), |pid| self.processes.frames(pid, &[], user));
+        user.retain(|name| name != "[uprobes]");
+        (self.processes.frames(0, kernel, &[]), user)
+    }
+}
+
+/// Without the frames that every switch, wakeup or system call has.
+fn outside_scheduler(frames: &[String]) -> &[String] {
+    let starts = |name: &str, prefixes: &[&str]| prefixes.iter().any(|it| name.starts_with(it));
+    let hook = ["bpf_", "__bpf_", "__traceiter", "__schedule", "try_to_wake_up", "[kernel]"];
+    let entry = ["entry_SYSCALL", "do_syscall_", "x64_sys_call", "el0", "do_el0", "invoke_syscall"];
+    let first = frames.iter().take_while(|name| *name == "schedule" || starts(name, &hook)).count();
+    let outer = frames[first..].iter().rev().take_while(|name| starts(name, &entry)).count();
+    &frames[first..frames.len() - outer]
+}
+
+fn is_interrupt(function: &str) -> bool {
+    let marks =
+        ["sysvec_", "common_interrupt", "softirq", "handle_irq_event", "hrtimer_run_queues"];
+    marks.iter().any(|mark| function.contains(mark))
+}

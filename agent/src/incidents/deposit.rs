@@ -1,0 +1,64 @@
+//! Keeps a story that `catch` brings: in the agent's store, or with no agent in a state directory.
+
+use std::path::Path;
+use std::sync::{PoisonError, mpsc};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use runlag_sched::Event;
+
+use super::archive::{Archive, Limits};
+use super::story::Story;
+use super::{Desk, store};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A story that waits for the investigator, who alone writes to the store.
+pub(super) struct Deposit {
+    pub story: Story,
+    pub events: Vec<Event>,
+    pub receipt: mpsc::Sender<Result<Story>>,
+}
+
+impl Desk {
+    /// `uid` is the client's. Only those who could write to the store themselves may add to it.
+    pub fn keep(&self, mut story: Story, uid: u32) -> Result<Story> {
+        let own_uid = rustix::process::geteuid().as_raw();
+        ensure!(
+            uid == 0 || uid == own_uid,
+            "the agent takes incidents only from root and its own user"
+        );
+        ensure!(story.call.is_some() && story.id.is_none(), "the agent takes only new slow calls");
+        let events = self.inquiry().complete(&mut story, &mut self.processes())?;
+        let (receipt, outcome) = mpsc::channel();
+        self.deposits().push(Deposit { story, events, receipt });
+        outcome.recv_timeout(PATIENCE).context("the agent is too busy")?
+    }
+
+    pub(super) fn deposits(&self) -> std::sync::MutexGuard<'_, Vec<Deposit>> {
+        self.deposits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A state directory that no agent is using.
+pub struct Shelf(Limits);
+
+impl Shelf {
+    /// Fails now if the story could not be kept later.
+    pub fn open(state_dir: &Path) -> Result<Self> {
+        // The limits are an agent's to set, and to enforce when it starts.
+        let age = Duration::from_secs(10 * 365 * 86_400);
+        let shelf = Self(Limits { state_dir: state_dir.into(), bytes: u64::MAX / 2, age });
+        shelf.archive().map(|_| shelf)
+    }
+
+    pub fn keep(&self, story: &mut Story, events: &[Event]) -> Result<()> {
+        Ok(self.archive()?.store.save(story, &store::recording_of(events)?)?)
+    }
+
+    fn archive(&self) -> Result<Archive> {
+        Archive::open(&self.0).with_context(|| {
+            format!("cannot use {} (set by --state-dir)", self.0.state_dir.display())
+        })
+    }
+}

@@ -1,0 +1,274 @@
+//! `catch`, on functions of this program and of small C and C++ ones.
+
+use std::fs;
+use std::hint::black_box;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+
+use anyhow::Result;
+use runlag_testkit::agent::{Running, eventually};
+use runlag_testkit::tools;
+use runlag_testkit::workload::{self, ENDLESS, keep_on, named};
+use serde_json::Value;
+use tempfile::{NamedTempFile, TempDir};
+use xshell::{Shell, cmd};
+
+use crate::scene::{RUNLAG, alone, ms, start, stdout};
+
+/// Starts `catch`, calls `provoke` once the probes are set, and gives the story.
+fn catch(
+    command: &mut Command,
+    (pid, function): (u32, &str),
+    provoke: impl FnOnce() -> Result<()>,
+) -> Result<Value> {
+    let (output, log) = (NamedTempFile::new()?, NamedTempFile::new()?);
+    command.args(["--json", "--slower-than", "250ms", "--function", function]);
+    command.args(["--pid", &pid.to_string()]).stdout(output.reopen()?).stderr(log.reopen()?);
+    let mut catch = Running(command.spawn()?);
+    eventually("the probes", || {
+        let is_over = catch.0.try_wait()?.is_some();
+        Ok((is_over || fs::read_to_string(&log)?.contains("waiting for")).then_some(()))
+    })?;
+    provoke()?;
+    assert!(catch.wait()?.success(), "{}", fs::read_to_string(&log)?);
+    Ok(serde_json::from_slice(&fs::read(&output)?)?)
+}
+
+fn standalone(state: &TempDir) -> Command {
+    let mut command = Command::new(RUNLAG);
+    command.args(["catch", "--state-dir"]).arg(state.path());
+    command
+}
+
+/// The message of a run that must fail.
+fn refusal(mut command: Command, pid: u32, function: &str) -> Result<String> {
+    command.args(["--slower-than", "1h", "--duration", "300ms", "--function", function]);
+    let output = command.args(["--pid", &pid.to_string()]).output()?;
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
+    Ok(String::from_utf8(output.stderr)?)
+}
+
+fn milliseconds(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is no time")) / 1_000_000
+}
+
+#[inline(never)]
+fn serve_request(input: &mut io::PipeReader, started: &mut io::PipeWriter) -> bool {
+    workload::spin(ms(30));
+    started.write_all(b"!").is_ok() && black_box(input.read(&mut [0]).is_ok())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_slow_call_is_kept_with_its_sleep_its_waker_and_its_blocker() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&[])?);
+    let ((mut gate, mut open), (mut input, mut feed)) = (io::pipe()?, io::pipe()?);
+    let (mut has_started, mut started) = io::pipe()?;
+    let server = named("server").on(1).real_time(1).spawn(|| {
+        let _ = gate.read(&mut [0]);
+        serve_request(&mut input, &mut started);
+    })?;
+    // It wakes the server, and then keeps it from its CPU.
+    let hog = named("hog").on(1).real_time(5).spawn(|| {
+        let _ = has_started.read(&mut [0]);
+        sleep(ms(200));
+        let _ = feed.write(b"!");
+        workload::spin(ms(100));
+    })?;
+    let target = (server.pid(), "serve_request");
+    let story = catch(&mut agent.command("catch"), target, || Ok(open.write_all(b"!")?))?;
+
+    let call = &story["call"];
+    let parts = ["on_cpu_ns", "waiting_ns", "asleep_ns"].map(|part| call[part].as_u64().unwrap());
+    assert_eq!(story["delay_ns"], parts.iter().sum::<u64>());
+    assert!(parts.iter().zip([15, 99, 150]).all(|(ns, least)| ns / 1_000_000 >= least), "{story}");
+    assert_eq!(call["sleeps"][0]["waker"]["tid"], hog.pid(), "{story}");
+    assert!(call["sleeps"][0]["frames"].to_string().contains("pipe_read"), "{story}");
+    assert_eq!(
+        (&story["blockers"][0]["tid"], &story["tid"]),
+        (&hog.pid().into(), &server.pid().into())
+    );
+
+    let id = story["id"].as_str().unwrap();
+    assert!(stdout(&mut agent.command("incidents"))?.contains("slow_call"));
+    let text = stdout(agent.command("explain").arg(id))?;
+    assert!(
+        text.contains("in live::catch::serve_request: ") && text.contains("woken by hog["),
+        "{text}"
+    );
+    let worst = stdout(agent.command("explain").args(["--comm", "server"]))?;
+    assert!(!worst.contains(" spent "), "a sleep is no delay: {worst}");
+
+    let timeline = agent.folder.path().join("incident.pftrace");
+    stdout(agent.command("export").args([id, "-o"]).arg(&timeline))?;
+    let timeline = String::from_utf8_lossy(&fs::read(timeline)?).into_owned();
+    assert!(timeline.contains(text.lines().next().unwrap()) && timeline.contains("swapper"));
+    Ok(())
+}
+
+#[inline(never)]
+fn descend(depth: u32, pause: u64) -> u32 {
+    sleep(ms(pause));
+    black_box(if depth == 0 { 0 } else { descend(depth - 1, 0) + descend(0, 0) })
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn neither_recursion_nor_other_threads_nor_other_processes_disturb_a_call() -> Result<()> {
+    let (_alone, state, (mut gate, mut open)) = (alone(), TempDir::new()?, io::pipe()?);
+    let _stranger = named("stranger").spawn(|| keep_on(ENDLESS, || _ = descend(0, 260)))?;
+    let target = named("quick").spawn(|| {
+        std::thread::spawn(move || {
+            let _ = gate.read(&mut [0]);
+            // A thread that is younger than the probes, and deeper than return probes go.
+            let slow = std::thread::Builder::new().name("slow".into());
+            slow.spawn(|| descend(black_box(80), black_box(700))).unwrap().join()
+        });
+        keep_on(ENDLESS, || _ = descend(black_box(1), black_box(2)));
+    })?;
+    let function = (target.pid(), "catch::descend");
+    let story = catch(&mut standalone(&state), function, || Ok(open.write_all(b"!")?))?;
+    assert_eq!((&story["comm"], &story["pid"]), (&"slow".into(), &target.pid().into()), "{story}");
+    assert!(milliseconds(&story["call"]["asleep_ns"]) >= 650, "{story}");
+    assert_eq!(story["call"]["sleeps"][0]["interrupt"], "a timer", "{story}");
+    let mut explain = Command::new(RUNLAG);
+    let again = stdout(explain.args(["explain", "1", "--json", "--state-dir"]).arg(state.path()))?;
+    assert_eq!(serde_json::from_str::<Value>(&again)?["call"]["sleeps"], story["call"]["sleeps"]);
+    Ok(())
+}
+
+/// A folder with `program`, built with these flags, and its library.
+fn build(compiler: &str, flags: &[&str]) -> Result<TempDir> {
+    tools::apt_install(&["g++"])?;
+    let (sh, folder) = (Shell::new()?, TempDir::new()?);
+    sh.change_dir(&folder);
+    sh.write_file("catch.cpp", include_str!("catch.cpp"))?;
+    cmd!(sh, "gcc -O2 -xc -DLIBRARY -shared -fPIC catch.cpp -o libnap.so").quiet().run()?;
+    let link = "-Wl,-rpath,$ORIGIN";
+    cmd!(sh, "{compiler} -O2 {flags...} catch.cpp -L. -lnap {link} -o program").quiet().run()?;
+    Ok(folder)
+}
+
+/// Waits until the process that `pid_of` gives has loaded its libraries.
+fn launch(command: &mut Command, pid_of: impl Fn(u32) -> Option<u32>) -> Result<(Running, u32)> {
+    let child = Running(command.stdin(Stdio::piped()).spawn()?);
+    let is_loaded = |pid: &u32| {
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
+        maps.contains("libnap") && maps.contains("libc.so") && !maps.contains("ld.so.cache")
+    };
+    let pid = eventually("the program", || Ok(pid_of(child.0.id()).filter(is_loaded)))?;
+    Ok((child, pid))
+}
+
+#[test]
+#[ignore = "needs root and gcc: cargo xtask test"]
+fn host_only_a_library_s_tail_call_is_timed_in_a_container_that_then_exits() -> Result<()> {
+    let (_alone, state, folder) = (alone(), TempDir::new()?, build("gcc", &["-xc"])?);
+    let script = "mkdir inside; mount -t tmpfs none inside; cp program libnap.so inside; \
+                  exec inside/program";
+    let mut container = Command::new("unshare");
+    container
+        .args(["-mpf", "--mount-proc", "--kill-child", "sh", "-c", script])
+        .current_dir(&folder);
+    let (mut container, pid) = launch(&mut container, |parent| {
+        fs::read_to_string(format!("/proc/{parent}/task/{parent}/children"))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    })?;
+    let story = catch(&mut standalone(&state), (pid, "library_nap"), || {
+        container.0.stdin = None;
+        Ok(())
+    })?;
+    assert!(story["call"]["file"].as_str().unwrap().ends_with("inside/libnap.so"), "{story}");
+    assert!(
+        story["call"]["sleeps"][0]["frames"].to_string().contains("\"clock_nanosleep"),
+        "{story}"
+    );
+    assert!(container.wait()?.success());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root and g++: cargo xtask test"]
+fn host_only_a_function_that_throws_is_timed_without_harm() -> Result<()> {
+    let (_alone, state, folder) = (alone(), TempDir::new()?, build("g++", &[])?);
+    let (mut program, pid) = launch(&mut Command::new(folder.path().join("program")), Some)?;
+    for (function, expected) in [
+        ("shop::Cart::total(int)", "began and were not seen to end"),
+        ("shop::count", "the slowest of "),
+        ("count", "depot::count, shop::count"),
+        ("library_nap", "a return probe would crash the process"),
+        ("absent", "no function absent is found"),
+        ("strlen", "it is an ifunc"),
+    ] {
+        let message = refusal(standalone(&state), pid, function)?;
+        assert!(message.contains(expected), "{function}: {message}");
+    }
+    let story = catch(&mut standalone(&state), (pid, "_ZN4shop4Cart5totalEi"), || {
+        program.0.stdin = None;
+        Ok(())
+    })?;
+    assert_eq!(story["call"]["function"], "shop::Cart::total");
+    assert!(milliseconds(&story["delay_ns"]) >= 300 && program.0.try_wait()?.is_none());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root and gcc: cargo xtask test"]
+fn host_only_a_program_with_go_s_mark_is_refused() -> Result<()> {
+    let (state, folder) = (TempDir::new()?, build("gcc", &["-xc", "-DLIKE_GO"])?);
+    let (_program, pid) = launch(&mut Command::new(folder.path().join("program")), Some)?;
+    let mut forced = standalone(&state);
+    forced.arg("--return-probe");
+    assert!(refusal(forced, pid, "main")?.contains("is a Go program"));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn host_only_the_socket_gives_its_group_neither_probes_nor_a_way_into_the_store() -> Result<()> {
+    const NOBODY: u32 = 65534;
+    let (_alone, agent) = (alone(), start(&[])?);
+    let copy = agent.folder.path().join("runlag");
+    fs::copy(RUNLAG, &copy)?;
+    fs::set_permissions(&agent.folder, fs::Permissions::from_mode(0o755))?;
+    std::os::unix::fs::chown(agent.socket(), None, Some(NOBODY))?;
+    let as_member = |program: &Path| {
+        let mut command = Command::new(program);
+        command.uid(NOBODY).gid(NOBODY).current_dir(&agent.folder);
+        command
+    };
+    stdout(as_member(&copy).args(["incidents", "--socket", "socket"]))?;
+    let mut member = as_member(&copy);
+    member.args(["catch", "--socket", "socket"]);
+    assert!(refusal(member, std::process::id(), "descend")?.contains("CAP_BPF"));
+
+    let (mut gate, mut open) = io::pipe()?;
+    let target = named("target").spawn(|| _ = (gate.read(&mut [0]), descend(0, black_box(300))))?;
+    let mut capable = Command::new("setpriv");
+    let capabilities = "+sys_admin,+sys_ptrace,+dac_read_search";
+    capable.args(["--reuid=65534", "--regid=65534", "--clear-groups"]);
+    capable.args(["--inh-caps", capabilities, "--ambient-caps", capabilities]);
+    capable.arg(&copy).args([
+        "catch",
+        "--function",
+        "descend",
+        "--slower-than",
+        "250ms",
+        "--socket",
+    ]);
+    capable.arg(agent.socket()).args(["--pid", &target.pid().to_string()]);
+    let mut capable = Running(capable.stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?);
+    let mut messages = io::BufRead::lines(io::BufReader::new(capable.0.stderr.take().unwrap()));
+    assert!(messages.next().unwrap()?.contains("waiting for"));
+    open.write_all(b"!")?;
+    assert!(messages.last().unwrap()?.contains("only from root and its own user"));
+    assert!(!stdout(&mut agent.command("incidents"))?.contains("slow_call"));
+    Ok(())
+}
