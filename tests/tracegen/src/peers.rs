@@ -53,7 +53,8 @@ pub fn stdout(mut command: Command) -> Result<String> {
 }
 
 pub fn hex(text: &str) -> Result<u64> {
-    u64::from_str_radix(text, 16).with_context(|| format!("{text:?} is not hex"))
+    u64::from_str_radix(text.trim_start_matches("0x"), 16)
+        .with_context(|| format!("{text:?} is not hex"))
 }
 
 /// Reads lines of `SOURCE ADDRESS`, or of `SOURCE START END INSTRUCTIONS`.
@@ -65,11 +66,7 @@ pub fn parse_ranges(text: &str) -> Result<Output> {
             [source, start, end, count] => (source, start, Some(hex(end)?), count.parse()?),
             _ => bail!("{line:?} is not a range"),
         };
-        let source = match source.split_at_checked(3) {
-            Some(("cpu", number)) => Source::Cpu(number.parse()?),
-            Some(("tid", number)) => Source::Thread(number.parse()?),
-            _ => bail!("unknown source in {line:?}"),
-        };
+        let source = source.parse()?;
         output.entry(source).or_default().push(Decoded {
             start: hex(start)?,
             count,

@@ -75,6 +75,13 @@ impl Scenario {
         self
     }
 
+    pub fn loses_trace(&self) -> bool {
+        match self.tracer {
+            Tracer::Pt(it) => it.overflow_odds + it.loss_odds > 0 || it.snapshot_size.is_some(),
+            Tracer::CoreSight(it) => it.overflow_odds > 0 || it.sink_size != usize::MAX,
+        }
+    }
+
     pub fn play(&self) -> Result<Timeline> {
         let program = match self.workload {
             Workload::Tricks(tricks) => tricks.program()?,

@@ -19,6 +19,8 @@ pub struct Instruction {
     pub time_ns: u64,
     /// How it branches, if it ends a block.
     pub exit: Exit,
+    /// Where it led, if it is a taken branch that stays at its privilege level.
+    pub taken_to: Option<u64>,
     /// A decoder may stop before it; see [`Seen::Maybe`].
     pub is_optional: bool,
 }
@@ -44,12 +46,17 @@ impl Recording<'_> {
             for index in stretch.pieces.clone().filter(|&index| self.seen[index] != Seen::No) {
                 let piece = &timeline.pieces[index];
                 let block = timeline.block(piece);
+                let (exit, next) = (timeline.exit(piece), timeline.after(stretch, index));
+                let is_branch =
+                    !matches!(exit, Exit::Plain | Exit::Repeat | Exit::Barrier | Exit::Far);
+                let taken_to = (is_branch && block.is_taken(next)).then_some(next);
                 let instructions = (piece.first..piece.end).map(|at| Instruction {
                     address: block.address(at),
                     len: (block.address(at + 1) - block.address(at)) as u8,
                     task: stay.task,
                     time_ns: timeline::nanoseconds(piece.time),
-                    exit: if at + 1 == piece.end { timeline.exit(piece) } else { Exit::Plain },
+                    exit: if at + 1 == piece.end { exit } else { Exit::Plain },
+                    taken_to: taken_to.filter(|_| at + 1 == piece.end),
                     is_optional: self.seen[index] == Seen::Maybe,
                 });
                 sources.entry(self.event.scope.source(stay)).or_default().extend(instructions);
@@ -153,7 +160,7 @@ mod tests {
     fn accepts(ranges: &[(u64, usize, u64)]) -> bool {
         let truth = [0, 1, 2, 7].map(|address| {
             let (task, exit, is_optional) = (Task::IDLE, Exit::Plain, address == 2);
-            Instruction { address, len: 1, task, time_ns: 0, exit, is_optional }
+            Instruction { address, len: 1, task, time_ns: 0, exit, taken_to: None, is_optional }
         });
         let range = |&(start, count, end)| Decoded { start, count, end: Some(end), tid: None };
         check_source(&truth, &Vec::from_iter(ranges.iter().map(range))).is_ok()

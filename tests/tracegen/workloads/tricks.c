@@ -3,9 +3,10 @@
 //
 // usage: tricks ROUNDS THREADS [PROGRAM ARGUMENT...]
 //
-// Each call of checkpoint() writes "THREAD ADDRESS..." to standard output: the return
+// Each call of checkpoint() writes "PROGRAM ADDRESS..." to standard output: the return
 // addresses that the unwinder finds, innermost first. That is the true call stack.
 #define _GNU_SOURCE
+#include <errno.h>
 #include <execinfo.h>
 #include <pthread.h>
 #include <setjmp.h>
@@ -26,7 +27,6 @@
 #define KEEP __attribute__((noipa))
 
 static int rounds, finished[2];
-static __thread int thread_index;
 static __thread volatile unsigned sink = 1;
 static __thread jmp_buf landing;
 static __thread sigjmp_buf signal_landing;
@@ -35,7 +35,7 @@ static volatile sig_atomic_t alarms;
 KEEP void checkpoint(void) {
 	void *frames[128];
 	char line[2400];
-	int count = backtrace(frames, 128), len = sprintf(line, "%d", thread_index);
+	int count = backtrace(frames, 128), len = sprintf(line, "%s", program_invocation_short_name);
 	for (int i = 1; i < count; i++)
 		len += sprintf(line + len, " %lx", (unsigned long)frames[i]);
 	line[len++] = '\n';
@@ -122,8 +122,7 @@ static void handle(int number, void (*handler)(int)) {
 #define handle signal
 #endif
 
-KEEP void *work(void *index) {
-	thread_index = (long)index;
+KEEP void work(void) {
 	for (int i = 0; i < rounds; i++) {
 		indirect_calls();
 		recurse(80, library_calls);
@@ -131,11 +130,10 @@ KEEP void *work(void *index) {
 		long_jump();
 		signals();
 	}
-	return NULL;
 }
 
-KEEP void *thread_main(void *index) {
-	work(index);
+KEEP void *thread_main(void *unused) {
+	work();
 	return (void *)(long)write(finished[1], "", 1);
 }
 
@@ -150,20 +148,20 @@ int main(int argc, char **argv) {
 	checkpoint();
 	await_alarm();
 	if (argc > 3 && fork() == 0) {
-		work((void *)(long)count);
+		work();
 		execv(argv[3], argv + 3);
 		abort();
 	}
 	wait(&status);
 	status |= pipe(finished);
-	for (long i = 1; i < count; i++) {
+	for (int i = 1; i < count; i++) {
 		pthread_t thread;
 		char byte;
-		status |= pthread_create(&thread, NULL, thread_main, (void *)i);
+		status |= pthread_create(&thread, NULL, thread_main, NULL);
 		status |= read(finished[0], &byte, 1) != 1;
 		usleep(20000);
 		status |= pthread_join(thread, NULL);
 	}
-	work(NULL);
+	work();
 	return status != 0;
 }

@@ -18,6 +18,7 @@ const SUITES: &[Suite] = &[
     ("hooks", hooks::run),
     ("agent", agent::run),
     ("decode-pt-libipt", decoders::beside_libipt),
+    ("decode-pt-packets", decoders::beside_iptr),
     ("decode-pt-perf", decoders::pt_beside_perf),
     ("decode-coresight-opencsd", decoders::beside_opencsd),
     ("decode-coresight-perf", decoders::coresight_beside_perf),

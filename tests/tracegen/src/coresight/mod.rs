@@ -90,6 +90,15 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Whether the recording lets timestamps be converted to the kernel's clock.
+    pub fn gives_kernel_time(&self) -> bool {
+        let says_so = |protocol| matches!(protocol, Protocol::Etm4 | Protocol::Ete);
+        self.has_kernel_time
+            && self.timestamp_period.is_some()
+            && self.protocols.into_iter().all(says_so)
+            && !matches!(self.trace_ids, TraceIds::InHeader(_))
+    }
+
     fn protocol(&self, cpu: u32) -> Protocol {
         self.protocols[cpu as usize % 2]
     }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 use super::Settings;
 use crate::recording::Seen;
-use crate::run::{Arch, Exit};
+use crate::run::Exit;
 use crate::timeline::{Stretch, Timeline};
 
 const SYNC_PERIOD: usize = 4096;
@@ -128,8 +128,7 @@ impl<'a> Unit<'a> {
             if !is_branch {
                 continue;
             }
-            let may_fall = matches!(exit, Exit::Conditional(_)) || timeline.run.arch == Arch::Arm32;
-            let is_taken = to != block.end() || !may_fall || exit == Exit::Barrier;
+            let is_taken = block.is_taken(to);
             let target = match timeline.pieces[..end].get(index) {
                 Some(next) => Some(timeline.block(next)),
                 None => timeline.run.blocks.iter().find(|block| block.start == to),

@@ -78,7 +78,7 @@ impl<'a> Tracer<'a> {
         if self.gap.is_none() {
             // A CPU that traces its kernel is stopped in the idle loop.
             if self.is_enabled {
-                self.packets.ip(Ip::Fup, Some(kernel::address(kernel::entry("default_idle"))));
+                self.packets.ip(Ip::Fup, Some(kernel::address(kernel::idle())));
                 self.disable(None);
             }
             self.announce(0);

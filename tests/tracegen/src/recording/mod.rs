@@ -7,8 +7,9 @@ use std::fmt;
 use std::fs;
 use std::ops::Range;
 use std::path::Path;
+use std::str::FromStr;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::timeline::{Stay, Timeline};
 
@@ -44,6 +45,18 @@ impl fmt::Display for Source {
         match self {
             Source::Cpu(cpu) => write!(f, "cpu{cpu}"),
             Source::Thread(tid) => write!(f, "tid{tid}"),
+        }
+    }
+}
+
+impl FromStr for Source {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.split_at_checked(3) {
+            Some(("cpu", number)) => Ok(Source::Cpu(number.parse()?)),
+            Some(("tid", number)) => Ok(Source::Thread(number.parse()?)),
+            _ => bail!("{name:?} is not a source"),
         }
     }
 }

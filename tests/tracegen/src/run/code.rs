@@ -37,6 +37,8 @@ pub struct Block {
     pub offsets: Vec<u16>,
     pub exit: Exit,
     pub is_thumb: bool,
+    /// Whether a condition can skip its last instruction, whatever that is.
+    may_skip: bool,
     /// How a block that was taken for T32 ends, should it be A32 after all.
     exit_as_a32: Option<Exit>,
     /// Index into [`super::Run::mappings`]; none for the kernel.
@@ -60,20 +62,23 @@ impl Block {
         };
         let could_be_a32 = is_thumb && arm32::could_be_a32(start, instructions);
         let exit_as_a32 = could_be_a32.then(|| arm32::a32_exit(last, end - 4));
-        Self { start, offsets, exit, is_thumb, exit_as_a32, mapping }
+        let may_skip = is_thumb || arch == Arch::Arm32 && last[3] < 0xe0;
+        Self { start, offsets, exit, is_thumb, may_skip, exit_as_a32, mapping }
     }
 
     /// Corrects what QEMU's description got wrong, now that the next block's address is known.
     pub(super) fn learn(&mut self, arch: Arch, next: u64) {
-        if self.last() == next && self.exit == Exit::Plain {
+        let is_cut = matches!(self.exit, Exit::Plain | Exit::IndirectJump | Exit::IndirectCall);
+        if self.last() == next && is_cut {
             // QEMU lists an instruction that it then leaves to the next block, because it
             // crosses a page.
             self.offsets.pop();
+            self.exit = Exit::Plain;
         } else if arch == Arch::Arm32 && self.end() == next + 2 && self.last() < next {
             // In T32 it adds half of such an instruction to the one before.
             *self.offsets.last_mut().expect("a block has a size") -= 2;
             (self.is_thumb, self.exit) = (true, Exit::Plain);
-        } else if let Some(exit) = self.exit_as_a32.filter(|_| !self.can_lead_to(arch, next)) {
+        } else if let Some(exit) = self.exit_as_a32.filter(|_| !self.can_lead_to(next)) {
             (self.is_thumb, self.exit) = (false, exit);
         }
     }
@@ -94,9 +99,19 @@ impl Block {
         self.address(self.instructions())
     }
 
-    pub fn can_lead_to(&self, arch: Arch, address: u64) -> bool {
+    /// Whether Arm's trace calls the branch taken, given that it led to `address`.
+    pub fn is_taken(&self, address: u64) -> bool {
         match self.exit {
-            _ if arch == Arch::Arm32 && address == self.end() => true,
+            Exit::Barrier => true,
+            Exit::Conditional(_) => address != self.end(),
+            Exit::Jump(target) | Exit::Call(target) => address == target,
+            _ => address != self.end() || !self.may_skip,
+        }
+    }
+
+    pub fn can_lead_to(&self, address: u64) -> bool {
+        match self.exit {
+            _ if self.may_skip && address == self.end() => true,
             Exit::Plain | Exit::Repeat | Exit::Barrier => address == self.end(),
             Exit::Conditional(target) => address == target || address == self.end(),
             Exit::Jump(target) | Exit::Call(target) => address == target,

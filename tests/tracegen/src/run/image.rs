@@ -1,10 +1,11 @@
 //! The executable mappings that the kernel would have reported.
 
 use std::fs;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use object::{Object, ObjectSegment, ObjectSymbol};
+use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
 
 /// Workloads give their signal handlers names that start so. QEMU does not say when it delivers
 /// a signal; arriving at such a function does.
@@ -18,8 +19,8 @@ pub struct Mapping {
     pub len: u64,
     pub offset: u64,
     pub build_id: Vec<u8>,
-    /// The addresses of its signal handlers.
-    pub handlers: Vec<u64>,
+    /// The functions that its full symbol table has, if it has one.
+    pub functions: Vec<(String, Range<u64>)>,
 }
 
 impl Mapping {
@@ -35,17 +36,25 @@ impl Mapping {
             .with_context(|| format!("no segment of {path:?} holds offset {offset:#x}"))?;
         let bias = address - (offset - first) - segment;
         let thumb_bit = u64::from(elf.architecture() == object::Architecture::Arm);
-        let handlers = elf
-            .symbols()
-            .filter(|symbol| symbol.name().is_ok_and(|name| name.starts_with(HANDLER_PREFIX)));
+        let functions = elf.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text);
+        let functions = functions.filter_map(|symbol| {
+            let start = bias + (symbol.address() & !thumb_bit);
+            Some((symbol.name().ok()?.to_owned(), start..start + symbol.size()))
+        });
         Ok(Self {
             path: path.to_owned(),
             start: bias + segment - first % PAGE,
             len: (first % PAGE + size).next_multiple_of(PAGE),
             offset: first - first % PAGE,
             build_id: elf.build_id()?.unwrap_or_default().to_vec(),
-            handlers: handlers.map(|symbol| bias + (symbol.address() & !thumb_bit)).collect(),
+            functions: functions.collect(),
         })
+    }
+
+    pub fn has_handler_at(&self, address: u64) -> bool {
+        self.functions
+            .iter()
+            .any(|(name, code)| code.start == address && name.starts_with(HANDLER_PREFIX))
     }
 
     pub fn puts(&self, path: &Path, offset: u64, address: u64) -> bool {

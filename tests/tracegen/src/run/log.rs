@@ -114,7 +114,7 @@ impl Reader {
             code = &rest[usize::from(*len)..];
         }
         self.blocks.resize(self.blocks.len().max(id as usize + 1), (0, false));
-        let is_handler = mappings[mapping].handlers.contains(&start);
+        let is_handler = mappings[mapping].has_handler_at(start);
         self.blocks[id as usize] = (self.run.blocks.len() as BlockId, is_handler);
         self.run.blocks.push(Block::new(self.run.arch, start, &instructions, Some(mapping)));
         Ok(())
@@ -165,22 +165,22 @@ impl Reader {
             }
         }
         for leg in self.run.threads.iter().flat_map(|thread| &thread.legs) {
-            check(self.run.arch, &self.run.blocks, leg)?;
+            check(&self.run.blocks, leg)?;
         }
         Ok(self.run)
     }
 }
 
 /// Refuses a leg that the code could not have taken, as when QEMU leaves a block half way.
-fn check(arch: Arch, blocks: &[Block], leg: &Leg) -> Result<()> {
+fn check(blocks: &[Block], leg: &Leg) -> Result<()> {
     let mut path = leg.blocks.iter().map(|&id| &blocks[id as usize]);
     let mut from = path.next().context("an empty leg")?;
     for to in path {
-        ensure!(from.can_lead_to(arch, to.start), "{from:x?} cannot lead to {:#x}", to.start);
+        ensure!(from.can_lead_to(to.start), "{from:x?} cannot lead to {:#x}", to.start);
         from = to;
     }
     let ends_well = match leg.end {
-        LegEnd::Interrupted(next) => next != 0 && from.can_lead_to(arch, next),
+        LegEnd::Interrupted(next) => next != 0 && from.can_lead_to(next),
         _ => from.exit == Exit::Far,
     };
     ensure!(ends_well, "{from:x?} cannot end in {:x?}", leg.end);

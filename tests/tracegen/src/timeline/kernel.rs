@@ -85,7 +85,7 @@ const FUNCTIONS: &[(&str, &[Step])] = &[
     ("__perf_event_task_sched_in", &[Return]),
     ("ret_from_fork_asm", &[Call("finish_task_switch"), Iret]),
     ("do_idle", &[Call("default_idle"), Call("schedule"), Jump("do_idle")]),
-    ("default_idle", &[Return]),
+    ("default_idle", &[Call("spin_lock"), Return]),
 ];
 
 /// Every step in address order, with the name of the function that it begins.
@@ -98,6 +98,11 @@ pub fn steps() -> impl Iterator<Item = (Option<&'static str>, Step)> {
 /// The index of a function's first step.
 pub fn entry(function: &str) -> usize {
     steps().position(|(name, _)| name == Some(function)).expect("the kernel has this function")
+}
+
+/// The step before which an idle CPU waits.
+pub fn idle() -> usize {
+    entry("default_idle") + 1
 }
 
 pub fn address(step: usize) -> u64 {

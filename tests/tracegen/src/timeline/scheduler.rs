@@ -109,7 +109,7 @@ impl Scheduler {
                 Mode::User => self.run_user(cpu),
                 Mode::Kernel(cause) => self.enter_kernel(cpu, cause),
                 Mode::Idle => match self.claim_ready(cpu) {
-                    Some(next) => self.run_kernel(cpu, kernel::entry("default_idle"), Some(next)),
+                    Some(next) => self.run_kernel(cpu, kernel::idle(), Some(next)),
                     None => self.cpus[cpu].time += IDLE_POLL,
                 },
             }

@@ -38,10 +38,10 @@ pub const PROGRAMS: &[Real] = &[
     real("sqlite", 10, "usr/bin/sqlite3", &["-init", "@orders.sql", ":memory:", ".quit"]),
     real("sort", 32, "usr/bin/sort", &["--parallel=1", "-f", "-k3,5", "-k1", "@words.txt"]),
     real("cc1", 24, "usr/lib/gcc/*/12/cc1", &["-quiet", "-O2", "@tricks.i", "-o-"]),
-    Real { is_held_out: true, ..real("lua", 14, "usr/bin/lua5.4", &["@chains.lua", "@words.txt"]) },
+    Real { is_held_out: true, ..real("lua", 15, "usr/bin/lua5.4", &["@chains.lua", "@words.txt"]) },
     Real {
         is_held_out: true,
-        ..real("jq", 18, "usr/bin/jq", &["-nR", "-f", "@report.jq", "@words.txt"])
+        ..real("jq", 28, "usr/bin/jq", &["-nR", "-f", "@report.jq", "@words.txt"])
     },
 ];
 

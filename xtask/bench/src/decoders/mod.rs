@@ -3,9 +3,11 @@
 
 mod inputs;
 mod libraries;
+mod packets;
 mod perf;
 mod scaling;
 
 pub use libraries::{beside_libipt, beside_opencsd};
+pub use packets::beside_iptr;
 pub use perf::{coresight_beside_perf, pt_beside_perf};
 pub use scaling::{memory, threads};

@@ -59,7 +59,7 @@ impl Scheduler {
         loop {
             let (function, step) = self.kernel[at];
             match (function, next) {
-                (Some("default_idle"), None) => {
+                (_, None) if at == kernel::idle() => {
                     self.cpus[cpu].mode = Mode::Idle;
                     return self.close_stretch(cpu, opened, kernel::address(at));
                 }
