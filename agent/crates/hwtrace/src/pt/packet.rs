@@ -89,7 +89,7 @@ pub struct Ip {
 }
 
 /// By form: the payload's length, and the bits that it gives. Forms 5 and 7 are reserved.
-const IP_LEN: [u8; 8] = [0, 2, 4, 6, 6, 0, 8, 0];
+const IP_LEN: u64 = u64::from_le_bytes([0, 2, 4, 6, 6, 0, 8, 0]);
 const IP_MASK: [u64; 8] = [0, 0xffff, 0xffff_ffff, !0 >> 16, !0 >> 16, 0, !0, 0];
 
 impl Ip {
@@ -98,7 +98,7 @@ impl Ip {
     pub(super) fn read(header: u8, payload: u64) -> Option<(Self, usize)> {
         let form = header >> 5;
         let ip = Self { form, bits: payload & IP_MASK[usize::from(form)] };
-        (form | 2 != 7).then_some((ip, 1 + usize::from(IP_LEN[usize::from(form)])))
+        (form | 2 != 7).then_some((ip, 1 + usize::from((IP_LEN >> (8 * form)) as u8)))
     }
 
     /// `None` when the address is suppressed.
@@ -155,10 +155,10 @@ impl Parser {
                 window[..count]
                     .iter()
                     .for_each(|header| visit(Packet::Tnt(u64::from(header >> 1))));
-                let header = window[count];
-                let tip = is_tip(header)
-                    .then(|| Ip::read(header, field(window, (count + 1).min(8), 8)))
-                    .flatten();
+                let header = (word >> (8 * (count & 7))) as u8;
+                let payload =
+                    window[(count & 7) + 1..].first_chunk().map_or(0, |it| u64::from_le_bytes(*it));
+                let tip = is_tip(header).then(|| Ip::read(header, payload)).flatten();
                 match tip {
                     _ if count == 8 => rest = &rest[count..],
                     Some((ip, len)) => {

@@ -222,10 +222,16 @@ impl<'a> Blocks<'a> {
         Some(self.regions[self.get(id).region as usize]?.image)
     }
 
+    /// Stands for the current space and `mode`. It is never 0.
+    #[inline(always)]
+    pub fn tag(&self, mode: Mode) -> u32 {
+        self.space_tag | mode_tag(mode)
+    }
+
     /// The block that starts at `address` in the current space.
     #[inline(always)]
     pub fn find(&mut self, address: u64, mode: Mode) -> NodeId {
-        let tag = self.space_tag | mode_tag(mode);
+        let tag = self.tag(mode);
         let slot =
             ((address as u32 ^ tag).wrapping_mul(0x9e37_79b1) >> (32 - RECENT_BITS)) as usize;
         let recent = self.recent[slot];
@@ -339,7 +345,6 @@ impl<'a> Blocks<'a> {
         let len = 8 * self.nodes.len();
         let old = std::mem::replace(&mut self.nodes, reserve(len));
         self.nodes.extend(old);
-        self.by_address.reserve(len / 2 - self.by_address.len());
     }
 
     fn region_of(&mut self, address: u64) -> u32 {

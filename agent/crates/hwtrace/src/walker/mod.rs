@@ -9,6 +9,7 @@ mod blocks;
 mod context;
 mod fold;
 mod gaps;
+mod leaps;
 mod parked;
 mod returns;
 mod runs;
@@ -24,6 +25,7 @@ pub use self::blocks::Block;
 use self::blocks::{Blocks, NOWHERE, NodeId, PENDING};
 use self::context::Whereabouts;
 pub use self::gaps::Cause;
+use self::leaps::Leaps;
 pub use self::parked::ParkedWalker;
 use self::returns::Returns;
 use self::runs::Runs;
@@ -84,6 +86,7 @@ pub struct Walker<'a> {
     in_transaction: bool,
     returns: Returns,
     runs: Runs,
+    leaps: Leaps,
     fresh: Fresh,
     hops: Vec<Hop>,
     blocks: Blocks<'a>,
@@ -123,6 +126,7 @@ impl<'a> Walker<'a> {
             in_transaction: false,
             returns: Returns::EMPTY,
             runs: Runs::default(),
+            leaps: Leaps::default(),
             fresh: Fresh::EMPTY,
             hops: Vec::new(),
             blocks: Blocks::new(sideband, Space::default()),
@@ -224,7 +228,7 @@ impl<'a> Walker<'a> {
             self.tell_open_calls();
             let here = self.is_following().then(|| self.blocks.get(self.at).range);
             self.blocks = Blocks::new(self.sideband, self.blocks.space());
-            self.runs = Runs::default();
+            (self.runs, self.leaps) = Default::default();
             self.hops.clear();
             self.at = here.map_or(NOWHERE, |range| self.blocks.find(range.start, range.mode));
         }

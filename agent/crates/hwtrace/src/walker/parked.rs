@@ -54,6 +54,7 @@ impl Walker<'_> {
             in_transaction: self.in_transaction,
             returns: self.returns,
             runs: self.runs,
+            leaps: self.leaps,
             hops: self.hops,
             frames: self.frames,
             folded: self.folded,

@@ -21,8 +21,8 @@ const MAX_BLOCKS: u32 = 64;
 
 /// What a run does to the stacks and counts, packed so that a call can be pushed as it is.
 ///
-/// From the top: 10 bits of instructions, 22 of the function that is called, 25 of the block
-/// that it returns to, and flags.
+/// From the top: 10 bits of instructions, 22 of the function that is called, 2 that count tail
+/// calls, 23 of the block that it returns to, and flags.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Effect(pub u64);
 
@@ -30,8 +30,7 @@ impl Effect {
     /// The call has not returned by the end of the run.
     pub const PUSHES: u64 = 1;
     pub const RETURNS: u64 = 1 << 1;
-    /// Only on a stack: the function was entered by a tail call.
-    pub const IS_TAIL: u64 = 1 << 2;
+
     pub const CALLS: u64 = 1 << 3;
     /// The function that is called is wherever the indirect branch goes.
     pub const CALLS_TARGET: u64 = 1 << 4;
@@ -67,7 +66,18 @@ impl Effect {
     /// The block to return to, as in a key.
     #[inline(always)]
     pub fn return_key(self) -> u32 {
-        self.0 as u32 & !BITS
+        self.0 as u32 & !BITS & !(3 << 30)
+    }
+
+    /// On a stack: how many tail calls in a row have led here, of up to three.
+    #[inline(always)]
+    pub fn tail_calls(self) -> usize {
+        (self.0 as u32 >> 30) as usize
+    }
+
+    pub fn tail_call(self, function: Function) -> Self {
+        let count = (self.tail_calls() as u64 + 1) << 30;
+        Self(u64::from(self.return_key()) | count | Self::PUSHES).with_function(function)
     }
 
     fn with_call(self, function: Function, returns_to: NodeId) -> Self {

@@ -13,7 +13,7 @@ use super::runs::{BITS, Effect, NODE_SHIFT, Run, Then, slot, split};
 use super::walks::MAX_UNTRACED_BLOCKS;
 use super::{Detail, Walker};
 use crate::stack::{Frame, Link, Spot};
-use crate::{Gap, Mode, Role};
+use crate::{Gap, Role};
 
 const MAX_BITS: u32 = 6;
 const MAX_FRESH: usize = 60;
@@ -100,9 +100,9 @@ impl Walker<'_> {
             let is_done = loop {
                 let Run { key: found, next, effect } = slots[slot(slots, key)];
                 let top = fresh[depth & 63];
-                // All ones for a return, which takes a tail call's caller with it.
+                // All ones for a return, which takes the callers of tail calls with it.
                 let returns = (effect.0 >> 1 & 1).wrapping_neg();
-                let popped = returns & (1 + (top.0 >> 2 & 1));
+                let popped = returns & (1 + top.tail_calls() as u64);
                 let new_depth = depth.wrapping_add(((effect.0 & 1).wrapping_sub(popped)) as usize);
                 if found != key || new_depth > MAX_FRESH {
                     break false;
@@ -166,7 +166,7 @@ impl Walker<'_> {
 
     /// All of an effect but its return.
     #[inline(always)]
-    fn apply(&mut self, effect: Effect) {
+    pub(super) fn apply(&mut self, effect: Effect) {
         if self.fresh.len >= MAX_FRESH {
             self.commit();
         }
@@ -180,8 +180,15 @@ impl Walker<'_> {
     #[inline(always)]
     fn pop_fresh(&mut self) -> Option<NodeId> {
         let top = self.fresh.calls[self.fresh.len & 63];
-        self.fresh.len = self.fresh.len.checked_sub(1 + usize::from(top.has(Effect::IS_TAIL)))?;
+        self.fresh.len = self.fresh.len.checked_sub(1 + top.tail_calls())?;
         Some(top.return_key() >> NODE_SHIFT)
+    }
+
+    /// Pops the newest fresh call, if that returns to `to`.
+    #[inline(always)]
+    pub(super) fn pop_fresh_to(&mut self, to: NodeId) -> bool {
+        self.fresh.calls[self.fresh.len & 63].return_key() >> NODE_SHIFT == to
+            && self.pop_fresh().is_some()
     }
 
     #[inline(always)]
@@ -199,7 +206,7 @@ impl Walker<'_> {
     }
 
     #[inline(always)]
-    fn return_to(&mut self, to: NodeId) {
+    pub(super) fn return_to(&mut self, to: NodeId) {
         self.at = to;
         if !self.fold_return(to) {
             self.cross(Role::Return, to, 0);
@@ -207,100 +214,20 @@ impl Walker<'_> {
     }
 
     /// A jump has just arrived in another function.
-    fn take_crossing(&mut self, is_direct: bool) {
-        let (to, top) = (self.blocks.landing(self.at), self.fresh.calls[self.fresh.len & 63]);
-        let is_first_tail_call =
-            self.fresh.len > 0 && !top.has(Effect::IS_TAIL) && !top.function().is_stub();
-        if is_first_tail_call && to.spot == Spot::Entry && Effect::fits(to.function) {
-            self.profile.make_room(to.function);
-            let tail = Effect(u64::from(top.return_key()) | Effect::PUSHES | Effect::IS_TAIL);
-            if self.fresh.len < MAX_FRESH {
-                return self.apply(tail.with_function(to.function));
+    pub(super) fn take_crossing(&mut self, is_direct: bool) {
+        let (to, len) = (self.blocks.landing(self.at), self.fresh.len);
+        let top = self.fresh.calls[len & 63];
+        let is_plain =
+            (1..MAX_FRESH).contains(&len) && top.tail_calls() < 3 && !top.function().is_stub();
+        if is_plain && to.spot == Spot::Entry && Effect::fits(to.function) {
+            let chain = &self.fresh.calls[len - top.tail_calls()..=len];
+            if chain.iter().all(|call| call.function() != to.function) {
+                self.profile.make_room(to.function);
+                return self.apply(top.tail_call(to.function));
             }
         }
         self.commit();
         if is_direct { self.cross_directly(self.at) } else { self.cross(Role::Jump, self.at, 0) }
-    }
-
-    /// Takes the next indirect branch to `address`. False if something else comes first.
-    #[inline(always)]
-    pub(crate) fn sprint_to(&mut self, address: u64, mode: Mode) -> bool {
-        let to = self.blocks.find(address, mode);
-        let (key, slots) = (self.at << NODE_SHIFT, self.runs.slots());
-        let mut run = slots[slot(slots, key)];
-        if run.key != key {
-            let Some(last) = self.approach_target(address, mode) else { return false };
-            if last.key == 0 {
-                return true;
-            }
-            run = last;
-        }
-        let (effect, from) = (run.effect, run.next >> NODE_SHIFT);
-        if effect.has(Effect::CALLS_TARGET) {
-            let callee = self.blocks.callee(to);
-            let stub = effect.function();
-            let keeps_stub = stub.is_stub() && (!callee.is_named() || callee.is_stub());
-            let callee = select_unpredictable(keeps_stub, stub, callee);
-            if !Effect::fits(callee) || self.is_switch(to) {
-                return self.step_to(address, mode);
-            }
-            self.profile.make_room(callee);
-            self.apply(effect.with_function(callee));
-            self.at = to;
-        } else if effect.has(Effect::RETURNS) {
-            self.instructions += effect.instructions();
-            let expected = self.fresh.calls[self.fresh.len & 63].return_key() >> NODE_SHIFT;
-            if to == expected && self.detail == Detail::Profile && self.pop_fresh().is_some() {
-                self.at = to;
-            } else {
-                self.commit();
-                self.returns.pop();
-                self.return_to(to);
-            }
-        } else {
-            self.apply(effect);
-            self.at = to;
-            if self.blocks.is_crossing(from, to) {
-                self.take_crossing(false);
-                if self.is_switch(to) {
-                    self.commit();
-                    self.pass_switch();
-                }
-            }
-        }
-        true
-    }
-
-    /// Takes the runs before the one with the indirect branch, and gives that. A run with no key
-    /// means that the branch has been taken too, and `None` that it cannot be.
-    #[inline(never)]
-    fn approach_target(&mut self, address: u64, mode: Mode) -> Option<Run> {
-        for _ in 0..MAX_BITS {
-            let run = self.find_run(self.at << NODE_SHIFT);
-            if !run.is_unusual() {
-                return Some(run);
-            }
-            self.apply(run.effect);
-            self.at = run.next >> NODE_SHIFT;
-            match run.effect.then() {
-                Then::Cross => self.take_crossing(true),
-                Then::Onward => {}
-                _ => break,
-            }
-        }
-        self.step_to(address, mode).then(Run::default)
-    }
-
-    #[inline(never)]
-    fn step_to(&mut self, address: u64, mode: Mode) -> bool {
-        self.commit();
-        self.run_to_decision(|_| false);
-        if self.blocks.get(self.at).takes_bit || !self.is_following() {
-            return false;
-        }
-        self.leave_block();
-        self.goto(address, mode);
-        true
     }
 
     /// Moves the fresh calls to the real stacks.
@@ -317,7 +244,7 @@ impl Walker<'_> {
             let call = self.fresh.calls[index & 63];
             let (function, returns_to) = (call.function(), call.return_key() >> NODE_SHIFT);
             self.profile.instant_counts()[function.index()] -= 1;
-            if call.has(Effect::IS_TAIL) {
+            if call.tail_calls() > 0 {
                 self.frames.push(Frame::new(function, Link::Tail, 0, self.time));
             } else {
                 self.returns.push(returns_to);
