@@ -31,7 +31,7 @@ pub struct Sideband {
     layouts: Vec<Layout>,
     processes: FxHashMap<u32, Vec<(u64, u32)>>,
     tasks: Tasks,
-    has_every_switch: bool,
+    pub(crate) has_every_switch: bool,
     switch_address: Option<u64>,
     watch: Option<live::Watch>,
     pub(crate) shortest_watched: u64,

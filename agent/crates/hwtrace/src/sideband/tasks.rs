@@ -33,6 +33,8 @@ struct Task {
 pub(super) struct Tasks {
     tasks: FxHashMap<u32, Task>,
     switches: FxHashMap<u32, Vec<Switch>>,
+    /// When each CPU was left for a thread that has not been named yet.
+    vacated: FxHashMap<u32, u64>,
 }
 
 impl Tasks {
@@ -94,6 +96,9 @@ impl Sideband {
         if switches.is_empty() {
             switches.push(Switch { thread, earliest: 0, latest: 0 });
         }
+        if next.is_none() {
+            self.tasks.vacated.insert(cpu, time);
+        }
         if let Some(next) = next
             && switches.last().is_none_or(|last| last.thread != next)
         {
@@ -111,10 +116,12 @@ impl Sideband {
             task.absences.push((left_at, before.saturating_add(time.saturating_sub(left_at))));
         }
         let Some(cpu) = cpu else { return };
+        // The kernel starts the trace, and so stamps its time, before it writes this record.
+        let earliest = self.tasks.vacated.remove(&cpu).unwrap_or(time);
         let switches = self.tasks.switches.entry(cpu).or_default();
         match switches.last_mut() {
             Some(last) if last.thread == thread => last.latest = last.latest.min(time),
-            _ => switches.push(Switch { thread, earliest: time, latest: time }),
+            _ => switches.push(Switch { thread, earliest, latest: time }),
         }
     }
 

@@ -16,6 +16,8 @@ pub(super) struct Whereabouts<'a> {
     has_kernel_time: bool,
     /// Whether the address space has been looked up in this piece.
     has_space: bool,
+    /// If not, the CPU is traced only while chosen threads are on it.
+    has_every_switch: bool,
     /// Stands in for trace time where that is not the kernel's.
     sideband_time: Option<u64>,
     pub switch_address: Option<u64>,
@@ -30,7 +32,15 @@ impl Whereabouts<'_> {
     /// The same among a newer list of the CPU's `switches`.
     pub fn moved(self, switches: &[Switch], arrived_at: Option<u64>) -> Whereabouts<'_> {
         let find = |time| switches.partition_point(|switch| switch.earliest <= time).max(1);
-        let Self { thread, has_kernel_time, has_space, sideband_time, switch_address, .. } = self;
+        let Self {
+            thread,
+            has_kernel_time,
+            has_space,
+            has_every_switch,
+            sideband_time,
+            switch_address,
+            ..
+        } = self;
         let arrived = arrived_at.map(find);
         Whereabouts {
             thread,
@@ -38,6 +48,7 @@ impl Whereabouts<'_> {
             arrived,
             has_kernel_time,
             has_space,
+            has_every_switch,
             sideband_time,
             switch_address,
         }
@@ -46,7 +57,7 @@ impl Whereabouts<'_> {
     /// When the next thread is on the CPU, whether or not the trace has shown the switch.
     fn next_switch(&self) -> u64 {
         match self.arrived.and_then(|arrived| self.switches.get(arrived..)) {
-            Some([next, after @ ..]) if self.switch_address.is_some() => {
+            Some([next, after @ ..]) if self.switch_address.is_some() || !self.has_every_switch => {
                 next.latest.min(after.first().map_or(u64::MAX, |after| after.earliest))
             }
             Some([next, ..]) => next.earliest,
@@ -64,6 +75,7 @@ impl Walker<'_> {
             arrived: None,
             has_kernel_time: source.clock == Clock::Kernel,
             has_space: false,
+            has_every_switch: self.sideband.has_every_switch,
             sideband_time: None,
             switch_address: self.sideband.switch_address(),
         };

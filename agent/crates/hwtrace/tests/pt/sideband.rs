@@ -45,6 +45,15 @@ fn a_stack_follows_its_thread_to_another_cpu() {
 }
 
 #[test]
+fn a_thread_s_trace_may_start_before_the_record_of_its_arrival() {
+    let mut scene = Scene::new(&[&looping()]);
+    scene.sideband.switch_out(Some(0), 0x10, task(1), None);
+    scene.sideband.switch_in(Some(0), 0x21, task(2));
+    let branches = scene.decode(&["psb tsc:20 psbend pge:100c pgd"]).heard.branches;
+    assert_eq!(branches[0].0.thread, Some(task(2)));
+}
+
+#[test]
 fn the_thread_changes_at_the_branch_to_switch_to() {
     let kernel = Code::new(KERNEL).jcc(KERNEL).jmp(KERNEL + 0x10).at(KERNEL + 0x10).jmp(KERNEL);
     // The trace's clock may have passed the record's time before the branch, or not yet after it.
