@@ -10,6 +10,7 @@ mod causes;
 mod cgroups;
 mod explain;
 mod kernel;
+mod prometheus;
 mod scale;
 mod scene;
 mod startup;

@@ -19,19 +19,17 @@ pub fn version(sh: &Shell) -> Result<String> {
 pub fn library_source(sh: &Shell) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let installed = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?).join(LIBRARY);
-    if installed.exists() {
+    let add = cmd!(sh, "rustup component add rust-src").quiet().ignore_stderr();
+    if installed.exists() || add.run().is_ok() {
         return Ok(installed);
     }
     let version = version(sh)?;
-    let cached = tools::cached(&format!("rust-src-{version}"), |draft| {
-        if cmd!(sh, "rustup component add rust-src").ignore_stderr().run().is_ok() {
-            return Ok(());
-        }
-        cmd!(draft, "micromamba create -qy -p ./env -c conda-forge --no-deps rust-src={version}")
+    let cached = tools::cached(&format!("rust-library-{version}"), |sh| {
+        cmd!(sh, "micromamba create -qy -p ./env -c conda-forge --no-deps rust-src={version}")
             .run()
             .context("neither rustup nor micromamba could install rust-src")
     })?;
-    Ok(if installed.exists() { installed } else { cached.join("env").join(LIBRARY) })
+    Ok(cached.join("env").join(LIBRARY))
 }
 
 /// `cargo`, set up to build the standard library from source on a stable toolchain.

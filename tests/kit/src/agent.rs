@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use crate::metrics::Metrics;
 
 /// Generous, because emulated guests on a busy machine are slow.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Polls until `attempt` gives something.
 pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {

@@ -1,0 +1,79 @@
+rule_files: [rules.yaml]
+evaluation_interval: 1m
+tests:
+  - name: percentiles and high delay
+    interval: 1m
+    input_series:
+      - { series: 'runlag_sched_delay_seconds_bucket{instance="slow:17865", le="0.01"}', values: 0+90x30 }
+      - { series: 'runlag_sched_delay_seconds_bucket{instance="slow:17865", le="0.11"}', values: 0+100x30 }
+      - { series: 'runlag_sched_delay_seconds_bucket{instance="slow:17865", le="+Inf"}', values: 0+100x30 }
+      - { series: 'runlag_sched_delay_seconds_bucket{instance="fast:17865", le="0.01"}', values: 0+400x30 }
+      - { series: 'runlag_sched_delay_seconds_bucket{instance="fast:17865", le="0.11"}', values: 0+400x30 }
+      - { series: 'runlag_sched_delay_seconds_bucket{instance="fast:17865", le="+Inf"}', values: 0+400x30 }
+    promql_expr_test:
+      - expr: round(1000 * fleet:runlag_sched_delay_seconds:p99_5m)
+        eval_time: 10m
+        exp_samples: [{ value: 60 }]
+    alert_rule_test:
+      - { eval_time: 5m, alertname: RunlagHighDelay }
+      - eval_time: 20m
+        alertname: RunlagHighDelay
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: "slow:17865" }
+            exp_annotations:
+              node: slow:17865
+              summary: One task in a hundred waits 100ms or more for a CPU.
+              command: runlag explain --since 30m
+
+  - name: causes, with a name that needs quoting
+    interval: 1m
+    input_series:
+      - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/it''s", cause="other_cgroup"}', values: 0+30x30 }
+      - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/it''s", cause="throttled"}', values: 0+1x30 }
+      - { series: 'runlag_cgroup_run_seconds_total{node="n1", cgroup="/it''s"}', values: 0+30x30 }
+      - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/job", cause="throttled"}', values: 0+15x30 }
+      - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/job", cause="other_cgroup"}', values: 0+6x30 }
+      - { series: 'runlag_cgroup_run_seconds_total{node="n1", cgroup="/job"}', values: 0+30x30 }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: RunlagNoisyNeighbour
+        exp_alerts:
+          - exp_labels: { severity: warning, node: n1, cgroup: /it's }
+            exp_annotations:
+              node: n1
+              summary: /it's waits for other cgroups 100% as long as it runs.
+              command: runlag explain --since 30m --cgroup '/it'\''s'
+      - eval_time: 20m
+        alertname: RunlagThrottled
+        exp_alerts:
+          - exp_labels: { severity: warning, node: n1, cgroup: /job }
+            exp_annotations:
+              node: n1
+              summary: /job is held back by its CPU quota 50% as long as it runs.
+              command: runlag explain --since 30m --cgroup '/job'
+
+  - name: starvation and loss
+    interval: 1m
+    input_series:
+      - { series: 'runlag_longest_pending_delay_seconds{node="n1"}', values: 0 0.9 30 0 0 0 0 }
+      - { series: 'runlag_lost_total{node="n1", stage="task_table"}', values: 0+5x30 }
+      - { series: 'runlag_lost_total{node="n1", stage="incident"}', values: 0+5x30 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: RunlagStarvation }
+      - { eval_time: 6m, alertname: RunlagStarvation }
+      - eval_time: 3m
+        alertname: RunlagStarvation
+        exp_alerts:
+          - exp_labels: { severity: critical, node: n1 }
+            exp_annotations:
+              node: n1
+              summary: A task has been runnable for 30s without getting a CPU.
+              command: runlag explain --since 30m --min-delay 5s
+      - eval_time: 20m
+        alertname: RunlagDataLoss
+        exp_alerts:
+          - exp_labels: { severity: warning, node: n1, stage: task_table }
+            exp_annotations:
+              node: n1
+              summary: The agent keeps losing data at the stage task_table.
+              command: runlag doctor

@@ -1,0 +1,68 @@
+# Alerts name the host by its `node` label, or by `instance` where the scrape adds none.
+groups:
+  - name: runlag.records
+    rules:
+      - record: instance:runlag_sched_delay_seconds:p99_5m
+        expr: histogram_quantile(0.99, rate(runlag_sched_delay_seconds_bucket[5m]))
+      - record: le:runlag_sched_delay_seconds_bucket:rate5m
+        expr: sum by (le) (rate(runlag_sched_delay_seconds_bucket[5m]))
+      - record: fleet:runlag_sched_delay_seconds:p50_5m
+        expr: histogram_quantile(0.5, le:runlag_sched_delay_seconds_bucket:rate5m)
+      - record: fleet:runlag_sched_delay_seconds:p99_5m
+        expr: histogram_quantile(0.99, le:runlag_sched_delay_seconds_bucket:rate5m)
+      - record: fleet:runlag_sched_delay_seconds:p999_5m
+        expr: histogram_quantile(0.999, le:runlag_sched_delay_seconds_bucket:rate5m)
+
+  - name: runlag.alerts
+    rules:
+      - alert: RunlagHighDelay
+        expr: instance:runlag_sched_delay_seconds:p99_5m > 0.02
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          node: &node "{{ or $labels.node $labels.instance }}"
+          summary: One task in a hundred waits {{ $value | humanizeDuration }} or more for a CPU.
+          command: runlag explain --since 30m
+
+      # Seconds waited for other cgroups per second of running, where that is not trivial.
+      - alert: RunlagNoisyNeighbour
+        expr: >-
+          (rate(runlag_cgroup_delay_cause_seconds_total{cause="other_cgroup", cgroup!="other"}[5m]) > 0.05)
+          / ignoring (cause) rate(runlag_cgroup_run_seconds_total[5m]) > 0.5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          node: *node
+          summary: "{{ $labels.cgroup }} waits for other cgroups {{ $value | humanizePercentage }} as long as it runs."
+          # The path is its owner's text, so it is quoted for the shell.
+          command: &explain-cgroup >-
+            runlag explain --since 30m --cgroup '{{ reReplaceAll "'" "'\\''" $labels.cgroup }}'
+
+      - alert: RunlagThrottled
+        expr: >-
+          (rate(runlag_cgroup_delay_cause_seconds_total{cause="throttled", cgroup!="other"}[5m]) > 0.05)
+          / ignoring (cause) rate(runlag_cgroup_run_seconds_total[5m]) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          node: *node
+          summary: "{{ $labels.cgroup }} is held back by its CPU quota {{ $value | humanizePercentage }} as long as it runs."
+          command: *explain-cgroup
+
+      - alert: RunlagStarvation
+        expr: max_over_time(runlag_longest_pending_delay_seconds[2m]) > 5
+        labels: { severity: critical }
+        annotations:
+          node: *node
+          summary: A task has been runnable for {{ $value | humanizeDuration }} without getting a CPU.
+          command: runlag explain --since 30m --min-delay 5s
+
+      # Thinned incidents and lapped clients are by design, and cost no metric.
+      - alert: RunlagDataLoss
+        expr: rate(runlag_lost_total{stage=~"task_table|cgroup_table|added_cpu|store"}[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          node: *node
+          summary: The agent keeps losing data at the stage {{ $labels.stage }}.
+          command: runlag doctor
