@@ -157,6 +157,8 @@ fn a_task_that_is_still_waiting_becomes_one_incident_that_is_completed_later() -
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_short_delay_beside_a_throttled_cgroup_is_explained_after_a_wrap_and_a_restart() -> Result<()> {
+    // Keeps the agent, and the commands that this test runs, off the victim's CPU.
+    runlag_testkit::workload::pin(0)?;
     let (_alone, mut agent) = (alone(), start(&["--recorder-memory", "256KiB"])?);
     let (home, limited) = (Cgroup::favoured()?, Cgroup::favoured()?);
     let _quota = limited.limit(10)?;

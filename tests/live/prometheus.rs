@@ -18,7 +18,8 @@ use crate::scene::{alone, ms, start, stdout};
 fn answer(prometheus: &str, query: &str) -> Result<f64> {
     let encoded: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
     eventually(query, || {
-        let Ok((200, body)) = http_get(prometheus, &format!("/api/v1/query?query={encoded}")) else {
+        let Ok((200, body)) = http_get(prometheus, &format!("/api/v1/query?query={encoded}"))
+        else {
             return Ok(None);
         };
         let answer: Value = serde_json::from_str(&body)?;
@@ -40,7 +41,10 @@ fn host_only_a_clean_page_gives_a_p99_the_rules_and_every_panel() -> Result<()> 
     sleep(ms(100));
     fs::write(folder.join("page"), http_get(&agent.address, "/metrics")?.1)?;
     let mut promtool = Command::new("promtool");
-    assert_eq!(stdout(promtool.args(["check", "metrics"]).stdin(File::open(folder.join("page"))?))?, "");
+    assert_eq!(
+        stdout(promtool.args(["check", "metrics"]).stdin(File::open(folder.join("page"))?))?,
+        ""
+    );
 
     let configuration = serde_json::json!({
         "global": { "scrape_interval": "500ms", "evaluation_interval": "1s" },
@@ -50,7 +54,11 @@ fn host_only_a_clean_page_gives_a_p99_the_rules_and_every_panel() -> Result<()> 
     fs::write(folder.join("prometheus.yml"), configuration.to_string())?;
     let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
     let mut server = Command::new("prometheus");
-    server.args(["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address"]);
+    server.args([
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        "--web.listen-address",
+    ]);
     let _server = Running(server.arg(&address).current_dir(folder).stderr(Stdio::null()).spawn()?);
 
     // The two rivals wait a time slice for each other.
@@ -73,6 +81,8 @@ fn host_only_a_clean_page_gives_a_p99_the_rules_and_every_panel() -> Result<()> 
 fn host_only_the_alerts_fire_as_their_tests_say() -> Result<()> {
     tools::apt_install(&["prometheus"])?;
     let tests = paths::workspace().join("deploy/prometheus/rules.test.yaml");
-    assert!(stdout(Command::new("promtool").args(["test", "rules"]).arg(tests))?.contains("SUCCESS"));
+    assert!(
+        stdout(Command::new("promtool").args(["test", "rules"]).arg(tests))?.contains("SUCCESS")
+    );
     Ok(())
 }

@@ -132,9 +132,16 @@ pub fn glance(agent: &Agent, flags: &[&str]) -> Result<Rows> {
     Rows::parse(&stdout(agent.command("tail").args(["--json", "--duration", "300ms"]).args(flags))?)
 }
 
+/// Tracepoints are silent while a CPU goes offline, so a shared agent may have counted some before.
+fn skipped_hooks(agent: &Agent) -> Result<usize> {
+    let metrics = agent.scrape()?;
+    Ok((metrics.lost("switch") + metrics.lost("wakeup")) as usize)
+}
+
 /// An unfiltered `tail` that misses nothing between its start and its finish.
 pub struct Watch<'a> {
     agent: &'a Agent,
+    skipped_before: usize,
     tail: Running,
     output: NamedTempFile,
 }
@@ -143,7 +150,7 @@ impl<'a> Watch<'a> {
     pub fn start(agent: &'a Agent) -> Result<Self> {
         let output = NamedTempFile::new()?;
         let tail = Running(agent.command("tail").arg("--json").stdout(output.reopen()?).spawn()?);
-        let watch = Self { agent, tail, output };
+        let watch = Self { agent, skipped_before: skipped_hooks(agent)?, tail, output };
         watch.catch_up()?;
         Ok(watch)
     }
@@ -152,8 +159,7 @@ impl<'a> Watch<'a> {
         self.catch_up()?;
         ensure!(self.tail.stop(Signal::INT)?.success(), "tail did not end cleanly on Ctrl-C");
         let mut rows = Rows::parse(&std::fs::read_to_string(&self.output)?)?;
-        let metrics = self.agent.scrape()?;
-        rows.skipped_hooks = (metrics.lost("switch") + metrics.lost("wakeup")) as usize;
+        rows.skipped_hooks = skipped_hooks(self.agent)? - self.skipped_before;
         ensure!(rows.skipped_hooks == 0 || !is_guest(), "hooks were skipped on a stock kernel");
         ensure!(rows.lost == 0, "tail lost {} records", rows.lost);
         Ok(rows)

@@ -1,7 +1,9 @@
 //! Builds, runs and tests runlag, installing what each task needs.
 
+mod build;
 mod ebpf;
 mod rust;
+mod test;
 mod vm;
 
 use std::ffi::OsString;
@@ -52,15 +54,7 @@ fn main() -> Result<()> {
             // Replaces this process, so that signals reach the agent.
             Err(agent.args(["--", "agent"]).args(flags).current_dir(".").exec().into())
         }
-        Task::Test { full } => {
-            tools::perf()?;
-            let skip: &[&str] = if full { &[] } else { &["--skip", "slow_"] };
-            cargo_as_root(&sh, "test --workspace --lib --bins --tests")?
-                .args(["--", "--include-ignored", "--skip", "guest_only"])
-                .args(skip)
-                .run()?;
-            vm::run(&sh, &vm::Options { full, ..Default::default() })
-        }
+        Task::Test { full } => test::run(&sh, full),
         Task::Vm(options) => vm::run(&sh, &options),
         Task::Ebpf { check: true } => ebpf::check(&sh),
         Task::Ebpf { check: false } => ebpf::update(&sh),
@@ -72,6 +66,14 @@ fn main() -> Result<()> {
                 .run()?)
         }
     }
+}
+
+/// Names every part that failed.
+fn verdict(outcomes: Vec<Result<()>>) -> Result<()> {
+    let failures: Vec<_> =
+        outcomes.iter().filter_map(|it| Some(format!("{:#}", it.as_ref().err()?))).collect();
+    anyhow::ensure!(failures.is_empty(), "{}", failures.join("; "));
+    Ok(())
 }
 
 /// A cargo command that builds as the user, and runs what it built as root.

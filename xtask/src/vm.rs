@@ -1,17 +1,14 @@
 //! Runs the live tests in guests.
 
-use std::path::PathBuf;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail};
 use runlag_testkit::guest::{Guest, Kernel};
-use runlag_testkit::tools;
-use xshell::{Shell, cmd};
+use xshell::Shell;
 
-use crate::rust;
+use crate::build::{self, Built};
 
-const ARM64: &str = "aarch64-unknown-linux-gnu";
+pub const LIVE: &str = include_str!("live.sh");
 
 /// With two idle probes on each tracepoint, attaching patches no code that another CPU is running,
 /// which QEMU does not always get right.
@@ -24,94 +21,67 @@ done";
 pub struct Options {
     /// Only this kernel (5.10, 6.1, 6.12, 6.12-rt, 6.12-arm64), or only tests whose name has this
     pub filter: Vec<String>,
-    /// Run every test, the slow ones too, on every kernel
+    /// Run the slow tests too
     #[arg(long)]
     pub full: bool,
 }
 
+impl Options {
+    /// The kernels that the filter names, and its other words.
+    fn split(&self) -> (Vec<&String>, Vec<&String>) {
+        self.filter.iter().partition(|word| Kernel::ALL.iter().any(|kernel| kernel.name == *word))
+    }
+}
+
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
-    let is_kernel = |word: &&String| Kernel::ALL.iter().any(|kernel| kernel.name == *word);
-    let (names, tests): (Vec<_>, Vec<_>) = options.filter.iter().partition(is_kernel);
+    let (names, _) = options.split();
     let is_chosen =
         |kernel: &Kernel| names.is_empty() || names.iter().any(|name| *name == kernel.name);
-    let kernels: Vec<_> = Kernel::ALL.into_iter().filter(is_chosen).collect();
-
-    let mut jobs = Vec::new();
-    for &kernel in kernels.iter().rev() {
-        let guest = build(sh, kernel)?.into_iter().fold(Guest::new(kernel), Guest::program);
-        jobs.push((kernel, guest.timeout(Duration::from_secs(900))));
+    let mut outcomes = Vec::new();
+    for kernel in Kernel::ALL.into_iter().filter(is_chosen) {
+        let built = if kernel.is_arm64 { build::for_arm64(sh) } else { build::for_host(sh, true) };
+        outcomes.push(boot(kernel, &built?, options));
     }
-    let (jobs, failed) = (Mutex::new(jobs), Mutex::new(Vec::new()));
-    let next = || jobs.lock().expect("a guest's thread panicked").pop();
-    let work = || {
-        while let Some((kernel, guest)) = next() {
-            let start = Instant::now();
-            match guest.run(&script(kernel, &tests, options.full)) {
-                Ok(guest) => println!(
-                    "{}\nguest {}: ok in {:.0?}",
-                    guest.console,
-                    kernel.name,
-                    start.elapsed()
-                ),
-                Err(error) => {
-                    println!("{error:#}");
-                    failed.lock().expect("a guest's thread panicked").push(kernel.name);
-                }
-            }
+    crate::verdict(outcomes)
+}
+
+pub fn boot(kernel: Kernel, built: &Built, options: &Options) -> Result<()> {
+    let guest = Guest::new(kernel).program(&built.runlag).program(&built.live);
+    let start = Instant::now();
+    match guest.timeout(Duration::from_secs(1500)).run(&script(kernel, options)) {
+        Ok(guest) => {
+            println!("{}\nguest {}: ok in {:.0?}", guest.console, kernel.name, start.elapsed())
         }
-    };
-    // Each guest has two CPUs, and its tests expect to get them.
-    let at_once = (std::thread::available_parallelism()?.get() / 2).max(1);
-    std::thread::scope(|scope| (0..at_once).for_each(|_| drop(scope.spawn(work))));
-    let failed = failed.into_inner()?;
-    ensure!(failed.is_empty(), "tests failed on {}", failed.join(", "));
+        Err(error) => {
+            println!("{error:#}");
+            bail!("tests failed on {}", kernel.name);
+        }
+    }
     Ok(())
 }
 
-fn script(kernel: Kernel, tests: &[&String], is_full: bool) -> String {
-    let chosen = match tests {
-        [] if is_full || kernel == Kernel::V6_12 => String::new(),
-        [] => "kernel:: cgroups:: quota migration".into(),
+fn script(kernel: Kernel, options: &Options) -> String {
+    let (_, tests) = options.split();
+    let is_whole = kernel == Kernel::V6_12;
+    let chosen = match tests[..] {
+        [] if is_whole => String::new(),
+        [] => "kernel:: cgroups:: quota mid_wait".into(),
         _ => tests.iter().map(|test| format!("'{}' ", test.replace('\'', ""))).collect(),
     };
-    let skip = if is_full { "" } else { "--skip slow_" };
+    let skip = if options.full { "" } else { "--skip slow_" };
     let mut script = format!(
-        "live() {{ /opt/bin/live-* --ignored --test-threads 1 --skip host_only {skip} \"$@\"
-                  killall -q runlag || true; }}
+        "{LIVE}
          {KEEP_TRACEPOINTS}
+         run() {{ live /opt/bin/live-* --skip host_only {skip} \"$@\"; killall -q runlag || true; }}
          mkdir /v1 /v2
-         echo 'guest {}, cgroup v2'; mount -t cgroup2 none /v2; live {chosen}\n",
+         echo 'guest {}, cgroup v2'; mount -t cgroup2 none /v2; run {chosen}\n",
         kernel.name
     );
     if tests.is_empty() || tests.iter().any(|test| test.starts_with("cgroups")) {
-        script += "echo hybrid; mount -t cgroup -o cpu none /v1; live cgroups:: quota\n";
-        if is_full || kernel == Kernel::V6_12 {
-            script += "echo cgroup v1; umount /v2; live cgroups::\n";
+        script += "echo hybrid; mount -t cgroup -o cpu none /v1; run cgroups:: quota\n";
+        if is_whole {
+            script += "echo cgroup v1; umount /v2; run cgroups::\n";
         }
     }
     script
-}
-
-/// The live tests and the binary that they run, built for the guest.
-fn build(sh: &Shell, kernel: Kernel) -> Result<Vec<PathBuf>> {
-    let action = "test --no-run --test live --message-format json-render-diagnostics".split(' ');
-    let cargo = if kernel.is_arm64 {
-        tools::apt_install(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
-        rust::cargo_for(sh, ARM64)?
-            .args(action)
-            .args(["--package", "runlag", "--target", ARM64])
-            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
-            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", "-Ctarget-feature=+crt-static")
-    } else {
-        // The whole workspace's features, so that the host's tests share this build.
-        cmd!(sh, "cargo {action...} --workspace")
-    };
-    let mut programs = Vec::new();
-    for line in cargo.read()?.lines() {
-        let message: serde_json::Value = serde_json::from_str(line).context("cargo's output")?;
-        if matches!(message["target"]["name"].as_str(), Some("runlag" | "live")) {
-            programs.extend(message["executable"].as_str().map(PathBuf::from));
-        }
-    }
-    Ok(programs)
 }

@@ -80,6 +80,7 @@ impl Agent {
             ])
             .args(flags)
             .current_dir(&folder)
+            .stdout(std::process::Stdio::null())
             .stderr(File::create(folder.path().join("log"))?)
             .spawn()?;
         let mut agent =

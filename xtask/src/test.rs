@@ -1,0 +1,74 @@
+//! `cargo xtask test`.
+//!
+//! Live tests mostly wait, and the rest mostly compute. So the two run side by side, and the
+//! computing yields.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use runlag_testkit::guest::Kernel;
+use runlag_testkit::tools;
+use xshell::{Cmd, Shell, cmd};
+
+use crate::build::{self, Built};
+use crate::vm::{self, LIVE, Options};
+
+pub fn run(sh: &Shell, is_full: bool) -> Result<()> {
+    let built = build::for_host(sh, false)?;
+    let skip: &[&str] = if is_full { &[] } else { &["--skip", "slow_"] };
+    let options = Options { full: is_full, ..Options::default() };
+    let (arm64, x86): (Vec<_>, Vec<_>) =
+        Kernel::ALL.into_iter().partition(|kernel| kernel.is_arm64);
+    let outcomes = std::thread::scope(|scope| {
+        let (background, built) = (sh.clone(), &built);
+        let computing = scope.spawn(move || {
+            // Applies to this thread, and to what it starts.
+            rustix::process::setpriority_process(None, 19)?;
+            let for_arm64 = build::for_arm64(&background)?;
+            anyhow::Ok((for_arm64, others(&background, built, skip)))
+        });
+        let script = format!("{LIVE}\nlive \"$@\"");
+        let live = as_root(sh, "sh").and_then(|shell| {
+            let shell = shell.args(["-c", &script, "sh"]).arg(&built.live);
+            Ok(shell.args(["--skip", "guest_only"]).args(skip).secret().run()?)
+        });
+        let mut outcomes = vec![live];
+        outcomes.extend(x86.into_iter().map(|kernel| vm::boot(kernel, built, &options)));
+        match computing.join().expect("the thread of the other tests panicked") {
+            Ok((for_arm64, others)) => {
+                outcomes.push(others);
+                outcomes
+                    .extend(arm64.into_iter().map(|kernel| vm::boot(kernel, &for_arm64, &options)));
+            }
+            Err(error) => outcomes.push(Err(error)),
+        }
+        outcomes
+    });
+    crate::verdict(outcomes)
+}
+
+/// Their output is printed as each ends, lest it mingle with the live tests'.
+fn others(sh: &Shell, built: &Built, skip: &[&str]) -> Result<()> {
+    let mut failed = Vec::new();
+    let mut run = |name: &Path, test: Cmd| {
+        let output = test.ignore_status().output()?;
+        let title = format!("\n{}\n", name.display());
+        io::stdout().write_all(&[title.as_bytes(), &output.stderr, &output.stdout].concat())?;
+        failed.extend((!output.status.success()).then(|| name.display().to_string()));
+        anyhow::Ok(())
+    };
+    for (program, package) in &built.others {
+        let _inside = sh.push_dir(package);
+        run(program, as_root(sh, program)?.arg("--include-ignored").args(skip))?;
+    }
+    run(Path::new("documentation"), cmd!(sh, "cargo test --quiet --workspace --doc"))?;
+    ensure!(failed.is_empty(), "tests failed in {}", failed.join(", "));
+    Ok(())
+}
+
+/// Keeps the environment, which says where the tools and the public recordings are.
+fn as_root<'a>(sh: &'a Shell, program: impl AsRef<Path>) -> Result<Cmd<'a>> {
+    let program = program.as_ref();
+    Ok(if tools::is_root()? { sh.cmd(program) } else { cmd!(sh, "sudo --preserve-env {program}") })
+}
