@@ -5,6 +5,7 @@ mod commands;
 mod daemon;
 mod draft;
 mod exit;
+mod hwtrace;
 mod incidents;
 mod interrupt;
 mod live;

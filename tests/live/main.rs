@@ -9,6 +9,7 @@ mod catch;
 mod causes;
 mod cgroups;
 mod explain;
+mod hwtrace;
 mod kernel;
 mod prometheus;
 mod scale;

@@ -13,7 +13,7 @@
 
 /* The attributes of the last event that was given a ring, for tests to read. */
 static char opened[256];
-module_param_string(opened, opened, sizeof(opened), 0444);
+module_param_string(opened, opened, sizeof(opened), 0644);
 
 static struct unit *units;
 

@@ -88,6 +88,7 @@ again:
 	CALL(serve);
 	BRANCH(DIRECT, &&again);
 	goto again;
+	return NULL;
 }
 
 int main(int count, char **words)

@@ -46,7 +46,11 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
 }
 
 pub fn boot(kernel: Kernel, built: &Built, options: &Options) -> Result<()> {
-    let guest = Guest::new(kernel).program(&built.runlag).program(&built.live);
+    let mut guest = Guest::new(kernel).program(&built.runlag).program(&built.live);
+    if kernel.has_replay_pmu() {
+        let perf = (!kernel.is_arm64).then(runlag_testkit::tools::perf).transpose()?;
+        guest = perf.into_iter().fold(guest.with_replay_pmu()?, Guest::program);
+    }
     let start = Instant::now();
     match guest.timeout(Duration::from_secs(1500)).run(&script(kernel, options)) {
         Ok(guest) => {
@@ -65,6 +69,7 @@ fn script(kernel: Kernel, options: &Options) -> String {
     let is_whole = kernel == Kernel::V6_12;
     let chosen = match tests[..] {
         [] if is_whole => String::new(),
+        [] if kernel.is_arm64 => "kernel:: cgroups:: quota mid_wait hwtrace::calls".into(),
         [] => "kernel:: cgroups:: quota mid_wait".into(),
         _ => tests.iter().map(|test| format!("'{}' ", test.replace('\'', ""))).collect(),
     };

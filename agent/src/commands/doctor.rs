@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use runlag_capture::{Capture, Settings, host};
 use serde::Serialize;
 
+use crate::hwtrace::{features, self_test};
 use crate::live::protocol::{Call, Opening, Request, Span};
 use crate::live::{self, Source};
 
@@ -18,6 +19,15 @@ pub struct Args {
     /// Print a JSON object per check
     #[arg(long)]
     json: bool,
+    /// Also trace a known workload with the trace hardware, and check the decoded calls
+    #[arg(long)]
+    self_test: bool,
+    /// Be that workload
+    #[arg(long, hide = true)]
+    self_test_workload: bool,
+    /// The trace event to check, in perf's syntax [default: intel_pt//u or cs_etm//u]
+    #[arg(long, value_name = "EVENT")]
+    hw_trace_event: Vec<runlag_pmu::Spec>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -42,6 +52,9 @@ struct Check {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if args.self_test_workload {
+        return self_test::be_workload();
+    }
     let privileges =
         required(host::check_privileges().map(|()| "CAP_BPF and CAP_PERFMON are held"));
     let btf = required(host::check_btf().map(|()| host::BTF_PATH));
@@ -59,8 +72,16 @@ pub fn run(args: &Args) -> Result<()> {
         ("clock", clock()),
         ("pid_namespace", pid_namespace()),
         ("agent", agent(&args.source).unwrap_or_else(|error| (Status::Warn, format!("{error:#}")))),
-    ]
-    .map(|(check, (status, detail))| Check { check, status, detail });
+    ];
+    let features = features::check(&args.hw_trace_event).into_iter();
+    let features = features.map(|(check, outcome)| match outcome {
+        Ok(detail) => (check, (Status::Ok, detail)),
+        Err(detail) => (check, (Status::Warn, detail)),
+    });
+    let test = || ("self_test", required(self_test::run(&args.source, &args.hw_trace_event)));
+    let checks = checks.into_iter().chain(features).chain(args.self_test.then(test));
+    let checks =
+        Vec::from_iter(checks.map(|(check, (status, detail))| Check { check, status, detail }));
 
     let mut out = io::stdout().lock();
     for check in &checks {
@@ -79,6 +100,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let failed = checks.iter().filter(|check| check.status == Status::Fail);
     let failed: Vec<_> = failed.map(|check| check.check).collect();
+    ensure!(failed != ["self_test"], "hardware trace failed its self-test");
     ensure!(failed.is_empty(), "the agent cannot run here; fix: {}", failed.join(", "));
     Ok(())
 }

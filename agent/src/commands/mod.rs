@@ -1,6 +1,7 @@
 //! One module per subcommand.
 
 mod agent;
+mod calls;
 mod catch;
 mod decode;
 mod doctor;

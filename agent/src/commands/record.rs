@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use runlag_capture::host;
 use runlag_sched::Kind;
 use runlag_schedfile::EventWriter;
@@ -15,6 +15,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
 use crate::draft::{draft_of, shown};
+use crate::exit::Usage;
+use crate::hwtrace::{self, Recording};
 use crate::interrupt::Interrupt;
 use crate::live::protocol::{Request, Span};
 use crate::live::{Feed, Source};
@@ -38,6 +40,11 @@ pub struct Args {
     #[arg(long, value_name = "DUR", value_parser = flight::parse_span)]
     #[arg(conflicts_with_all = ["duration", "command"])]
     last: Option<Duration>,
+    /// Also record hardware trace: of the command if there is one, and else of the whole host
+    #[arg(long)]
+    hw_trace: bool,
+    #[command(flatten)]
+    target: hwtrace::Target,
     #[command(flatten)]
     source: Source,
     /// Record the whole host while this runs
@@ -49,11 +56,25 @@ pub fn run(args: &Args) -> Result<()> {
     let interrupt = Interrupt::catch(Duration::from_secs(60))?;
     let name = shown(&args.output);
     let draft = draft_of(&args.output).with_context(|| format!("cannot write {name}"))?;
+    if !args.hw_trace && args.target != hwtrace::Target::default() {
+        bail!(Usage("the --hw-trace-* flags need --hw-trace".into()));
+    }
+    if let Some(last) = args.last.filter(|_| args.hw_trace) {
+        hwtrace::save_recent(&args.source, last, draft.as_file())?;
+        draft.persist(&args.output).with_context(|| format!("cannot write {name}"))?;
+        log::info!("wrote the agent's switches and trace to {name}");
+        return Ok(());
+    }
     let span = args.last.map_or(Span::Coming(args.duration), Span::Past);
     let (recorder, fault) = args.source.with_feed(Request::new(span, None), |mut feed| {
         args.last.inspect(|&last| flight::warn_if_short(&feed.opening, last));
-        let mut recorder = Recorder::new(&draft, &name, feed.opening.start)?;
-        let mut workload = Workload::start(&args.command)?;
+        let start = || Workload::start(&args.command);
+        let (trace, mut workload) = match args.hw_trace {
+            false => (None, start()?),
+            true => Recording::start(&args.source, &args.target, !args.command.is_empty(), start)
+                .map(|(trace, workload)| (Some(trace), workload))?,
+        };
+        let mut recorder = Recorder::new(&draft, &name, feed.opening.start, trace)?;
         if args.last.or(args.duration).is_none() && args.command.is_empty() {
             log::info!("recording until Ctrl-C");
         }
@@ -75,15 +96,22 @@ struct Recorder<'a> {
     writer: EventWriter<BufWriter<&'a File>>,
     failure: String,
     switches: u64,
+    trace: Option<Recording>,
 }
 
 impl<'a> Recorder<'a> {
-    fn new(draft: &'a NamedTempFile, name: &str, start: u64) -> Result<Self> {
-        let header = flight::host_header()?;
+    fn new(
+        draft: &'a NamedTempFile,
+        name: &str,
+        start: u64,
+        mut trace: Option<Recording>,
+    ) -> Result<Self> {
+        let mut header = flight::host_header()?;
+        trace.iter_mut().for_each(|trace| trace.describe(&mut header));
         let writer =
             EventWriter::new(BufWriter::with_capacity(256 << 10, draft.as_file()), header)?;
         let failure = format!("cannot write {name}");
-        Ok(Self { flight: Flight::new(start), writer, failure, switches: 0 })
+        Ok(Self { flight: Flight::new(start), writer, failure, switches: 0, trace })
     }
 
     /// Records to the end of the feed, or to the moment at which `should_stop`. Gives the feed's
@@ -108,10 +136,28 @@ impl<'a> Recorder<'a> {
         }
     }
 
+    /// With trace, the file has a round for each harvest.
     fn write_until(&mut self, time: u64) -> Result<()> {
+        let Some(mut trace) = self.trace.take() else { return self.write_events(time, 0) };
+        let failure = self.failure.clone();
+        trace.write_trace(self.writer.shared(), time == u64::MAX).context(failure.clone())?;
+        while let Some(until) = trace.next_round().filter(|until| *until <= time) {
+            self.write_events(until, trace.drift())?;
+            trace.end_round(self.writer.shared()).context(failure.clone())?;
+        }
+        if time == u64::MAX {
+            self.write_events(time, trace.drift())?;
+        }
+        self.trace = Some(trace);
+        Ok(())
+    }
+
+    /// `drift` is added to the events' times.
+    fn write_events(&mut self, time: u64, drift: u64) -> Result<()> {
         let mut events = Vec::new();
         while self.flight.take(time, &mut events)? {
-            for event in &events {
+            for event in &mut events {
+                event.time = event.time.wrapping_add(drift);
                 self.switches += u64::from(matches!(event.kind, Kind::Switch(_)));
                 self.writer.write(event).with_context(|| self.failure.clone())?;
             }
@@ -127,6 +173,7 @@ impl<'a> Recorder<'a> {
         if self.flight.lost > 0 {
             log::warn!("{} events were lost; the file says where", self.flight.lost);
         }
+        self.trace.iter().for_each(Recording::report);
         Ok(self.switches)
     }
 }

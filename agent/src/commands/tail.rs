@@ -27,10 +27,17 @@ pub struct Args {
     /// Print a JSON object per row
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    calls: super::calls::Args,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let interrupt = Interrupt::catch(Duration::from_secs(1))?;
+    if args.calls.calls {
+        let Args { calls, selection, duration, source, json } = args;
+        return super::calls::run(calls, selection, duration, &source, json, &interrupt);
+    }
+    args.calls.check_unused()?;
     let layout = Layout {
         json: args.json,
         state: true,

@@ -14,6 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
 use tokio::time::MissedTickBehavior;
 
+use crate::hwtrace::Tracer;
 use crate::incidents::{Desk, Watch};
 use crate::metrics::{Exporter, Service};
 use crate::settings::Settings;
@@ -25,6 +26,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 pub struct Host {
     pub capture: Arc<Capture>,
     pub desk: Arc<Desk>,
+    pub tracer: Arc<Tracer>,
     pub service: Service,
 }
 
@@ -42,8 +44,10 @@ async fn serve(settings: &Settings) -> Result<()> {
     let socket = socket::Socket::bind(&settings.socket)?;
 
     let capture = Arc::new(Capture::attach(&settings.capture())?);
-    let watch = Watch::start(&capture, settings)?;
-    let host = Arc::new(Host { capture, desk: watch.desk.clone(), service: Service::default() });
+    let tracer = Arc::new(Tracer::for_agent(&capture, settings)?);
+    let watch = Watch::start(&capture, &tracer, settings)?;
+    let host =
+        Arc::new(Host { capture, desk: watch.desk.clone(), tracer, service: Service::default() });
     let exporter = Rc::new(RefCell::new(Exporter::new(host.clone(), settings)));
     log::info!(
         "ready: metrics on http://{}/metrics, events on {}",

@@ -109,6 +109,7 @@ fn admit(mut client: UnixStream, host: &Arc<Host>) -> io::Result<()> {
 fn converse(mut client: UnixStream, host: &Host) -> io::Result<()> {
     match protocol::receive_call(&mut BufReader::new(&client)) {
         Ok(Call::Events(request)) => send_events(client, request, host),
+        Ok(Call::Trace(request)) => crate::hwtrace::serve(client, request, host),
         Ok(Call::Stories(query)) => reply(&mut client, host.desk.answer(query)),
         Ok(Call::Overview) => reply(&mut client, Ok(Overview::of(&host.capture))),
         Ok(Call::Keep(story)) => {

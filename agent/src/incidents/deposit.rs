@@ -53,7 +53,7 @@ impl Shelf {
     }
 
     pub fn keep(&self, story: &mut Story, events: &[Event]) -> Result<()> {
-        Ok(self.archive()?.store.save(story, &store::recording_of(events)?)?)
+        Ok(self.archive()?.store.save(story, &store::recording_of(events, None)?)?)
     }
 
     fn archive(&self) -> Result<Archive> {

@@ -1,4 +1,4 @@
-//! What each blocker was running, from the stack sampler.
+//! What each blocker was running, from hardware trace or the stack sampler.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,12 +6,27 @@ use runlag_capture::Capture;
 
 use super::processes::Processes;
 use super::story::{Blocker, FunctionSource, Stack, Story};
+use crate::hwtrace::Snapshot;
 
 /// A delay shorter than the sampler's period may hold no sample, yet its blocker has been busy.
 const NEARBY_NS: u64 = 250_000_000;
 const PROFILED_BLOCKERS: usize = 4;
 const MAX_FUNCTIONS: usize = 8;
 const MAX_STACKS: usize = 3;
+
+/// False, and nothing is added, if the trace shows nothing of the main blocker.
+pub fn add_from_trace(story: &mut Story, trace: &Snapshot) -> bool {
+    let of = |tid| trace.functions.iter().filter(move |time| time.tid == tid);
+    if story.blockers.first().is_none_or(|main| of(main.task.tid).next().is_none()) {
+        return false;
+    }
+    for blocker in &mut story.blockers {
+        let times = of(blocker.task.tid).map(|time| (vec![time.function.clone()], time.own_ns));
+        set_profile(blocker, times);
+    }
+    story.functions_from = Some(FunctionSource::HardwareTrace);
+    true
+}
 
 pub fn add_from_samples(story: &mut Story, capture: &Capture, processes: &mut Processes) {
     let cpus: Vec<_> =

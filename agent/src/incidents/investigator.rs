@@ -14,6 +14,7 @@ use super::inquiry::{LEAD_NS, Subject};
 use super::quota::{Budgets, Quota};
 use super::story::Story;
 use super::{Desk, functions, store};
+use crate::hwtrace::Snapshot;
 
 const TICK: Duration = Duration::from_millis(500);
 /// However many notices come, the thread wakes no more often than this.
@@ -78,7 +79,7 @@ impl Investigator {
             self.investigate(delays);
             let deposits = std::mem::take(&mut *self.desk.deposits());
             for Deposit { mut story, events, receipt } in deposits {
-                let _ = receipt.send(self.save(&mut story, &events).map(|()| story));
+                let _ = receipt.send(self.save(&mut story, &events, None).map(|()| story));
             }
             if is_due(&mut flushed, FLUSH_INTERVAL) {
                 self.with_archive(|archive| archive.history.flush());
@@ -163,6 +164,9 @@ impl Investigator {
         }
 
         let desk = self.desk.clone();
+        // First, while the ring still reaches back to the delay.
+        let trace =
+            is_incident.then(|| desk.tracer.snapshot(delay.cpu, delay.ready..=delay.end)).flatten();
         let read = |lead| desk.inquiry().events(delay, lead);
         let events = if is_incident {
             Some(read(LEAD_NS))
@@ -171,14 +175,18 @@ impl Investigator {
         };
         let events = events.transpose()?.unwrap_or_default();
         let mut story = Story { id, ..desk.inquiry().story(subject, &events) };
-        let mut profile =
-            || functions::add_from_samples(&mut story, &desk.capture, &mut desk.processes());
+        let mut profile = || {
+            if !trace.as_ref().is_some_and(|trace| functions::add_from_trace(&mut story, trace)) {
+                functions::add_from_samples(&mut story, &desk.capture, &mut desk.processes());
+            }
+        };
         if is_incident {
             profile();
         } else if length >= PROFILED_NS {
             self.budgets.profiles.attempt(profile);
         }
-        let saved = if is_incident { self.save(&mut story, &events) } else { Ok(()) };
+        let saved =
+            if is_incident { self.save(&mut story, &events, trace.as_ref()) } else { Ok(()) };
         self.ongoing.entry(key).and_modify(|(id, _)| id.clone_from(&story.id));
         if let Some(archive) = self.archive.as_mut().filter(|_| is_worst) {
             archive.history.keep(group, story);
@@ -186,8 +194,13 @@ impl Investigator {
         saved
     }
 
-    fn save(&mut self, story: &mut Story, events: &[runlag_sched::Event]) -> Result<()> {
-        let recording = store::recording_of(events)?;
+    fn save(
+        &mut self,
+        story: &mut Story,
+        events: &[runlag_sched::Event],
+        trace: Option<&Snapshot>,
+    ) -> Result<()> {
+        let recording = store::recording_of(events, trace)?;
         if story.id.is_none() {
             self.desk.count_incident(story);
         }

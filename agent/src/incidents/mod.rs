@@ -28,6 +28,7 @@ pub use archive::DEFAULT_STATE_DIR;
 pub use inquiry::Inquiry;
 pub use processes::Processes;
 
+use crate::hwtrace::Tracer;
 use crate::metrics::CgroupLevel;
 use crate::settings::Settings;
 use archive::{Archive, Limits};
@@ -36,6 +37,7 @@ use investigator::Investigator;
 /// What the investigator shares with the agent's servers.
 pub struct Desk {
     capture: Arc<Capture>,
+    tracer: Arc<Tracer>,
     level: CgroupLevel,
     state_dir: PathBuf,
     processes: Mutex<Processes>,
@@ -56,7 +58,11 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn start(capture: &Arc<Capture>, settings: &Settings) -> Result<Self> {
+    pub fn start(
+        capture: &Arc<Capture>,
+        tracer: &Arc<Tracer>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let state_dir = settings.state_dir.clone();
         let limits = Limits {
             state_dir: state_dir.clone(),
@@ -80,6 +86,7 @@ impl Watch {
         }
         let desk = Arc::new(Desk {
             capture: capture.clone(),
+            tracer: tracer.clone(),
             level: settings.cgroup_level,
             state_dir,
             processes: Mutex::new(Processes::new()),

@@ -11,6 +11,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::disk;
 use super::story::Story;
+use crate::hwtrace::{self, Snapshot};
 
 pub const RECORDING: &str = "perf.data";
 const SUMMARY: &str = "summary.json";
@@ -58,9 +59,8 @@ pub fn read(state_dir: &Path, id: u64) -> Result<Option<Story>> {
 }
 
 /// The perf.data of an incident.
-pub fn recording_of(events: &[runlag_sched::Event]) -> Result<Vec<u8>> {
-    let header = crate::sched::flight::host_header()?;
-    let mut writer = runlag_schedfile::EventWriter::new(io::Cursor::new(Vec::new()), header)?;
+pub fn recording_of(events: &[runlag_sched::Event], trace: Option<&Snapshot>) -> Result<Vec<u8>> {
+    let mut writer = hwtrace::begin_file(io::Cursor::new(Vec::new()), trace)?;
     events.iter().try_for_each(|event| writer.write(event))?;
     Ok(writer.finish()?.into_inner())
 }

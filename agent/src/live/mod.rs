@@ -134,7 +134,7 @@ pub fn call<T: serde::de::DeserializeOwned>(
 }
 
 /// Drops the `io::Error`, lest a broken socket be taken for a closed standard output.
-fn agent_failure(error: io::Error) -> anyhow::Error {
+pub fn agent_failure(error: io::Error) -> anyhow::Error {
     match error.kind() {
         io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
             anyhow!("the agent stopped")

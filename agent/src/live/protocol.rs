@@ -31,6 +31,7 @@ pub enum Call {
     Overview,
     /// A slow call for the store. Answered by the story as it was kept.
     Keep(Box<crate::incidents::story::Story>),
+    Trace(crate::hwtrace::Request),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -115,7 +116,12 @@ pub fn receive_reply<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result
 }
 
 pub fn send_batch(to: &mut impl Write, batch: &Batch) -> io::Result<()> {
-    let mut frame = Vec::with_capacity(64 + 96 * batch.events.len());
+    send_frame(to, batch, 64 + 96 * batch.events.len())
+}
+
+/// `size` is about how many bytes it takes.
+pub fn send_frame(to: &mut impl Write, batch: &impl Serialize, size: usize) -> io::Result<()> {
+    let mut frame = Vec::with_capacity(size);
     frame.extend([0; 4]);
     let mut frame = postcard::to_extend(batch, frame).map_err(io::Error::other)?;
     let length = frame.len() as u32 - 4;
@@ -123,7 +129,7 @@ pub fn send_batch(to: &mut impl Write, batch: &Batch) -> io::Result<()> {
     to.write_all(&frame)
 }
 
-pub fn receive_batch(from: &mut impl Read) -> io::Result<Batch> {
+pub fn receive_batch<T: DeserializeOwned>(from: &mut impl Read) -> io::Result<T> {
     let mut length = [0; 4];
     from.read_exact(&mut length)?;
     let length = u32::from_le_bytes(length);

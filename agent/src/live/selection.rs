@@ -18,7 +18,7 @@ const MOUNTS: [&str; 4] = [
 ];
 
 /// A switch must pass every filter that is given, by matching any of that filter's values.
-#[derive(Clone, Default, clap::Args, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 pub struct Selection {
     /// Only these processes, as this pid namespace or the recording numbers them
     #[arg(short, long, value_name = "N", value_delimiter = ',')]
@@ -57,13 +57,15 @@ impl Selection {
 
     pub fn picks_cgroup(&self, path: Option<&[u8]>) -> bool {
         any_of(&self.cgroup, |wanted| {
-            let wanted = wanted.as_bytes();
-            let wanted =
-                MOUNTS.iter().find_map(|mount| below(wanted, mount.as_bytes())).unwrap_or(wanted);
+            let wanted = without_mount(wanted.as_bytes());
             let is_below = |path: &[u8]| below(path, wanted).is_some();
             path.is_some_and(|path| is_below(path) || is_below(escape(path).as_bytes()))
         })
     }
+}
+
+pub fn without_mount(path: &[u8]) -> &[u8] {
+    MOUNTS.iter().find_map(|mount| below(path, mount.as_bytes())).unwrap_or(path)
 }
 
 fn any_of<T>(values: &[T], matches: impl Fn(&T) -> bool) -> bool {

@@ -5,6 +5,7 @@ mod grouping;
 mod host;
 mod ledger;
 mod own;
+mod trace;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -67,6 +68,7 @@ impl Exporter {
         let totals = self.host.capture.totals();
         let mut families = host::families(&self.host.capture, &totals, &self.bounds);
         families.extend(own::families(&self.host, &totals, self.started));
+        families.extend(trace::families(&self.host.tracer, &self.bounds));
 
         let none = ledger::Usage::default();
         let series = |families: &[Family]| families.iter().map(Family::series).sum::<usize>();

@@ -22,8 +22,12 @@ pub struct Service {
 pub fn families(host: &Host, totals: &Totals, started: SystemTime) -> Vec<Family> {
     let Host { capture, desk, service, .. } = host;
     let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
+    let traced = host.tracer.counts();
     let thinned = |stage| if stage == "incident" { read(&desk.thinned) } else { 0 };
     let losses = totals.lost.iter().map(|&(stage, count)| (stage, count + thinned(stage))).chain([
+        ("hwtrace_bytes", traced.dropped_bytes),
+        ("hwtrace_records", traced.lost_records),
+        ("hwtrace_calls", traced.lost_calls),
         ("store", read(&desk.unsaved)),
         ("slow_client", read(&service.lost_records)),
         ("connection", read(&service.refused_connections)),

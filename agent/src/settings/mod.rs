@@ -1,7 +1,7 @@
 //! The agent's settings. Each is a flag, and a key of the same name in the configuration file.
 
 mod file;
-mod values;
+pub mod values;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -89,6 +89,9 @@ pub struct Settings {
     /// Cgroups with running tasks to make room for [default: 4095]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 20))]
     pub max_cgroups: Option<u32>,
+
+    #[command(flatten)]
+    pub trace: crate::hwtrace::TraceSettings,
 
     /// The least severe messages to log: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = values::log_level)]

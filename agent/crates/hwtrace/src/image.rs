@@ -105,9 +105,12 @@ impl Function {
     const STUB: u32 = 1;
     const NAMED: u32 = 2;
     const WATCHED: u32 = 4;
+    /// Even its calls that take no time are wanted. With this bit it is too large for a run's
+    /// effect, so its calls leave the fast path, which would only count them.
+    const ALWAYS_WATCHED: u32 = 1 << 31 | Self::WATCHED;
 
     pub fn index(self) -> usize {
-        (self.0 >> 3) as usize
+        (self.0 << 1 >> 4) as usize
     }
 
     /// Good for looking the function up. Its flags are lost.
@@ -142,7 +145,7 @@ impl Functions {
         &self,
         entry: Entry,
         extent: Option<&Extent>,
-        is_watched: impl FnOnce() -> bool,
+        watched_from: impl FnOnce() -> Option<u64>,
     ) -> Function {
         let flags = extent.map_or(0, |it| {
             (u32::from(it.is_stub) * Function::STUB) | (u32::from(it.is_named) * Function::NAMED)
@@ -150,9 +153,12 @@ impl Functions {
         let (numbers, entries) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         *numbers.entry(entry).or_insert_with(|| {
             entries.push(entry);
-            Function(
-                (entries.len() as u32) << 3 | flags | (u32::from(is_watched()) * Function::WATCHED),
-            )
+            let watch = match watched_from() {
+                None => 0,
+                Some(0) => Function::ALWAYS_WATCHED,
+                Some(_) => Function::WATCHED,
+            };
+            Function((entries.len() as u32) << 3 | flags | watch)
         })
     }
 

@@ -36,11 +36,6 @@ impl TraceWriter {
         Self { description, clock_offset, has_begun: false }
     }
 
-    /// What to add, wrapping, to a time on the caller's clock at `harvest` to get the file's.
-    pub fn drift(&self, harvest: &Harvest) -> u64 {
-        self.clock_offset.wrapping_sub(harvest.clock_offset)
-    }
-
     fn index(&self, cpu: u32) -> u32 {
         self.description.cpus.partition_point(|other| *other < cpu) as u32
     }
@@ -90,12 +85,12 @@ impl TraceWriter {
         Ok(())
     }
 
-    pub fn write<W: Write + Seek>(
+    pub fn write_chunks<W: Write + Seek>(
         &mut self,
         writer: &mut Writer<W>,
         harvest: &Harvest,
     ) -> io::Result<()> {
-        self.write_records(writer, &harvest.records)?;
+        self.write_records(writer, &Records::default())?;
         for chunk in harvest.chunks.iter().filter(|chunk| !chunk.bytes.is_empty()) {
             let record = Auxtrace {
                 offset: chunk.offset,

@@ -15,10 +15,14 @@ pub(crate) fn attr(name: &str, pmu: u32, config: u64) -> Attr {
     Attr { flags: attr.flags | AttrFlags::DISABLED, ..attr }
 }
 
+pub(crate) fn dummy_attr() -> Attr {
+    attr("dummy", PERF_TYPE_SOFTWARE, DUMMY)
+}
+
 /// The event that reports tasks, mappings and switches. It stays on while tracing pauses.
 pub(crate) fn sideband_attr(plan: &Plan) -> Attr {
     use AttrFlags as F;
-    let mut attr = attr("dummy", PERF_TYPE_SOFTWARE, DUMMY);
+    let mut attr = dummy_attr();
     attr.flags |= F::MMAP | F::MMAP2 | F::BUILD_ID | F::COMM | F::COMM_EXEC | F::TASK;
     attr.flags |= F::CONTEXT_SWITCH;
     attr.flags.set(F::TEXT_POKE | F::KSYMBOL, plan.traces_kernel());
@@ -27,7 +31,7 @@ pub(crate) fn sideband_attr(plan: &Plan) -> Attr {
 
 static HEADER: LazyLock<Header> = LazyLock::new(|| {
     let mut header = Header::default();
-    header.add_attr(attr("", PERF_TYPE_SOFTWARE, DUMMY));
+    header.add_attr(dummy_attr());
     header
 });
 
@@ -38,6 +42,15 @@ pub struct Records(pub(crate) Vec<u8>);
 impl Records {
     pub fn push(&mut self, body: &Body, id: &SampleId) {
         runlag_perfdata::append_record(body, id, HEADER.attrs()[0].sample_format, &mut self.0);
+    }
+
+    /// Adds one of another `Records`' records.
+    pub fn copy(&mut self, record: &Record) {
+        let size = record.body.len() as u64 + 8;
+        self.0.extend(
+            (u64::from(record.kind) | u64::from(record.misc) << 32 | size << 48).to_le_bytes(),
+        );
+        self.0.extend_from_slice(record.body);
     }
 
     pub fn append(&mut self, other: &Self) {

@@ -3,6 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::event::{Event, Target};
+use crate::harvest;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Scope {
     #[default]
@@ -28,7 +31,13 @@ impl Scope {
         let v1 = mount(&|kind, options| kind == "cgroup" && options.contains("perf_event"));
         let root = v1.or_else(|| mount(&|kind, _| kind == "cgroup2"))?;
         let folder = root.join(path.strip_prefix(root).or(path.strip_prefix("/")).unwrap_or(path));
-        folder.is_dir().then_some(Self::Cgroup(folder))
+        // Under cgroup v2 the controller is implicit, but only once some other has been enabled.
+        let (file, cpu) = (fs::File::open(&folder).ok()?, *online_cpus().first()?);
+        let probe = Event::open(&harvest::dummy_attr(), 0, Target::Cgroup(&file), cpu);
+        let is_unknown = probe.is_err_and(|error| {
+            matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EBADF | libc::EINVAL))
+        });
+        (!is_unknown).then_some(Self::Cgroup(folder))
     }
 }
 

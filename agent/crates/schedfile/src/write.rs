@@ -26,6 +26,7 @@ pub struct EventWriter<W> {
     known: FxHashMap<u32, Known>,
     raw: Vec<u8>,
     samples: u64,
+    makes_rounds: bool,
     span: Option<(u64, u64)>,
 }
 
@@ -61,7 +62,14 @@ impl<W: Write + Seek> EventWriter<W> {
         let formats = TRACEPOINTS.map(|tracepoint| tracepoint.format(id(tracepoint), Abi::USUAL));
         header.set_tracepoint_formats("sched", &formats);
         let (known, raw, samples, span) = Default::default();
-        Ok(Self { writer: Writer::new(out, header)?, known, raw, samples, span })
+        Ok(Self {
+            writer: Writer::new(out, header)?,
+            known,
+            raw,
+            samples,
+            span,
+            makes_rounds: true,
+        })
     }
 
     pub fn write(&mut self, event: &Event) -> io::Result<()> {
@@ -109,6 +117,12 @@ impl<W: Write + Seek> EventWriter<W> {
         }
     }
 
+    /// For records of other events. From now on, the caller ends the file's rounds.
+    pub fn shared(&mut self) -> &mut Writer<W> {
+        self.makes_rounds = false;
+        &mut self.writer
+    }
+
     /// Completes the file and gives `out` back.
     pub fn finish(mut self) -> io::Result<W> {
         if let Some((first, last)) = self.span {
@@ -154,7 +168,7 @@ impl<W: Write + Seek> EventWriter<W> {
         self.writer.sample(&Sample { id, raw: &self.raw, ..Sample::default() })?;
         self.span = Some((self.span.map_or(event.time, |(first, _)| first), event.time));
         self.samples += 1;
-        if self.samples.is_multiple_of(ROUND_EVENTS) {
+        if self.makes_rounds && self.samples.is_multiple_of(ROUND_EVENTS) {
             self.writer.record(&Body::FinishedRound, &SampleId::default())?;
         }
         Ok(())

@@ -22,6 +22,8 @@ pub struct Guest {
     cpus: u32,
     timeout: Duration,
     programs: Vec<PathBuf>,
+    /// perf records PT only on an Intel CPU.
+    is_intel: bool,
 }
 
 /// What a script that succeeded left behind.
@@ -33,7 +35,13 @@ pub struct Finished {
 
 impl Guest {
     pub fn new(kernel: Kernel) -> Self {
-        Self { kernel, cpus: 2, timeout: Duration::from_secs(600), programs: Vec::new() }
+        Self {
+            kernel,
+            cpus: 2,
+            timeout: Duration::from_secs(600),
+            programs: Vec::new(),
+            is_intel: false,
+        }
     }
 
     pub fn cpus(self, cpus: u32) -> Self {
@@ -126,6 +134,7 @@ impl Guest {
             .args(machine.split_whitespace())
             .args("-accel tcg -m 3G -nodefaults -nic none -display none -no-reboot".split(' '))
             .args("-serial stdio -chardev file,id=files,path=files -initrd initramfs".split(' '))
+            .args(self.is_intel.then_some(["-cpu", "qemu64,vendor=GenuineIntel"]).iter().flatten())
             .args(["-smp", &self.cpus.to_string()])
             .args([
                 "-append",

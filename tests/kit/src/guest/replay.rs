@@ -22,7 +22,7 @@ impl Guest {
     /// Puts `replay_pmu.ko`, `workload` and, on x86-64, `stepper.so` in /opt/bin.
     pub fn with_replay_pmu(self) -> Result<Self> {
         let files = Shell::new()?.read_dir(build(self.kernel)?)?;
-        Ok(files.into_iter().fold(self, Self::program))
+        Ok(files.into_iter().fold(Self { is_intel: !self.kernel.is_arm64, ..self }, Self::program))
     }
 }
 

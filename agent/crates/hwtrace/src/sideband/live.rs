@@ -31,7 +31,7 @@ impl Sideband {
     pub(crate) fn number(&self, entry: Entry, extent: Option<&Extent>) -> Function {
         let watch = self.watch.as_ref().zip(entry.0);
         let is_watched = || watch.is_some_and(|(choose, image)| choose(self.image(image), entry.1));
-        self.functions.number(entry, extent, is_watched)
+        self.functions.number(entry, extent, || is_watched().then_some(self.shortest_watched))
     }
 
     /// The threads that were on `cpu` during `span`, each with the time from which it was.

@@ -104,12 +104,13 @@ impl Session {
         self.collect(harvest)
     }
 
-    /// Harvests, with all that the overwriting rings hold of one CPU's trace.
-    pub fn snapshot(&mut self, cpu: u32) -> Result<Harvest, Error> {
+    /// Harvests, with all that the overwriting rings hold of one CPU's trace, or of every CPU's.
+    pub fn snapshot(&mut self, cpu: Option<u32>) -> Result<Harvest, Error> {
         let plan = &self.description.plan;
         let (shares_sink, head_wraps) = (plan.shares_sink(), plan.pmu.kind == Kind::IntelPt);
         let mut harvest = self.begin_harvest();
-        let chosen = || self.cpus.iter().filter(|it| shares_sink || it.number == cpu);
+        let chosen =
+            || self.cpus.iter().filter(|it| shares_sink || cpu.is_none_or(|cpu| it.number == cpu));
         chosen().try_for_each(|cpu| cpu.set_tracing(false))?;
         harvest.chunks.extend(chosen().filter_map(|cpu| cpu.copy_ring(head_wraps)));
         chosen().try_for_each(|cpu| cpu.set_tracing(true))?;

@@ -1,0 +1,152 @@
+//! Commands' way to the tracer: over the agent's socket or, with no agent, to one of their own.
+
+use std::fs::File;
+use std::io::{self, BufReader, Cursor, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use runlag_capture::{Capture, Settings, host};
+use serde::{Deserialize, Serialize};
+
+use super::worker::Own;
+use super::{CallBatch, Tracer, Wish, begin_file, plan};
+use crate::daemon::Host;
+use crate::live::protocol::{self, Call};
+use crate::live::subscription::translate_ids;
+use crate::live::{self, Source};
+use crate::sched::flight::Flight;
+
+/// A batch comes at least this often, so that either side notices the other's leaving.
+const HEARTBEAT: Duration = Duration::from_millis(200);
+const MOST_PATTERNS: usize = 256;
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Answered once tracing is on. Batches follow, and `None` when the traced processes have ended.
+    Calls { wish: Box<Wish>, pid_namespace: u32 },
+    /// Answered once the agent has let go of the hardware, which it leaves alone until the client goes.
+    Borrow,
+    /// Answered by the length of a perf.data file, and then that.
+    Recent(Duration),
+}
+
+pub enum Calls {
+    Agent(BufReader<UnixStream>),
+    Standalone(Receiver<CallBatch>),
+}
+
+fn receive(batches: &Receiver<CallBatch>) -> Option<CallBatch> {
+    match batches.recv_timeout(HEARTBEAT) {
+        Err(RecvTimeoutError::Disconnected) => None,
+        batch => Some(batch.unwrap_or_default()),
+    }
+}
+
+impl Calls {
+    /// `None` once the traced processes have ended.
+    pub fn next_batch(&mut self) -> Result<Option<CallBatch>> {
+        let batch: Option<CallBatch> = match self {
+            Self::Agent(agent) => protocol::receive_batch(agent).map_err(live::agent_failure)?,
+            Self::Standalone(batches) => receive(batches),
+        };
+        if let Some(failure) = batch.as_ref().and_then(|batch| batch.failure.as_ref()) {
+            bail!("tracing broke off: {failure}");
+        }
+        Ok(batch)
+    }
+}
+
+/// Traces for as long as `consume` runs, which starts once tracing is on.
+pub fn follow<T>(
+    source: &Source,
+    wish: Wish,
+    consume: impl FnOnce(Calls) -> Result<T>,
+) -> Result<T> {
+    if let Some(agent) = live::connect(&source.socket)? {
+        let request = Request::Calls { wish: Box::new(wish), pid_namespace: host::pid_namespace() };
+        let ((), agent) = live::call(agent, &Call::Trace(request))?;
+        return consume(Calls::Agent(agent));
+    }
+    plan(&wish.hardware.hw_trace_event)?;
+    let no_agent = format!("no agent is listening on {}", source.socket.display());
+    let capture = Arc::new(Capture::attach(&Settings::default()).context(no_agent.clone())?);
+    log::info!("{no_agent}; tracing standalone");
+    let tracer = Tracer::new(&capture, Own::default());
+    let (_ticket, batches) = tracer.follow(wish)?;
+    consume(Calls::Standalone(batches))
+}
+
+/// Keeps an agent off the hardware for as long as the result lives.
+pub fn borrow(source: &Source) -> Result<Option<BufReader<UnixStream>>> {
+    let ask = |agent| live::call(agent, &Call::Trace(Request::Borrow)).map(|((), agent)| agent);
+    live::connect(&source.socket)?.map(ask).transpose()
+}
+
+/// Writes the agent's latest switches and trace to `file`.
+pub fn save_recent(source: &Source, span: Duration, mut file: &File) -> Result<()> {
+    let socket = source.socket.display();
+    let agent = live::connect(&source.socket)?.with_context(|| {
+        format!("no agent is listening on {socket}, so the past was not recorded")
+    })?;
+    let (len, agent) = live::call::<u64>(agent, &Call::Trace(Request::Recent(span)))?;
+    ensure!(io::copy(&mut agent.take(len), &mut file)? == len, "the agent stopped");
+    Ok(file.sync_all()?)
+}
+
+pub fn serve(mut client: UnixStream, request: Request, host: &Host) -> io::Result<()> {
+    let shown = |error: anyhow::Error| format!("{error:#}");
+    match request {
+        Request::Calls { mut wish, pid_namespace } => {
+            let followed = translate_ids(&host.capture, pid_namespace, &mut wish.selection)
+                .and_then(|()| {
+                    ensure!(
+                        wish.functions.len() <= MOST_PATTERNS,
+                        "there can be at most {MOST_PATTERNS} patterns"
+                    );
+                    host.tracer.follow(*wish)
+                });
+            let followed = followed.map_err(shown);
+            protocol::send_reply(&mut client, &followed.as_ref().map(drop).map_err(String::clone))?;
+            while let Ok((_, batches)) = &followed {
+                let batch = receive(batches);
+                protocol::send_frame(&mut client, &batch, 256)?;
+                if batch.is_none() {
+                    break;
+                }
+            }
+            Ok(())
+        }
+        Request::Borrow => {
+            let ticket = host.tracer.lend().map_err(shown);
+            protocol::send_reply(&mut client, &ticket.as_ref().map(drop).map_err(String::clone))?;
+            client.set_read_timeout(None)?;
+            client.read(&mut [0]).map(drop)
+        }
+        Request::Recent(span) => {
+            let file = recent(host, span).map_err(shown);
+            protocol::send_reply(&mut client, &file.as_ref().map(Vec::len).map_err(String::clone))?;
+            client.write_all(&file.unwrap_or_default())
+        }
+    }
+}
+
+fn recent(host: &Host, span: Duration) -> Result<Vec<u8>> {
+    let (capture, now) = (&host.capture, host.capture.now());
+    let start = now
+        .saturating_sub(span.as_nanos().try_into().unwrap_or(u64::MAX))
+        .max(capture.recorded_since());
+    let trace = host.tracer.snapshots(None, start..=now);
+    let trace = trace.context("the agent holds no trace; start it with --hw-trace snapshot")?;
+    let mut writer = begin_file(Cursor::new(Vec::new()), Some(&trace))?;
+    let (mut records, mut flight, mut events) = (Vec::new(), Flight::new(start), Vec::new());
+    capture.stream(start).read(capture.now(), now, usize::MAX, |record| records.push(record));
+    flight.add(&records)?;
+    flight.finish()?;
+    while flight.take(u64::MAX, &mut events)? {
+        events.iter().try_for_each(|event| writer.write(event))?;
+    }
+    Ok(writer.finish()?.into_inner())
+}

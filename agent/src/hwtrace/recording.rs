@@ -1,0 +1,201 @@
+//! The trace half of `runlag record --hw-trace`.
+//!
+//! A thread of its own empties the rings. Trace goes into the file at once; its records wait for the
+//! scheduler's events of the same time. The file's clock starts as theirs and runs with the trace's.
+
+use std::collections::VecDeque;
+use std::io::{self, Seek, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use runlag_capture::host;
+use runlag_perfdata::{Body, Header, SampleId, Writer};
+use runlag_pmu::{Census, Description, Error, Harvest, Records, Scope, Session, TraceWriter};
+
+use super::{Target, Wish, feed, plan};
+use crate::live::Source;
+
+/// When the disk is slower than the trace, the rings fill and the file says where.
+const BACKLOG: usize = 16;
+const ROUND: Duration = Duration::from_millis(20);
+
+pub struct Recording {
+    description: Description,
+    first_offset: u64,
+    writer: Option<TraceWriter>,
+    harvests: Receiver<Result<Harvest, Error>>,
+    is_stopping: Arc<AtomicBool>,
+    /// Without their trace.
+    waiting: VecDeque<Harvest>,
+    drift: u64,
+    bytes: u64,
+    gaps: u64,
+    is_stale: bool,
+}
+
+impl Recording {
+    /// Starts tracing, and then the command by calling `run`.
+    pub fn start<T: Send>(
+        source: &Source,
+        target: &Target,
+        has_command: bool,
+        run: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<(Self, T)> {
+        let plan = plan(&target.hardware.hw_trace_event)?;
+        let wish = Wish {
+            selection: target.selection(),
+            hardware: target.hardware.clone(),
+            ..Wish::default()
+        };
+        let mut setup = Wish::setup(&[&wish]);
+        let is_chosen = target.hw_trace_cgroup.is_some() || !target.hw_trace_pid.is_empty();
+        ensure!(
+            !is_chosen || setup.scope != Scope::Host,
+            "the perf_event controller has no such cgroup"
+        );
+        if has_command && !is_chosen {
+            setup.scope = Scope::Children;
+        }
+        let loan = feed::borrow(source)?;
+        let open = || {
+            let mut session = Session::open(&plan, &setup, host::now)?;
+            let (mut census, mut known) = (Census::default(), Records::default());
+            Census::add_kernel(&mut known);
+            match &setup.scope {
+                Scope::Processes(pids) => census.add(pids.iter().copied(), &mut known),
+                Scope::Children => {}
+                _ => census.add_all(&mut known),
+            }
+            session.resume()?;
+            anyhow::Ok((session, census, known, run()?))
+        };
+        // On a thread that then ends, so that no thread of ours inherits the event.
+        let opened = std::thread::scope(|scope| scope.spawn(open).join());
+        let (mut session, mut census, mut known, workload) =
+            opened.unwrap_or_else(|it| std::panic::resume_unwind(it))?;
+
+        let mut first = session.harvest()?;
+        known.append(&census.complete(&first.records, session.description().is_selective));
+        known.append(&first.records);
+        first.records = known;
+        let (description, first_offset) = (session.description().clone(), first.clock_offset);
+        let (sender, harvests) = mpsc::sync_channel(BACKLOG);
+        let _ = sender.send(Ok(first));
+        let is_stopping = Arc::new(AtomicBool::new(false));
+        let should_stop = is_stopping.clone();
+        std::thread::Builder::new().name("runlag-trace".into()).spawn(move || {
+            gather(session, census, &should_stop, &sender);
+            drop(loan);
+        })?;
+        let (writer, waiting, drift, bytes, gaps, is_stale) = Default::default();
+        let recording = Self {
+            description,
+            first_offset,
+            writer,
+            harvests,
+            is_stopping,
+            waiting,
+            drift,
+            bytes,
+            gaps,
+            is_stale,
+        };
+        Ok((recording, workload))
+    }
+
+    pub fn describe(&mut self, header: &mut Header) {
+        self.writer = Some(TraceWriter::new(&self.description, self.first_offset, header));
+    }
+
+    /// Writes the trace that has come. With `is_last`, stops tracing and waits for all of it.
+    pub fn write_trace<W: Write + Seek>(
+        &mut self,
+        out: &mut Writer<W>,
+        is_last: bool,
+    ) -> Result<()> {
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        self.is_stopping.store(is_last, Ordering::Relaxed);
+        for _ in 0..if is_last { usize::MAX } else { BACKLOG } {
+            let Some(harvest) =
+                (if is_last { self.harvests.recv().ok() } else { self.harvests.try_recv().ok() })
+            else {
+                break;
+            };
+            let mut harvest = harvest?;
+            writer.write_chunks(out, &harvest)?;
+            self.is_stale |= harvest.is_stale;
+            for chunk in harvest.chunks.drain(..) {
+                self.bytes += chunk.bytes.len() as u64;
+                self.gaps += u64::from(chunk.is_truncated);
+            }
+            self.waiting.push_back(harvest);
+        }
+        Ok(())
+    }
+
+    /// The time, on the scheduler events' clock, at which the next round ends.
+    pub fn next_round(&mut self) -> Option<u64> {
+        let harvest = self.waiting.front()?;
+        self.drift = self.first_offset.wrapping_sub(harvest.clock_offset);
+        Some(harvest.until.wrapping_add(harvest.clock_offset))
+    }
+
+    /// What to add, wrapping, to the times of that round's scheduler events.
+    pub fn drift(&self) -> u64 {
+        self.drift
+    }
+
+    pub fn end_round<W: Write + Seek>(&mut self, out: &mut Writer<W>) -> io::Result<()> {
+        if let Some((harvest, writer)) = self.waiting.pop_front().zip(self.writer.as_mut()) {
+            writer.write_records(out, &harvest.records)?;
+        }
+        out.record(&Body::FinishedRound, &SampleId::default())
+    }
+
+    pub fn report(&self) {
+        log::info!(
+            "recorded {} of {} trace",
+            bytesize::ByteSize(self.bytes),
+            self.description.plan.pmu.kind.name()
+        );
+        if self.gaps > 0 {
+            log::warn!(
+                "trace was lost {} times, and the file says where; try a larger --hw-trace-buffer",
+                self.gaps
+            );
+        }
+        if self.is_stale {
+            log::warn!("a CPU or the cgroup came or went, and was not traced from then on");
+        }
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+    }
+}
+
+fn gather(
+    mut session: Session,
+    mut census: Census,
+    should_stop: &AtomicBool,
+    out: &SyncSender<Result<Harvest, Error>>,
+) {
+    loop {
+        session.wait(ROUND, None);
+        let is_last = should_stop.load(Ordering::Relaxed);
+        let harvest = if is_last { session.pause() } else { session.harvest() }.map(|harvest| {
+            let mut records = census.complete(&harvest.records, session.description().is_selective);
+            records.append(&harvest.records);
+            Harvest { records, ..harvest }
+        });
+        let has_failed = harvest.is_err();
+        if out.send(harvest).is_err() || has_failed || is_last {
+            return;
+        }
+    }
+}

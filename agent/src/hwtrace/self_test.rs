@@ -1,0 +1,149 @@
+//! `doctor --self-test`: traces a child whose calls are known, and compares.
+
+use std::hint::black_box;
+use std::io::{self, Read, Write};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use runlag_pmu::Spec;
+
+use super::{CallRow, Hardware, Wish, follow};
+use crate::live::Source;
+use crate::live::selection::Selection;
+
+const ERRANDS: usize = 10;
+const STEPS: usize = 7;
+const NAP: Duration = Duration::from_millis(2);
+/// How far the trace's clock may be from the workload's.
+const TOLERANCE_NS: u64 = 100_000;
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[inline(never)]
+fn known_step(number: usize) -> usize {
+    black_box(number ^ 0x5e1f)
+}
+
+#[inline(never)]
+fn known_errand() {
+    for number in 0..black_box(STEPS) {
+        black_box(known_step(number));
+    }
+    std::thread::sleep(NAP);
+    black_box(());
+}
+
+/// Waits for a byte, runs the errands, writes when each began and ended, and waits for the end.
+pub fn be_workload() -> Result<()> {
+    // Of a few readings of both clocks, the pair that is closest together.
+    let pair = |_| (runlag_capture::host::now(), Instant::now());
+    let origin = Instant::now();
+    let lag = |(ns, time): &(u64, Instant)| (*time - origin).as_nanos() as i128 - i128::from(*ns);
+    let (zero_ns, zero) = (0..8).map(pair).min_by_key(lag).context("no clock")?;
+    io::stdin().read_exact(&mut [0])?;
+    let spans = [(); ERRANDS].map(|()| {
+        let start = Instant::now();
+        known_errand();
+        [start, Instant::now()]
+    });
+    let times = spans.as_flattened().iter().map(|time| zero_ns + (*time - zero).as_nanos() as u64);
+    io::stdout().write_all(&Vec::from_iter(times.flat_map(u64::to_le_bytes)))?;
+    io::stdout().flush()?;
+    Ok(io::stdin().read(&mut [0]).map(drop)?)
+}
+
+pub fn run(source: &Source, events: &[Spec]) -> Result<String> {
+    let mut command = Command::new("/proc/self/exe");
+    command.args(["doctor", "--self-test-workload"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = command.spawn().context("cannot start the workload")?;
+    let wish = Wish {
+        selection: Selection { pid: vec![child.id()], ..Selection::default() },
+        functions: vec!["*self_test::known_*".into()],
+        shortest_ns: 0,
+        hardware: Hardware { hw_trace_event: events.to_vec(), ..Hardware::default() },
+    };
+    let pipes = child.stdin.take().zip(child.stdout.take());
+    let outcome = follow(source, wish, |mut feed| {
+        let (mut input, mut output) = pipes.context("the workload has no pipes")?;
+        input.write_all(b"\n").map_err(|_| anyhow::anyhow!("the workload has died"))?;
+        let mut times = [[0; 8]; 2 * ERRANDS];
+        output.read_exact(times.as_flattened_mut()).context("the workload has died")?;
+        let times = times.map(u64::from_le_bytes);
+        let end = times[2 * ERRANDS - 1];
+        let (mut calls, mut cut, mut bytes, started) = (Vec::new(), 0, 0, Instant::now());
+        while let Some(batch) = feed.next_batch()? {
+            calls.extend(batch.calls);
+            (cut, bytes) = (cut + batch.cut, bytes + batch.decoded_bytes);
+            if batch.until > end || started.elapsed() > PATIENCE {
+                break;
+            }
+        }
+        ensure!(bytes > 0, "the hardware gave no trace");
+        check(&calls, cut, times.as_chunks().0)
+            .map(|found| format!("{found}, from {bytes} bytes of trace"))
+    });
+    let _ = child.kill();
+    child.wait()?;
+    outcome
+}
+
+/// `spans` are the workload's own readings of the clock around each errand.
+fn check(calls: &[CallRow], cut: u64, spans: &[[u64; 2]]) -> Result<String> {
+    let (errands, steps): (Vec<_>, Vec<_>) =
+        calls.iter().partition(|it| it.function.ends_with("errand"));
+    let counts = format!(
+        "{} of {ERRANDS} outer and {} of {} inner calls",
+        errands.len(),
+        steps.len(),
+        ERRANDS * STEPS
+    );
+    let is_exact = (errands.len(), steps.len()) == (ERRANDS, ERRANDS * STEPS);
+    let is_possible = (1..=ERRANDS).contains(&errands.len()) && steps.len() <= ERRANDS * STEPS;
+    ensure!(
+        is_exact || cut > 0 && is_possible,
+        "the trace shows {counts}, and {cut} that gaps cut"
+    );
+    for &errand in &errands {
+        let CallRow { time_ns: end, duration_ns, .. } = *errand;
+        let holds = |&[from, to]: &[u64; 2]| {
+            from <= end - duration_ns + TOLERANCE_NS && end <= to + TOLERANCE_NS
+        };
+        ensure!(
+            spans.iter().any(holds),
+            "by the trace, a call ended at {end} ns, when none did: the clocks disagree"
+        );
+    }
+    // A host that takes the CPU away can make a nap end before it has begun.
+    let has_slept = |it: &&CallRow| Duration::from_nanos(it.duration_ns - it.on_cpu_ns) >= NAP / 2;
+    ensure!(errands.iter().any(has_slept), "calls slept for {NAP:?}, yet none was off its CPU");
+    Ok(format!("{counts} decoded, at the right times"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn call(function: &str, time_ns: u64, on_cpu_ns: u64) -> CallRow {
+        let json = serde_json::json!({
+            "time_ns": time_ns, "cpu": 0, "tid": 1, "pid": 1, "dso": "", "function": function,
+            "duration_ns": 2_500_000, "on_cpu_ns": on_cpu_ns,
+        });
+        serde_json::from_value(json).unwrap()
+    }
+
+    #[test]
+    fn missing_calls_a_wrong_clock_and_a_missed_sleep_each_fail() {
+        let spans = Vec::from_iter(
+            (1..=ERRANDS as u64).map(|it| [it * 10_000_000, it * 10_000_000 + 2_600_000]),
+        );
+        let verdict = |skip: usize, cut, shift: u64, on_cpu| {
+            let errands = spans.iter().map(|[_, end]| call("known_errand", end + shift, on_cpu));
+            let calls = errands.chain((0..ERRANDS * STEPS).map(|_| call("known_step", 0, 0)));
+            check(&Vec::from_iter(calls.skip(skip)), cut, &spans).map_err(|error| error.to_string())
+        };
+        assert!(verdict(0, 0, 0, 1000).is_ok() && verdict(1, 1, 0, 1000).is_ok());
+        assert!(verdict(1, 0, 0, 1000).unwrap_err().contains("9 of 10 outer"));
+        assert!(verdict(0, 0, 500_000, 1000).unwrap_err().contains("clocks disagree"));
+        assert!(verdict(0, 0, 0, 2_500_000).unwrap_err().contains("off its CPU"));
+    }
+}

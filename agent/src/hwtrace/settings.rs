@@ -1,0 +1,126 @@
+//! The flags of hardware trace, which the agent and the commands share.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use runlag_pmu::Spec;
+use runlag_sched::NumberList;
+use serde::{Deserialize, Serialize};
+
+use crate::live::selection::Selection;
+use crate::settings::values;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    /// Nothing is traced until a command asks
+    #[default]
+    Off,
+    /// Short windows within the budget, and a ring on each CPU that has had an incident
+    Sample,
+    /// Trace and decode without pause
+    Stream,
+    /// Keep the latest trace in rings, and decode it for incidents
+    Snapshot,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
+    }
+}
+
+/// How to trace.
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hardware {
+    /// The trace event in perf's syntax, such as intel_pt/cyc=1/u or cs_etm/@tmc_etr0/u; give one
+    /// of each for a mixed fleet [default: user code, with the usual terms]
+    #[arg(long, value_name = "EVENT")]
+    #[serde(with = "as_text")]
+    pub hw_trace_event: Vec<Spec>,
+    /// Trace only these addresses, in perf's syntax, such as 'filter serve @ /usr/bin/api'
+    #[arg(long, value_name = "FILTER")]
+    pub hw_trace_filter: Option<String>,
+    /// Each CPU's trace buffer [default: 4MiB; 1MiB for sample's windows]
+    #[arg(long, value_name = "SIZE", value_parser = buffer_size)]
+    pub hw_trace_buffer: Option<u64>,
+}
+
+/// What to trace, and how.
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, Eq)]
+pub struct Target {
+    #[command(flatten)]
+    pub hardware: Hardware,
+    /// Trace only these processes
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    pub hw_trace_pid: Vec<u32>,
+    /// Trace only this cgroup and those below it
+    #[arg(long, value_name = "PATH")]
+    pub hw_trace_cgroup: Option<OsString>,
+    /// Trace only these CPUs, such as 0,4-7
+    #[arg(long, value_name = "LIST")]
+    pub hw_trace_cpu: Option<NumberList>,
+}
+
+impl Target {
+    pub fn selection(&self) -> Selection {
+        Selection {
+            pid: self.hw_trace_pid.clone(),
+            cgroup: Vec::from_iter(self.hw_trace_cgroup.clone()),
+            cpu: self.hw_trace_cpu.clone(),
+            ..Selection::default()
+        }
+    }
+}
+
+#[derive(clap::Args, Debug)]
+pub struct TraceSettings {
+    /// When to use Intel PT or CoreSight
+    #[arg(long, value_name = "MODE", default_value = "off")]
+    pub hw_trace: Mode,
+    #[command(flatten)]
+    pub target: Target,
+    /// Export the durations of functions that match, such as 'api::*' or 'malloc@libc*'; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub hw_trace_function: Vec<String>,
+    /// The CPU time for tracing, in percent of one core [default: 1 for sample, and else 100]
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    pub hw_trace_budget: Option<f64>,
+    /// The longest window of sample, and so the longest call that it can time
+    #[arg(long, value_name = "DUR", default_value = "50ms", value_parser = window)]
+    pub hw_trace_window: Duration,
+}
+
+fn buffer_size(text: &str) -> Result<u64, String> {
+    let size = Some(values::size(text)?).filter(|size| (64 << 10..=256 << 20).contains(size));
+    size.ok_or_else(|| "expected a size from 64KiB to 256MiB".into())
+}
+
+fn percent(text: &str) -> Result<f64, String> {
+    let percent = text.trim_end_matches('%').trim().parse().ok();
+    let percent = percent.filter(|percent| (0.1..=6400.0).contains(percent));
+    percent.ok_or_else(|| "expected a percentage from 0.1 to 6400".into())
+}
+
+fn window(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_millis(1)..=Duration::from_secs(10);
+    let window = humantime::parse_duration(text).ok().filter(|window| allowed.contains(window));
+    window.ok_or_else(|| "expected a duration from 1ms to 10s".into())
+}
+
+mod as_text {
+    use runlag_pmu::Spec;
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(specs: &[Spec], out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(specs.iter().map(Spec::to_string))
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<Spec>, D::Error> {
+        Vec::<String>::deserialize(from)?
+            .iter()
+            .map(|it| it.parse().map_err(de::Error::custom))
+            .collect()
+    }
+}

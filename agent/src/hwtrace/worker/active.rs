@@ -1,0 +1,255 @@
+//! A session from its start to its end, round by round.
+
+use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use runlag_capture::host;
+use runlag_pmu::{Census, Error, Harvest, Records, Scope, Session};
+use runlag_tracelive::{Call, Decoding, Options, Patterns, Round};
+
+use super::own::{Job, Kind};
+use super::{Client, Worker};
+use crate::hwtrace::join::{Join, Picker};
+use crate::hwtrace::snapshot::History;
+use crate::hwtrace::{Snapshot, lock, plan};
+
+/// Half of the time within which a call reaches a client.
+const ROUND: Duration = Duration::from_millis(100);
+/// A shared sink has no interrupt, so it is emptied before it is likely to have wrapped.
+const SHARED_SINK_ROUND: Duration = Duration::from_millis(20);
+/// What decoding is behind by more than this is dropped.
+const LONGEST_DECODE: Duration = Duration::from_millis(250);
+
+pub struct Active<'a> {
+    pub job: Job,
+    pub is_broken: bool,
+    session: Session,
+    census: Census,
+    history: History,
+    /// Only where calls are wanted.
+    join: Option<Join<'a>>,
+    next_round: Instant,
+    /// For a window.
+    end: Option<Instant>,
+    is_paused: bool,
+}
+
+impl Active<'_> {
+    pub fn wait(&mut self, bell: BorrowedFd) {
+        let until = self.end.map_or(self.next_round, |end| end.min(self.next_round));
+        self.session.wait(until.saturating_duration_since(Instant::now()), Some(bell));
+    }
+
+    fn plan_round(&mut self) {
+        let is_hurried =
+            self.job.decodes() && !self.is_paused && self.session.description().plan.shares_sink();
+        self.next_round = Instant::now() + if is_hurried { SHARED_SINK_ROUND } else { ROUND };
+    }
+}
+
+impl Worker<'_> {
+    pub(super) fn open(&mut self, job: Job) -> Result<()> {
+        let plan = plan(&job.events)?;
+        let mut session = Session::open(&plan, &job.setup, host::now)?;
+        let (mut census, mut known) = (Census::default(), Records::default());
+        if job.decodes() {
+            // Whatever else turns up is looked at then, unless it has already exited.
+            match &job.setup.scope {
+                Scope::Processes(pids) => census.add(pids.iter().copied(), &mut known),
+                _ if job.kind == Kind::Stream => census.add_all(&mut known),
+                _ => {}
+            }
+            if plan.traces_kernel() {
+                Census::add_kernel(&mut known);
+            }
+            let kept = self.decoding.take().filter(|(_, watch)| *watch == job.watch);
+            let (decoding, _) = self.decoding.insert(kept.unwrap_or_else(|| {
+                let (functions, shortest) = (Patterns::new(&job.watch.0), job.watch.1);
+                let options = Options { functions, shortest, threads: self.budget.threads() };
+                (Decoding::new(options, self.files.0.clone()), job.watch.clone())
+            }));
+            decoding.begin(session.description(), &known, 0..=u64::MAX);
+        }
+        let join = (job.decodes() && !job.watch.0.is_empty()).then(|| Join::new(self.capture));
+        session.resume()?;
+        let (now, history) = (Instant::now(), History::default());
+        let end = (job.kind == Kind::Window).then(|| now + self.own.window);
+        let (is_broken, is_paused) = (false, false);
+        self.active
+            .insert(Active {
+                job,
+                is_broken,
+                session,
+                census,
+                history,
+                join,
+                next_round: now,
+                end,
+                is_paused,
+            })
+            .plan_round();
+        lock(self.stats).counts.is_active = true;
+        self.charge(Duration::ZERO);
+        self.budget.rest();
+        Ok(())
+    }
+
+    /// One round, after which tracing pauses or carries on as the budget has it.
+    pub(super) fn step(&mut self) -> Result<(), Error> {
+        let Some(active) = &mut self.active else { return Ok(()) };
+        if active.end.is_some_and(|end| Instant::now() >= end) {
+            self.close();
+            return Ok(());
+        }
+        active.plan_round();
+        let harvest = active.session.harvest()?;
+        let (is_stale, has_ended) = (harvest.is_stale, active.session.has_ended());
+        self.take(harvest);
+        let Some(active) = &mut self.active else { return Ok(()) };
+        if is_stale || has_ended || active.end.is_some() && self.budget.is_spent() {
+            self.close();
+            if has_ended {
+                self.clients.retain(|client| !client.is_welcome());
+            }
+        } else if active.is_paused && self.budget.time_to_recover().is_zero() {
+            active.is_paused = false;
+            active.session.resume()?;
+        } else if !active.is_paused && active.job.decodes() && self.budget.is_spent() {
+            active.is_paused = true;
+            let harvest = active.session.pause()?;
+            self.take(harvest);
+        }
+        Ok(())
+    }
+
+    /// Releases the hardware, after a last round.
+    pub(super) fn close(&mut self) {
+        let Some(active) = &mut self.active else { return };
+        if let Some(Ok(harvest)) = (!active.is_broken).then(|| active.session.pause()) {
+            self.take(harvest);
+        }
+        let round = self.listen(|decoding, waits, listener| decoding.end(waits, listener));
+        self.publish(&round.map(|()| Round::default()).unwrap_or_default(), 0);
+        if self.active.take().is_some_and(|active| active.job.kind == Kind::Window) {
+            self.sampling.end_window();
+        }
+        lock(self.stats).counts.is_active = false;
+    }
+
+    /// Decodes a harvest if the job is to, and keeps it for snapshots.
+    fn take(&mut self, harvest: Harvest) {
+        self.charge(Duration::ZERO);
+        let Some(active) = &mut self.active else { return };
+        let description = active.session.description();
+        let cpus = active.job.share_of.unwrap_or(description.cpus.len());
+        if let Some((decoding, _)) = self.decoding.as_mut().filter(|_| active.job.decodes()) {
+            decoding.learn(&active.census.complete(&harvest.records, description.is_selective));
+            active.join.iter_mut().for_each(Join::catch_up);
+            lock(self.stats).counts.backlog_bytes =
+                harvest.chunks.iter().map(|it| it.bytes.len() as u64).sum();
+        }
+        let allowance = self.budget.allowance().min(LONGEST_DECODE);
+        let round = self.listen(|decoding, waits, listener| {
+            decoding.round(&harvest, allowance, waits, listener)
+        });
+        let round = round.unwrap_or_default();
+        let kept = 1.0 - round.dropped_bytes as f64 / round.bytes.max(1) as f64;
+        lock(self.stats).counts.traced +=
+            Duration::from_nanos(harvest.traced_ns).mul_f64(kept / cpus as f64);
+        self.publish(&round, harvest.until.wrapping_add(harvest.clock_offset));
+        let Some(active) = &mut self.active else { return };
+        active
+            .join
+            .iter_mut()
+            .for_each(|join| round.departed.iter().for_each(|tid| join.forget(*tid)));
+        if round.lost_records > 0 {
+            // Mappings may be among them.
+            active.census = Census::default();
+        }
+        active.history.keep(harvest);
+        self.charge(round.helpers_time);
+        if round.bytes > 0 {
+            self.budget.rest();
+        }
+    }
+
+    /// Runs `decode` with a listener that hands each call to whoever wants it.
+    fn listen<T>(
+        &mut self,
+        decode: impl FnOnce(&mut Decoding, &runlag_tracelive::Waits, &mut dyn FnMut(&Call)) -> T,
+    ) -> Option<T> {
+        let active = self.active.as_mut().filter(|active| active.job.decodes())?;
+        let (decoding, _) = self.decoding.as_mut()?;
+        let Some(Join { waits, cgroups, .. }) = &mut active.join else {
+            return Some(decode(decoding, &Default::default(), &mut |_| {}));
+        };
+        let mut own = active.job.feeds_metrics.then(|| Picker::new(&self.own.wish.selection));
+        let mut listeners = Vec::from_iter(
+            self.clients.iter_mut().filter(|it| it.is_welcome()).map(Client::listener),
+        );
+        Some(decode(decoding, waits, &mut |call| {
+            if own.as_mut().is_some_and(|own| own.picks(call, cgroups)) {
+                self.histograms.add(call);
+            }
+            listeners.iter_mut().for_each(|listener| listener.hear(call, cgroups));
+        }))
+    }
+
+    fn publish(&mut self, round: &Round, until: u64) {
+        let clients = self.clients.iter_mut().filter(|client| client.is_welcome());
+        let lost: u64 = clients.map(|client| client.end_round(round, until)).sum();
+        let crowded_out = std::mem::take(&mut self.histograms.crowded_out);
+        let mut stats = lock(self.stats);
+        stats.functions.clone_from(&self.histograms.functions);
+        let counts = &mut stats.counts;
+        counts.backlog_bytes = 0;
+        counts.bytes += round.bytes;
+        counts.instructions += round.instructions;
+        counts.dropped_bytes += round.dropped_bytes;
+        counts.lost_records += round.lost_records;
+        counts.lost_calls += lost + crowded_out;
+        round.errors.iter().for_each(|(gap, count, _)| counts.add_gaps(*gap, *count));
+        drop(stats);
+        if crowded_out > 0 {
+            let most = self.own.most_functions;
+            self.warn(format!(
+                "more than {most} functions match --hw-trace-function; raise --max-series for more"
+            ));
+        }
+        round.failure.iter().for_each(|why| self.warn(format!("cannot decode the trace: {why}")));
+    }
+
+    pub(super) fn snapshot(
+        &mut self,
+        cpu: Option<u32>,
+        span: &RangeInclusive<u64>,
+    ) -> Result<Option<Snapshot>, Error> {
+        let is_traced = |active: &&mut Active| {
+            cpu.is_none_or(|cpu| active.session.description().cpus.contains(&cpu))
+        };
+        let Some(active) = self.active.as_mut().filter(is_traced) else { return Ok(None) };
+        if self.budget.is_deep_in_debt() {
+            return Ok(None);
+        }
+        let overwrites = !active.job.decodes();
+        let harvest =
+            if overwrites { active.session.snapshot(cpu) } else { active.session.harvest() }?;
+        self.take(harvest);
+        let Some(Active { history, session, job, .. }) = &mut self.active else { return Ok(None) };
+        let mut snapshot =
+            Snapshot::cut(history, session.description(), cpu, *span.start(), job.setup.aux_bytes);
+        if overwrites {
+            history.drop_trace();
+        }
+        if let Some((snapshot, cpu)) = snapshot.as_mut().zip(cpu) {
+            let decoding = self.decoding.as_ref().filter(|_| !overwrites);
+            let files = decoding.map_or(&self.files.0, |(decoding, _)| decoding.files());
+            self.files.0 = snapshot.find_functions(cpu, span, files.clone());
+        }
+        self.charge(Duration::ZERO);
+        self.budget.rest();
+        Ok(snapshot)
+    }
+}

@@ -1,0 +1,165 @@
+//! A command that follows calls.
+
+use std::sync::mpsc::{Sender, SyncSender, TrySendError};
+
+use anyhow::{Result, ensure};
+use runlag_text::escape;
+use runlag_tracelive::{Call, Patterns, Round};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::hwtrace::join::{Cgroups, Picker};
+use crate::hwtrace::{CallBatch, CallRow, Wish, plan};
+
+/// In one round. With the backlog, this bounds the memory that a client takes.
+const MOST_CALLS: usize = 20_000;
+
+pub struct Client {
+    pub id: u64,
+    pub wish: Wish,
+    /// Until it has been told whether tracing has started.
+    reply: Option<Sender<Result<()>>>,
+    outbox: Outbox,
+}
+
+struct Outbox {
+    batches: SyncSender<CallBatch>,
+    batch: CallBatch,
+    patterns: Patterns,
+    /// Whether each name matches them.
+    matches: FxHashMap<u64, bool>,
+    said: FxHashSet<String>,
+}
+
+/// Collects one round's calls.
+pub struct Listener<'a>(&'a mut Outbox, Picker<'a>, u64);
+
+impl Client {
+    pub fn new(
+        id: u64,
+        wish: Wish,
+        batches: SyncSender<CallBatch>,
+        reply: Sender<Result<()>>,
+    ) -> Self {
+        let (batch, matches, said) = Default::default();
+        let outbox =
+            Outbox { batches, batch, patterns: Patterns::new(&wish.functions), matches, said };
+        Self { id, wish, reply: Some(reply), outbox }
+    }
+
+    /// Refuses a client that cannot be served beside `others`. What it leaves open is as in `own`.
+    pub fn admit(mut self, others: Option<&Wish>, own: &Wish, is_lent: bool) -> Option<Self> {
+        let hardware = &mut self.wish.hardware;
+        let usual = &others.unwrap_or(own).hardware;
+        if hardware.hw_trace_event.is_empty() {
+            hardware.hw_trace_event.clone_from(&usual.hw_trace_event);
+        }
+        hardware.hw_trace_buffer = hardware.hw_trace_buffer.or(usual.hw_trace_buffer);
+        let check = || {
+            ensure!(!is_lent, "a recording has the trace hardware");
+            ensure!(
+                others.is_none()
+                    || hardware.hw_trace_event == usual.hw_trace_event
+                        && (hardware.hw_trace_filter.is_none()
+                            || hardware.hw_trace_filter == usual.hw_trace_filter),
+                "the agent is tracing with another event or address filter, and the hardware has only one"
+            );
+            let problem = plan(&hardware.hw_trace_event)?.timing_problem();
+            problem.map_or(Ok(()), |why| anyhow::bail!("calls cannot be timed: {why}"))
+        };
+        if let Err(error) = check() {
+            self.refuse(error);
+            return None;
+        }
+        if let Some(filter) = others.and_then(|it| it.hardware.hw_trace_filter.as_ref()) {
+            self.outbox.note(format!("the agent traces only this: {}", escape(filter.as_bytes())));
+        }
+        Some(self)
+    }
+
+    pub fn welcome(&mut self) {
+        self.reply.take().map(|reply| reply.send(Ok(())));
+    }
+
+    pub fn is_welcome(&self) -> bool {
+        self.reply.is_none()
+    }
+
+    pub fn refuse(mut self, error: anyhow::Error) {
+        match self.reply.take() {
+            Some(reply) => drop(reply.send(Err(error))),
+            None => {
+                self.outbox.batch.failure = Some(format!("{error:#}"));
+                self.outbox.send();
+            }
+        }
+    }
+
+    pub fn listener(&mut self) -> Listener<'_> {
+        Listener(&mut self.outbox, Picker::new(&self.wish.selection), self.wish.shortest_ns)
+    }
+
+    /// Sends the round's calls. Returns how many have been dropped since the last time.
+    pub fn end_round(&mut self, round: &Round, until: u64) -> u64 {
+        let batch = &mut self.outbox.batch;
+        batch.until = batch.until.max(until);
+        batch.decoded_bytes += round.bytes - round.dropped_bytes;
+        batch.dropped_bytes += round.dropped_bytes;
+        batch.errors += round.errors.iter().map(|(_, count, _)| count).sum::<u64>();
+        let problems = round.errors.iter().filter_map(|(.., problem)| problem.as_ref());
+        problems.for_each(|problem| self.outbox.note(format!("no code for {problem}")));
+        self.outbox.send()
+    }
+}
+
+impl Outbox {
+    fn note(&mut self, note: String) {
+        if self.said.len() < 32 && self.said.insert(note.clone()) {
+            self.batch.notes.push(note);
+        }
+    }
+
+    /// A client that is behind loses the calls, and gets the counts later.
+    fn send(&mut self) -> u64 {
+        let lost = self.batch.lost;
+        self.batch.calls.sort_by_key(|call| call.time_ns);
+        let Err(TrySendError::Full(batch)) = self.batches.try_send(std::mem::take(&mut self.batch))
+        else {
+            return lost;
+        };
+        self.batch =
+            CallBatch { lost: lost + batch.calls.len() as u64, calls: Vec::new(), ..batch };
+        0
+    }
+}
+
+impl Listener<'_> {
+    pub fn hear(&mut self, call: &Call, cgroups: &mut Cgroups) {
+        let Self(Outbox { batch, patterns, matches, .. }, picker, shortest) = self;
+        if call.duration < *shortest
+            || !*matches.entry(call.name.id).or_insert_with(|| patterns.matches(call.name))
+            || !picker.picks(call, cgroups)
+        {
+            return;
+        }
+        if !call.is_whole {
+            return batch.cut += 1;
+        }
+        if batch.calls.len() == MOST_CALLS {
+            return batch.lost += 1;
+        }
+        batch.calls.push(CallRow {
+            time_ns: call.start + call.duration,
+            cpu: call.cpu,
+            tid: call.thread.tid,
+            pid: call.thread.pid,
+            comm: call.comm.get().map(String::from),
+            cgroup: cgroups.of(call.thread.tid).map(|path| escape(&path).into_owned()),
+            dso: call.name.dso.clone(),
+            function: call.name.function.clone(),
+            duration_ns: call.duration,
+            on_cpu_ns: call.duration - call.off_cpu,
+            waiting_ns: call.waiting,
+            asleep_ns: call.waiting.map(|waiting| call.off_cpu - waiting),
+        });
+    }
+}

@@ -1,0 +1,211 @@
+//! The agent's own mode, and the job that it and the clients add up to.
+
+use std::time::{Duration, Instant};
+
+use runlag_pmu::{Scope, Setup, Spec, online_cpus};
+
+use super::Client;
+use crate::hwtrace::{Mode, Wish};
+use crate::settings::Settings;
+
+const WINDOW_BUFFER: usize = 1 << 20;
+/// Between two windows, others can have the hardware.
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+/// How long a CPU keeps its ring after an incident, and how far apart windows are meanwhile.
+const ARMED_TIME: Duration = Duration::from_secs(60);
+const ARMED_PAUSE: Duration = Duration::from_secs(10);
+/// The rest of `sample`'s budget is left for the agent's other work.
+const SAMPLE_PART: f64 = 0.7;
+
+#[derive(Clone, Default)]
+pub struct Own {
+    pub mode: Mode,
+    pub wish: Wish,
+    pub bounds: Vec<u64>,
+    pub most_functions: usize,
+    pub window: Duration,
+    percent: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Stream,
+    /// A stream that ends when its time or the budget is up.
+    Window,
+    Overwrite,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    pub kind: Kind,
+    pub events: Vec<Spec>,
+    pub setup: Setup,
+    /// The functions, and the shortest call.
+    pub watch: (Vec<String>, u64),
+    pub feeds_metrics: bool,
+    /// The CPUs that the job stands for, which may be more than it traces.
+    pub share_of: Option<usize>,
+    /// The clients that it serves.
+    clients: Vec<u64>,
+}
+
+impl Job {
+    pub fn decodes(&self) -> bool {
+        self.kind != Kind::Overwrite
+    }
+
+    fn new(kind: Kind, wishes: &[&Wish], feeds_metrics: bool) -> Self {
+        let watching = wishes.iter().filter(|wish| !wish.functions.is_empty());
+        let functions = watching.clone().flat_map(|wish| wish.functions.clone()).collect();
+        Self {
+            kind,
+            events: wishes[0].hardware.hw_trace_event.clone(),
+            setup: Setup { overwrites: kind == Kind::Overwrite, ..Wish::setup(wishes) },
+            watch: (functions, watching.map(|wish| wish.shortest_ns).min().unwrap_or(0)),
+            feeds_metrics,
+            share_of: None,
+            clients: Vec::new(),
+        }
+    }
+}
+
+/// Where `sample` stands.
+pub struct Sampling {
+    windows: usize,
+    last_window: Option<Instant>,
+    /// Each CPU with the time of its last incident.
+    armed: Vec<(u32, Instant)>,
+}
+
+impl Sampling {
+    pub fn new() -> Self {
+        Self { windows: 0, last_window: None, armed: Vec::new() }
+    }
+
+    pub fn arm(&mut self, cpu: u32) {
+        self.armed.retain(|(armed, _)| *armed != cpu);
+        self.armed.push((cpu, Instant::now()));
+        self.armed.sort_unstable();
+    }
+
+    pub fn end_window(&mut self) {
+        (self.windows, self.last_window) = (self.windows + 1, Some(Instant::now()));
+    }
+
+    /// `None` if there will be no window by itself.
+    pub fn time_to_window(&self, own: &Own, borrowers: &[u64]) -> Option<Duration> {
+        let pause = match self.armed.is_empty() {
+            _ if own.mode != Mode::Sample || !borrowers.is_empty() => return None,
+            true => LEAST_PAUSE,
+            false if own.wish.functions.is_empty() => ARMED_TIME,
+            false => ARMED_PAUSE,
+        };
+        Some(self.last_window.map_or(Duration::ZERO, |last| pause.saturating_sub(last.elapsed())))
+    }
+}
+
+impl Own {
+    pub fn new(settings: &Settings) -> Self {
+        let trace = &settings.trace;
+        let wish = Wish {
+            selection: trace.target.selection(),
+            functions: trace.hw_trace_function.clone(),
+            shortest_ns: 0,
+            hardware: trace.target.hardware.clone(),
+        };
+        if !wish.functions.is_empty() && matches!(trace.hw_trace, Mode::Off | Mode::Snapshot) {
+            log::warn!("--hw-trace-function does nothing unless --hw-trace is sample or stream");
+        }
+        // Functions get a quarter of the series: each has its buckets, and seven more.
+        let most_functions = settings.max_series as usize / 4 / (settings.buckets.0.len() + 7);
+        let (bounds, window) = (settings.buckets.0.clone(), trace.hw_trace_window);
+        Self {
+            mode: trace.hw_trace,
+            wish,
+            bounds,
+            most_functions,
+            window,
+            percent: trace.hw_trace_budget,
+        }
+    }
+
+    pub fn streaming_wish(&self) -> Option<&Wish> {
+        (self.mode == Mode::Stream).then_some(&self.wish)
+    }
+
+    /// Its number may come back as another process's.
+    pub fn forget_process(&mut self, pid: u32) {
+        let pids = &mut self.wish.selection.pid;
+        if pids[..] == [pid] {
+            self.mode = Mode::Off;
+        }
+        pids.retain(|other| *other != pid);
+    }
+
+    /// The cores that tracing may use, and over how long that is averaged.
+    pub fn share(&self, has_clients: bool) -> (f64, Duration) {
+        match (self.mode, has_clients) {
+            (Mode::Sample, false) => {
+                (self.percent.unwrap_or(1.0) / 100.0 * SAMPLE_PART, Duration::from_secs(4))
+            }
+            (Mode::Sample, true) => (1.0, Duration::from_secs(1)),
+            _ => (self.percent.unwrap_or(100.0) / 100.0, Duration::from_secs(1)),
+        }
+    }
+
+    /// What should be running now. Clients come before the agent's windows and rings.
+    pub fn job(
+        &self,
+        clients: &[Client],
+        running: Option<&Job>,
+        sampling: &mut Sampling,
+    ) -> Option<Job> {
+        sampling.armed.retain(|(_, since)| since.elapsed() < ARMED_TIME);
+        let ids = Vec::from_iter(clients.iter().map(|client| client.id));
+        let is_sampling = self.mode == Mode::Sample && ids.is_empty();
+        // Working a job out takes a look at /proc and /sys, so one that still suits is kept.
+        let suits = |job: &&Job| job.clients == ids && (!is_sampling || job.kind == Kind::Window);
+        if let Some(job) = running.filter(suits) {
+            return Some(job.clone());
+        }
+        let wishes = Vec::from_iter(
+            self.streaming_wish().into_iter().chain(clients.iter().map(|it| &it.wish)),
+        );
+        if !wishes.is_empty() {
+            return Some(Job {
+                clients: ids,
+                ..Job::new(Kind::Stream, &wishes, self.mode == Mode::Stream)
+            });
+        }
+        let rings = || Job::new(Kind::Overwrite, &[&self.wish], false);
+        match self.mode {
+            Mode::Snapshot => Some(rings()),
+            Mode::Sample if sampling.time_to_window(self, &[]).is_some_and(|it| it.is_zero()) => {
+                Some(self.window(sampling.windows))
+            }
+            Mode::Sample if !sampling.armed.is_empty() => {
+                let mut job = rings();
+                let all = job.setup.cpus.take().unwrap_or_else(online_cpus);
+                let armed =
+                    sampling.armed.iter().map(|(cpu, _)| *cpu).filter(|cpu| all.contains(cpu));
+                (job.setup.cpus, job.share_of) = (Some(armed.collect()), Some(all.len()));
+                Some(job).filter(|job| job.setup.cpus != Some(Vec::new()))
+            }
+            _ => None,
+        }
+    }
+
+    /// The budget covers little of even one busy CPU, so a whole host's take turns.
+    fn window(&self, number: usize) -> Job {
+        let mut job = Job::new(Kind::Window, &[&self.wish], true);
+        if self.wish.hardware.hw_trace_buffer.is_none() {
+            job.setup.aux_bytes = WINDOW_BUFFER;
+        }
+        if job.setup.scope == Scope::Host {
+            let all = job.setup.cpus.take().unwrap_or_else(online_cpus);
+            job.setup.cpus = Some(Vec::from_iter(all.get(number % all.len().max(1)).copied()));
+            job.share_of = Some(all.len());
+        }
+        job
+    }
+}
