@@ -7,6 +7,7 @@ use runlag_tracegen::harness::check_each;
 use runlag_tracegen::peers;
 use runlag_tracegen::recording::Recording;
 use runlag_tracegen::scenarios::{Scenario, Tracer};
+use runlag_tracegen::timeline::kernel;
 
 fn small_but(left_out: &[&str]) -> Vec<Scenario> {
     let mut scenarios = Scenario::small();
@@ -26,8 +27,14 @@ fn library_finds_the_truth(
     recording.truth().check(&peers::parse_ranges(&peers::stdout(library)?)?)
 }
 
-fn perf_finds_the_truth(_: &Scenario, recording: &Recording, folder: &Path) -> Result<()> {
-    recording.truth().check(&peers::perf_instructions(folder, recording.event.scope)?)
+fn perf_finds_the_truth(scenario: &Scenario, recording: &Recording, folder: &Path) -> Result<()> {
+    let mut output = peers::perf_instructions(folder, recording.event.scope)?;
+    // After an overflow perf changes thread by the records' times, no longer at `__switch_to`.
+    if scenario.loses_trace() {
+        let in_kernel = output.values_mut().flatten().filter(|it| it.start >= kernel::BASE);
+        in_kernel.for_each(|instruction| instruction.tid = None);
+    }
+    recording.truth().check(&output)
 }
 
 #[test]
