@@ -99,9 +99,8 @@ impl Story {
         let time = time.unwrap_or_else(|| runlag_sched::Seconds(self.time_ns).to_string());
         fact("When", format!("until {time}, on CPU {}", self.cpu))?;
         if let Some(waker) = &self.waker {
-            let by =
-                if waker.task.tid == 0 { "an interrupt".into() } else { waker.task.to_string() };
-            fact("Woken by", format!("{by} on CPU {}", waker.cpu))?;
+            // A wakeup from an interrupt is not told apart from one by the task that it interrupted.
+            fact("Woken", format!("from CPU {}, which was running {}", waker.cpu, waker.task))?;
         }
         for moved in &self.migrations {
             let (from, to) = (moved.from_cpu, moved.to_cpu);

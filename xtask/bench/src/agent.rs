@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use runlag_testkit::agent::{Agent, Running, http_get};
+use runlag_testkit::agent::{Agent, Running, eventually, http_get};
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::relay::Relay;
 use runlag_testkit::workload::{self, ENDLESS, keep_on, named, rally};
@@ -19,6 +19,7 @@ pub fn run(runlag: &Path) -> Result<()> {
     println!("| Start until ready, median of 9 | {:.0?} |", starts[4]);
     at_rest(runlag)?;
     scrapes(runlag)?;
+    storm(runlag)?;
     let agent = Agent::start(runlag, &[])?;
     for flags in [&[][..], &["--json"]] {
         tail(&agent, flags)?;
@@ -124,4 +125,50 @@ fn row_time(line: &str) -> Option<u64> {
         Some(json) => json.split(',').next()?.parse().ok(),
         None => Some((line.split_whitespace().next()?.parse::<f64>().ok()? * 1e9) as u64),
     }
+}
+
+/// The agent's share of a core while some thousand delays a second pass the threshold, and how
+/// soon a new victim's incident can be listed and explained in the midst of that.
+fn storm(runlag: &Path) -> Result<()> {
+    const SPAN: Duration = Duration::from_secs(10);
+    let agent = Agent::start(runlag, &["--incident-threshold", "2ms", "--buckets", "2ms"])?;
+    let top = Cgroup::scratch()?;
+    let homes = (0..11).map(|number| top.child(number.to_string())).collect::<Result<Vec<_>>>()?;
+    let take_turns = || {
+        keep_on(ENDLESS, || {
+            workload::spin(Duration::from_micros(800));
+            std::thread::yield_now();
+        });
+    };
+    let crowd = homes[1..].iter().map(|home| named("crowd").on(1).within(home).spawn(take_turns));
+    let _crowd = crowd.collect::<Result<Vec<_>>>()?;
+    let read = || {
+        let metrics = agent.scrape()?;
+        let short = metrics.value(r#"runlag_sched_delay_seconds_bucket{le="0.002"}"#);
+        let long = metrics.value("runlag_sched_delay_seconds_count") - short;
+        anyhow::Ok([metrics.value("process_cpu_seconds_total"), long])
+    };
+    let before = read()?;
+    std::thread::sleep(SPAN);
+    let after = read()?;
+    let [cpu, delays] = [0, 1].map(|at| (after[at] - before[at]) / SPAN.as_secs_f64());
+    println!(
+        "| The first 10 s of {delays:.0} delays a second past the threshold | {:.2}% of a core |",
+        100.0 * cpu
+    );
+
+    let start = Instant::now();
+    let victim = named("victim").on(1).within(&homes[0]).spawn(take_turns)?;
+    let ask = |command: &str, flags: &[&str]| {
+        Ok(String::from_utf8(agent.command(command).args(flags).output()?.stdout)?)
+    };
+    let id = eventually("an incident", || {
+        let listed = ask("incidents", &["--pid", &victim.pid().to_string()])?;
+        Ok(listed.lines().nth(1).and_then(|line| line.split_whitespace().next()).map(String::from))
+    })?;
+    println!("| A new victim's incident is listed | {:.0?} after it started |", start.elapsed());
+    let (one, worst) =
+        (timings(9, || ask("explain", &[&id]))?, timings(9, || ask("explain", &[]))?);
+    println!("| `explain ID`, and `explain`, median of 9 | {:.0?} and {:.0?} |", one[4], worst[4]);
+    Ok(())
 }
