@@ -70,7 +70,7 @@ impl Walker<'_> {
 
     fn fold_jump(&mut self, to: Landing) -> bool {
         match (self.frames.jump(to), self.frames.last_mut()) {
-            _ if self.detail != Detail::Profile => return false,
+            _ if self.detail != Detail::Profile || to.address == 0 => return false,
             (Some(Jump::Resolve), Some(top)) => top.function = to.function,
             (Some(Jump::Unwind(kept)), _) => self.end_calls(kept),
             (Some(Jump::Tail(kept)), _) => {
