@@ -105,6 +105,9 @@ impl Walker<'_> {
 
     #[inline(never)]
     fn find_leap(&mut self, address: u64, mode: Mode) -> bool {
+        if !self.is_following() {
+            return false;
+        }
         for _ in 0..MAX_RUNS {
             let key = self.leap_key(mode);
             let slot = self.leaps.slot(address, key);

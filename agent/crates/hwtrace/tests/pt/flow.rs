@@ -136,6 +136,16 @@ fn missing_code_is_one_gap_that_is_charged_with_its_trace() {
 }
 
 #[test]
+fn the_flow_may_be_lost_just_as_time_passes() {
+    let mut scene = Scene::new(&[&Code::new(0x1000).call(0x5000).syscall()]);
+    scene.config.tsc_per_crystal = Some((1, 1));
+    assert_eq!(
+        scene.flow("psb tsc:1 tma:0 psbend pge:1000 mtc:5 tip:1005 pgd"),
+        "1000-1005 NoCode 1005-1007"
+    );
+}
+
+#[test]
 fn a_missing_kernel_costs_no_user_code() {
     let trace = format!("start:1000 fup:1101 tip:{KERNEL:x} TNT tip:1101 TN pgd");
     assert_eq!(
