@@ -47,12 +47,22 @@ impl Target {
         let images = images(pid.get())?;
         let found = choose(&images, wanted, pid.get())?;
         let hazard = hazard(&images, pid.get()).filter(|_| !allows_trampoline);
-        let mut probes = BTreeSet::new();
+        let (mut probes, mut refusals) = (BTreeSet::new(), Vec::new());
         for (image, function) in &found {
-            for (probe, address) in plan(image, function, hazard, allows_trampoline)? {
+            let planned = plan(image, function, hazard, allows_trampoline);
+            for (probe, address) in planned.map_err(|why| refusals.push(why)).unwrap_or_default() {
                 let offset = image.binary.offset_of(address).context("the file is damaged")?;
                 probes.insert((probe, image.path.clone(), offset));
             }
+        }
+        match refusals.pop() {
+            Some(why) if probes.is_empty() => return Err(why),
+            Some(why) => log::warn!(
+                "{} of {} namesakes cannot be timed: {why}",
+                refusals.len() + 1,
+                found.len()
+            ),
+            None => {}
         }
         let function = found[0].1.name.clone();
         ensure!(

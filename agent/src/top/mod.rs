@@ -13,6 +13,8 @@ mod occupancy;
 mod source;
 mod table;
 mod tally;
+#[cfg(test)]
+mod tests;
 
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
