@@ -6,6 +6,7 @@
 mod exits;
 mod sleeps;
 pub mod target;
+pub mod tree;
 
 use std::time::{Duration, Instant};
 
@@ -66,7 +67,7 @@ impl<'a> Trap<'a> {
     fn summary(&self) -> Result<String> {
         let (counts, name) = (self.timer.counts()?, &self.target.function);
         let mut text = match counts.timed {
-            0 if counts.begun == 0 => format!("{name} was not called, except where it is inlined"),
+            0 if counts.begun == 0 => format!("{name} was not called (inlined calls are not seen)"),
             0 => format!("no call of {name} was seen to return"),
             timed => {
                 format!("the slowest of {timed} calls of {name} took {}", Short(counts.longest_ns))

@@ -10,6 +10,7 @@ use runlag_capture::{Capture, Collect, host};
 
 use crate::catch::Trap;
 use crate::catch::target::Target;
+use crate::catch::tree::Follower;
 use crate::incidents::deposit::Shelf;
 use crate::incidents::story::Story;
 use crate::incidents::{DEFAULT_STATE_DIR, Inquiry, Processes};
@@ -52,9 +53,11 @@ pub fn run(args: &Args) -> Result<()> {
     let has_agent = args.state_dir.is_none() && live::connect(&args.source.socket)?.is_some();
     let standalone = if has_agent { None } else { Some(Standalone::start(args)?) };
 
+    let follower = Follower::start(&args.source, target.pid.get(), args.slower_than);
     let mut trap = Trap::set(&target, args.slower_than)?;
     let limit = humantime::format_duration(args.slower_than);
     log::info!("waiting for a call of {} in {} slower than {limit}", target.function, target.file);
+    let follower = follower.inspect_err(|why| log::info!("there will be no call tree: {why:#}"));
     let (start, mut upkept_at) = (Instant::now(), Instant::now());
     let mut story = trap.wait(|| {
         if upkept_at.elapsed() > Capture::UPKEEP_INTERVAL {
@@ -64,6 +67,12 @@ pub fn run(args: &Args) -> Result<()> {
         let is_late = args.duration.is_some_and(|duration| start.elapsed() >= duration);
         (is_late || interrupt.has_come()).then(|| format!("no call was slower than {limit}"))
     })?;
+
+    if let (Ok(follower), Some(call)) = (follower, &mut story.call) {
+        let tree = follower.tree(story.task.tid, story.time_ns - story.delay_ns..story.time_ns);
+        call.tree =
+            tree.inspect_err(|why| log::warn!("there is no call tree: {why:#}")).ok().flatten();
+    }
 
     // The story is printed even if it cannot be kept.
     let kept = match &standalone {

@@ -26,7 +26,7 @@ use runlag_capture::{Capture, host};
 use runlag_pmu::{DEVICES, Plan, Spec};
 use rustix::event::{EventfdFlags, eventfd};
 
-pub use feed::{Request, follow, save_recent, serve};
+pub use feed::{Calls, Request, follow, save_recent, serve};
 pub use recording::Recording;
 pub use settings::{Hardware, Mode, Target, TraceSettings};
 pub use snapshot::{Snapshot, begin_file};

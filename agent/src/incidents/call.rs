@@ -18,6 +18,7 @@ use super::story::{Blocker, Stack, Story, Waker, Who};
 use super::{Inquiry, Processes, functions};
 
 pub const CAUSE: &str = "slow_call";
+const MAX_INDENTS: u32 = 40;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -33,6 +34,29 @@ pub struct Call {
     pub sleeps: Vec<Sleep>,
     /// Where the stack sampler met the thread on a CPU.
     pub stacks: Vec<Stack>,
+    /// From hardware trace.
+    pub tree: Option<Tree>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tree {
+    /// Shorter calls may be left out.
+    pub shortest_ns: u64,
+    /// The trace covers the call without a gap.
+    pub is_whole: bool,
+    /// Each before its callees, and longest first.
+    pub branches: Vec<Branch>,
+}
+
+/// The calls of one function that were reached by the same path.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Branch {
+    pub function: String,
+    pub depth: u32,
+    pub count: u64,
+    pub duration_ns: u64,
 }
 
 /// The sleeps with one stack and one waker.
@@ -125,6 +149,15 @@ impl Call {
     pub(super) fn write(&self, story: &Story, out: &mut Formatter) -> fmt::Result {
         writeln!(out, "  {:<10} {} in {}", "Function", self.function, self.file)?;
         writeln!(out, "  {:<10} {}", "Limit", Short(self.limit_ns))?;
+        if let Some(Tree { shortest_ns, is_whole, branches }) = &self.tree {
+            let (shortest, gaps) =
+                (Short(*shortest_ns), if *is_whole { "" } else { ", with gaps" });
+            writeln!(out, "\nCalls of {shortest} or more (from hardware trace{gaps}):")?;
+            for Branch { function, depth, count, duration_ns } in branches {
+                let indent = "  ".repeat(*depth.min(&MAX_INDENTS) as usize);
+                story.write_time(out, *duration_ns, &format!("{indent}{function} ({count}x)"))?;
+            }
+        }
         if !self.stacks.is_empty() {
             writeln!(out, "\nOn a CPU (from stack samples):")?;
             super::narrate::write_stacks(out, &self.stacks)?;
