@@ -43,6 +43,7 @@ pub static CGROUP_DRAFT: PerCpuArray<[u8; CGROUP_NOTICE_BYTES + 512]> =
     PerCpuArray::with_max_entries(1, 0);
 
 /// The entry at `index`, which no other CPU is writing where the caller writes.
+#[expect(clippy::mut_from_ref, reason = "the array is only a handle to the kernel's memory")]
 #[inline(always)]
 pub fn entry<T>(array: &'static Array<T>, index: u32) -> Option<&'static mut T> {
     // SAFETY: array entries live as long as the program, and the layout gives each word one writer.
