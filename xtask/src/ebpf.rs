@@ -41,8 +41,14 @@ pub fn check(sh: &Shell) -> Result<()> {
 fn build(sh: &Shell, binary: &str) -> Result<Vec<u8>> {
     cargo(sh, "build")?.args(["--bin", binary]).run()?;
     let built = format!("ebpf/target/bpfel-unknown-none/release/{binary}");
-    // Local labels carry hashes of the build's paths.
-    cmd!(sh, "{LLVM}/bin/llvm-objcopy --strip-debug --discard-locals {built} {built}.o").run()?;
+    // Local labels and mangled names carry hashes of the build's paths.
+    let symbols =
+        cmd!(sh, "{LLVM}/bin/llvm-nm --numeric-sort --just-symbol-name {built}").read()?;
+    let mangled = symbols.lines().filter(|name| name.starts_with("_R") || name.starts_with("_ZN"));
+    let renames =
+        mangled.enumerate().map(|(at, name)| format!("--redefine-sym={name}=function_{at}"));
+    let options = ["--strip-debug".into(), "--discard-locals".into()].into_iter().chain(renames);
+    cmd!(sh, "{LLVM}/bin/llvm-objcopy {options...} {built} {built}.o").quiet().run()?;
     Ok(sh.read_binary_file(format!("{built}.o"))?)
 }
 
