@@ -77,7 +77,10 @@ fn guest_only_slow_pt_attributes_are_those_of_perf() -> Result<()> {
         let Some(pmu) = Pmu::load(model, IS_X86)? else { return Ok(()) };
         let agent = start(&[])?;
         for event in events {
-            shell(&agent.folder, &format!("perf record -B -N --no-bpf-event -e {event} true"))?;
+            shell(
+                &agent.folder,
+                &format!("perf record -o p -B -N --no-bpf-event -e {event} true"),
+            )?;
             let reference = pmu.opened()?;
             shell(
                 &agent.folder,

@@ -116,8 +116,10 @@ fn guest_only_slow_a_stream_that_outruns_its_budget_pauses() -> Result<()> {
         it.lost("hwtrace_bytes") > 0.0 && timed(it, "leaf") > 0.0 && started.elapsed() > ms(10_000)
     })?;
     assert!(metrics.value("runlag_hwtrace_traced_ratio") < 0.5);
-    // A second's allowance is there at the start, and starting may run up a debt.
-    let allowed = 0.05 * started.elapsed().as_secs_f64() + 1.0;
-    assert!(metrics.value("runlag_hwtrace_cpu_seconds_total") < allowed);
+    // A round may run up a debt, which the pause after it repays.
+    let allowed = || 0.05 * (started.elapsed().as_secs_f64() + 1.0);
+    agent.scrape_until("a repaid debt", |it| {
+        it.value("runlag_hwtrace_cpu_seconds_total") < allowed()
+    })?;
     Ok(())
 }

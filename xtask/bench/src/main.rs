@@ -1,6 +1,7 @@
 //! Benchmarks runlag beside its peers, in one run, as ratios.
 
 mod decoders;
+mod live;
 mod measure;
 mod timehist;
 
@@ -24,6 +25,8 @@ const SUITES: &[Suite] = &[
     ("decode-coresight-perf", decoders::coresight_beside_perf),
     ("decode-threads", decoders::threads),
     ("decode-memory", decoders::memory),
+    ("live-decode", live::beside_offline),
+    ("live-guest", live::in_guest),
     ("timehist-perf", timehist::beside_perf),
     ("timehist-memory", timehist::memory),
     ("timehist-last", timehist::last_second),

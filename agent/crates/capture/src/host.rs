@@ -86,7 +86,8 @@ pub fn pid_namespace() -> u32 {
 
 /// The time on the events' clock.
 pub fn now() -> u64 {
-    Clock::new().now()
+    static CLOCK: std::sync::LazyLock<Clock> = std::sync::LazyLock::new(Clock::new);
+    CLOCK.now()
 }
 
 /// The host's `CLOCK_MONOTONIC`, which eBPF reads whatever our time namespace is.

@@ -7,6 +7,7 @@ mod packets;
 mod perf;
 mod scaling;
 
+pub use inputs::Input;
 pub use libraries::{beside_libipt, beside_opencsd};
 pub use packets::beside_iptr;
 pub use perf::{coresight_beside_perf, pt_beside_perf};
