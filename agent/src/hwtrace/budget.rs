@@ -85,9 +85,15 @@ impl Budget {
         self.credit < self.floor - self.limit()
     }
 
-    /// How long until half of the limit has been saved up.
+    /// Zero with half of the limit saved up, and else the time until all of it is. Waking up
+    /// costs too, so a sleep that earned only what is needed would never be the last.
     pub fn time_to_recover(&self) -> Duration {
-        Duration::from_secs_f64((self.limit() / 2.0 - self.credit).max(0.0) / self.cores)
+        let missing = self.limit() - self.credit;
+        Duration::from_secs_f64(if missing > self.limit() / 2.0 {
+            missing / self.cores
+        } else {
+            0.0
+        })
     }
 }
 
@@ -107,9 +113,13 @@ mod tests {
             budget.apply(cost, cost);
             let pause = budget.time_to_recover();
             budget.apply(pause, Duration::ZERO);
+            let waking = Duration::from_micros(50);
+            budget.apply(waking, waking);
+            assert_eq!(budget.time_to_recover(), Duration::ZERO);
+            let cost = cost + waking;
             (passed, spent) = (passed + cost + pause, spent + cost);
         }
         let share = spent.as_secs_f64() / passed.as_secs_f64();
-        assert!((0.0099..0.01001).contains(&share), "{share}");
+        assert!((0.0098..0.01001).contains(&share), "{share}");
     }
 }

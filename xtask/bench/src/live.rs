@@ -162,7 +162,9 @@ kill $agent $load; wait
 workload 0 0 2000 >/dev/null & load=$!
 for mode in off sample; do
     rm log; start --hw-trace $mode --hw-trace-function 'churn' --incident-threshold 1h
-    sleep 10; scrape $mode.before; sleep 30; scrape $mode.after
+    # The first window reads the code, and under emulation takes long to pay for.
+    [ $mode = off ] || sleep 50
+    sleep 5; scrape $mode.before; sleep 45; scrape $mode.after
     kill $agent; wait $agent
 done
 kill $load"#;
