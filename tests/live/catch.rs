@@ -64,7 +64,7 @@ fn serve_request(input: &mut io::PipeReader, started: &mut io::PipeWriter) -> bo
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
-fn a_slow_call_is_kept_with_its_sleep_its_waker_and_its_blocker() -> Result<()> {
+fn a_long_call_is_kept_with_its_sleep_its_waker_and_its_blocker() -> Result<()> {
     let (_alone, agent) = (alone(), start(&[])?);
     let ((mut gate, mut open), (mut input, mut feed)) = (io::pipe()?, io::pipe()?);
     let (mut has_started, mut started) = io::pipe()?;
