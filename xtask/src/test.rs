@@ -25,8 +25,7 @@ pub fn run(sh: &Shell, is_full: bool) -> Result<()> {
         let computing = scope.spawn(move || {
             // Applies to this thread, and to what it starts.
             rustix::process::setpriority_process(None, 19)?;
-            let for_arm64 = build::for_arm64(&background)?;
-            anyhow::Ok((for_arm64, others(&background, built, skip)))
+            anyhow::Ok((build::for_arm64(&background), others(&background, built, skip)))
         });
         let script = format!("{LIVE}\nlive \"$@\"");
         let live = as_root(sh, "sh").and_then(|shell| {
@@ -35,17 +34,14 @@ pub fn run(sh: &Shell, is_full: bool) -> Result<()> {
         });
         let mut outcomes = vec![live];
         outcomes.extend(x86.into_iter().map(|kernel| vm::boot(kernel, built, &options)));
-        match computing.join().expect("the thread of the other tests panicked") {
-            Ok((for_arm64, others)) => {
-                outcomes.push(others);
-                outcomes
-                    .extend(arm64.into_iter().map(|kernel| vm::boot(kernel, &for_arm64, &options)));
-            }
-            Err(error) => outcomes.push(Err(error)),
-        }
-        outcomes
+        let (for_arm64, others) = computing.join().expect("the other tests' thread panicked")?;
+        outcomes.push(others);
+        let boot_all =
+            |built: Built| arm64.iter().try_for_each(|&it| vm::boot(it, &built, &options));
+        outcomes.push(for_arm64.and_then(boot_all));
+        anyhow::Ok(outcomes)
     });
-    crate::verdict(outcomes)
+    crate::verdict(outcomes?)
 }
 
 /// Their output is printed as each ends, lest it mingle with the live tests'.

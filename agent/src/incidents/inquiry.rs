@@ -116,7 +116,9 @@ impl Inquiry<'_> {
         story.is_ongoing = subject.is_ongoing;
         match subject.causes {
             Measured::All(causes) => story.set_causes(causes),
-            Measured::Throttling(_) if blame.unknown * 10 > delay.length() => {}
+            // Throttling takes precedence, so it does not matter who had the CPU during it.
+            Measured::Throttling(throttled)
+                if blame.unknown.saturating_sub(throttled) * 10 > delay.length() => {}
             Measured::Throttling(throttled) => {
                 let (mut kernel, mut own) = (0, 0);
                 for blocker in &blame.blockers {

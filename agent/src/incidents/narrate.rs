@@ -75,6 +75,9 @@ impl Story {
             Some("own_cgroup") => "tasks of its own cgroup",
             Some("other_cgroup") => "tasks of other cgroups",
             Some("kernel_thread") => "kernel threads",
+            _ if self.unknown_ns * 2 > self.delay_ns => {
+                return "for a reason that is not on record".into();
+            }
             _ => "other tasks",
         };
         match self.blockers.first() {

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use runlag_symbols::{Binary, Finder, Symbols};
+use runlag_symbols::{Binary, Finder, Symbols, open_regular};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
@@ -51,7 +51,14 @@ impl<K: std::hash::Hash + Eq + Copy, V> Cache<K, V> {
     }
 }
 
-type Binaries = Cache<(u64, u64), Option<Binary>>;
+/// A file is read only once a name is needed, and is copied: if it were mapped, whoever truncated it
+/// would crash the agent.
+enum Held {
+    Open(fs::File),
+    Read(Option<Binary>),
+}
+
+type Binaries = Cache<(u64, u64), Option<Held>>;
 
 pub struct Processes {
     by_pid: Cache<u32, Process>,
@@ -84,7 +91,7 @@ impl Processes {
     pub fn hold(&mut self, pid: u32, address: u64) {
         let Some((process, _)) = self.by_pid.0.get(&pid) else { return };
         for mapping in process.mappings.first().into_iter().chain(process.mapping_at(address)) {
-            process.binary(mapping, &mut self.binaries);
+            process.held(mapping, &mut self.binaries);
         }
     }
 
@@ -92,7 +99,7 @@ impl Processes {
     pub fn hold_all(&mut self, pid: u32) {
         let Some((process, _)) = self.by_pid.0.get(&pid) else { return };
         for mapping in process.mappings.iter().take(MAX_BINARIES) {
-            process.binary(mapping, &mut self.binaries);
+            process.held(mapping, &mut self.binaries);
         }
     }
 
@@ -153,22 +160,27 @@ impl Process {
         self.mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&address))
     }
 
-    fn binary<'a>(&self, mapping: &Mapping, binaries: &'a mut Binaries) -> Option<&'a Binary> {
+    fn held<'a>(&self, mapping: &Mapping, binaries: &'a mut Binaries) -> Option<&'a mut Held> {
         if mapping.file.1 == 0 && mapping.path != b"[vdso]" {
             return None;
         }
-        let binary = binaries.get_or_insert(mapping.file, MAX_BINARIES, || None);
-        if binary.is_none() {
-            *binary = self.open(mapping);
+        let held = binaries.get_or_insert(mapping.file, MAX_BINARIES, || None);
+        if held.is_none() {
+            *held = match mapping.file.1 {
+                0 => Some(Held::Read(Finder::own_vdso().ok())),
+                _ => self.paths(mapping).iter().find_map(|path| open_regular(path)).map(Held::Open),
+            };
         }
-        binary.as_ref()
+        held.as_mut()
     }
 
-    fn open(&self, mapping: &Mapping) -> Option<Binary> {
-        if !mapping.path.starts_with(b"/") {
-            return Finder::own_vdso().ok();
+    fn binary<'a>(&self, mapping: &Mapping, binaries: &'a mut Binaries) -> Option<&'a Binary> {
+        let held = self.held(mapping, binaries)?;
+        if let Held::Open(file) = held {
+            *held = Held::Read(Finder::new(None).copy_symbols(file, &mapping.path).ok());
         }
-        self.paths(mapping).iter().find_map(|path| Binary::open(path).ok())
+        let Held::Read(binary) = held else { return None };
+        binary.as_ref()
     }
 
     /// Through `map_files`, which reaches deleted files too; or else by name, below the process's

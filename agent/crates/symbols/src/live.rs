@@ -57,15 +57,18 @@ pub fn build_id_of(file: &File) -> Option<Vec<u8>> {
 }
 
 /// Data and debugging information, which are most of a large file.
-fn unneeded<Elf: FileHeader>(file: &File) -> Option<Vec<Range<u64>>> {
+fn unneeded<Elf: FileHeader>(file: &File, needs_code: bool) -> Option<Vec<Range<u64>>> {
     let data = &ReadCache::new(file);
     let header = Elf::parse(data).ok()?;
     let endian = header.endian().ok()?;
     let sections = header.sections(endian, data).ok()?;
     let is_needed = |section: &Elf::SectionHeader| {
+        let name = sections.section_name(endian, section).unwrap_or_default();
+        let is_code = section.sh_flags(endian).into() & u64::from(SHF_EXECINSTR) != 0;
+        // Stubs are named from their code, so only the main text can be spared.
         section.sh_type(endian) != SHT_PROGBITS
-            || section.sh_flags(endian).into() & u64::from(SHF_EXECINSTR) != 0
-            || sections.section_name(endian, section).is_ok_and(|it| it.starts_with(b".eh_frame"))
+            || is_code && (needs_code || name != b".text")
+            || name.starts_with(b".eh_frame")
     };
     let ranges = sections.iter().filter(|it| !is_needed(it)).filter_map(|it| it.file_range(endian));
     Some(ranges.map(|(start, len)| start..start.saturating_add(len)).collect())
@@ -75,10 +78,20 @@ impl Finder {
     /// Copies the code and symbols of `file`, which is known as `path`, and says how many bytes that
     /// took. A mapping would let whoever truncates the file kill this process.
     pub fn copy(&self, file: &File, path: &[u8]) -> io::Result<(Binary, u64)> {
+        self.copy_parts(file, path, true)
+    }
+
+    /// The same, without the bulk of the code.
+    pub fn copy_symbols(&self, file: &File, path: &[u8]) -> io::Result<Binary> {
+        Ok(self.copy_parts(file, path, false)?.0)
+    }
+
+    fn copy_parts(&self, file: &File, path: &[u8], needs_code: bool) -> io::Result<(Binary, u64)> {
         let len = file.metadata()?.len();
-        let skipped = unneeded::<FileHeader64<Endianness>>(file);
-        let mut skipped =
-            skipped.or_else(|| unneeded::<FileHeader32<Endianness>>(file)).unwrap_or_default();
+        let skipped = unneeded::<FileHeader64<Endianness>>(file, needs_code);
+        let mut skipped = skipped
+            .or_else(|| unneeded::<FileHeader32<Endianness>>(file, needs_code))
+            .unwrap_or_default();
         skipped.sort_by_key(|range| range.start);
         let (mut parts, mut from) = (Vec::new(), 0);
         for range in skipped.into_iter().chain(std::iter::once(len..len)) {
