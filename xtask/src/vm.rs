@@ -52,19 +52,22 @@ pub fn boot(kernel: Kernel, built: &Built, options: &Options) -> Result<()> {
         guest = perf.into_iter().fold(guest.with_replay_pmu()?, Guest::program);
     }
     let start = Instant::now();
-    match guest.timeout(Duration::from_secs(1500)).run(&script(kernel, options)) {
-        Ok(guest) => {
-            println!("{}\nguest {}: ok in {:.0?}", guest.console, kernel.name, start.elapsed())
-        }
-        Err(error) => {
-            println!("{error:#}");
-            bail!("tests failed on {}", kernel.name);
+    let guest = guest.timeout(Duration::from_secs(1500));
+    for script in scripts(kernel, options) {
+        match guest.run(&script) {
+            Ok(finished) => println!("{}", finished.console),
+            Err(error) => {
+                println!("{error:#}");
+                bail!("tests failed on {}", kernel.name);
+            }
         }
     }
+    println!("guest {}: ok in {:.0?}", kernel.name, start.elapsed());
     Ok(())
 }
 
-fn script(kernel: Kernel, options: &Options) -> String {
+/// One for each boot: the cpu controller cannot move to cgroup v1 while dying v2 cgroups hold it.
+fn scripts(kernel: Kernel, options: &Options) -> Vec<String> {
     let (_, tests) = options.split();
     let is_whole = kernel == Kernel::V6_12;
     let chosen = match tests[..] {
@@ -73,20 +76,20 @@ fn script(kernel: Kernel, options: &Options) -> String {
         [] => "kernel:: cgroups:: quota mid_wait".into(),
         _ => tests.iter().map(|test| format!("'{}' ", test.replace('\'', ""))).collect(),
     };
-    let skip = if options.full { "" } else { "--skip slow_" };
-    let mut script = format!(
+    let (name, skip) = (kernel.name, if options.full { "" } else { "--skip slow_" });
+    let start = format!(
         "{LIVE}
          {KEEP_TRACEPOINTS}
          run() {{ live /opt/bin/live-* --skip host_only {skip} \"$@\"; killall -q runlag || true; }}
-         mkdir /v1 /v2
-         echo 'guest {}, cgroup v2'; mount -t cgroup2 none /v2; run {chosen}\n",
-        kernel.name
+         mkdir /v1 /v2; mount -t cgroup2 none /v2\n"
     );
+    let mut scripts = vec![format!("{start}echo 'guest {name}, cgroup v2'; run {chosen}")];
     if tests.is_empty() || tests.iter().any(|test| test.starts_with("cgroups")) {
-        script += "echo hybrid; mount -t cgroup -o cpu none /v1; run cgroups:: quota\n";
-        if is_whole {
-            script += "echo cgroup v1; umount /v2; run cgroups::\n";
-        }
+        let v1 = if is_whole { "echo cgroup v1; umount /v2; run cgroups::" } else { "" };
+        scripts.push(format!(
+            "{start}echo 'guest {name}, hybrid'; mount -t cgroup -o cpu none /v1; run cgroups:: quota
+             {v1}"
+        ));
     }
-    script
+    scripts
 }

@@ -89,6 +89,14 @@ impl ThreadStack {
 
     /// Tracing is on at `to`.
     pub fn begin(&mut self, to: Landing, observer: &mut impl Observer) {
+        // ETMv3 and PTM give an exception's vector even where the kernel is not traced.
+        let is_untraced_kernel = |top: &&Frame| top.link == Link::Far && !top.function.is_named();
+        if self.flow == Flow::Filtered
+            && let Some(vector) = self.frames.last().filter(is_untraced_kernel)
+        {
+            self.flow = Flow::Suspended(vector.return_to);
+            self.unwind(self.frames.len() - 1, observer);
+        }
         match std::mem::replace(&mut self.flow, Flow::Traced) {
             Flow::Suspended(expected) => self.carry_on(expected, to, observer),
             Flow::Filtered => match self.returning_to(to.address) {
