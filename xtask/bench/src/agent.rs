@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use runlag_testkit::agent::{Agent, Running, eventually, http_get};
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::relay::Relay;
-use runlag_testkit::workload::{self, ENDLESS, keep_on, named, rally};
+use runlag_testkit::workload::{self, ENDLESS, keep_on, named};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -94,8 +94,8 @@ fn scrapes(runlag: &Path) -> Result<()> {
 /// Reads `tail` from a pipe while two tasks switch as fast as one CPU lets them.
 fn tail(agent: &Agent, flags: &[&str]) -> Result<()> {
     const SECONDS: u64 = 5;
-    let play = || rally(named("far"), |paddle| keep_on(ENDLESS, || paddle.serve()));
-    let _load = named("near").on(1).spawn(play)?;
+    let play = || keep_on(ENDLESS, std::thread::yield_now);
+    let _load = [named("near").on(1).spawn(play)?, named("far").on(1).spawn(play)?];
     let lost_before = agent.scrape()?.lost("slow_client");
     let mut command = agent.command("tail");
     command.arg(format!("--duration={SECONDS}s")).args(flags).stdout(Stdio::piped());
