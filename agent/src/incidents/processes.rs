@@ -55,7 +55,7 @@ impl<K: std::hash::Hash + Eq + Copy, V> Cache<K, V> {
 /// would crash the agent.
 enum Held {
     Open(fs::File),
-    Read(Option<Binary>),
+    Read(Option<Box<Binary>>),
 }
 
 type Binaries = Cache<(u64, u64), Option<Held>>;
@@ -167,7 +167,7 @@ impl Process {
         let held = binaries.get_or_insert(mapping.file, MAX_BINARIES, || None);
         if held.is_none() {
             *held = match mapping.file.1 {
-                0 => Some(Held::Read(Finder::own_vdso().ok())),
+                0 => Some(Held::Read(Finder::own_vdso().ok().map(Box::new))),
                 _ => self.paths(mapping).iter().find_map(|path| open_regular(path)).map(Held::Open),
             };
         }
@@ -177,10 +177,11 @@ impl Process {
     fn binary<'a>(&self, mapping: &Mapping, binaries: &'a mut Binaries) -> Option<&'a Binary> {
         let held = self.held(mapping, binaries)?;
         if let Held::Open(file) = held {
-            *held = Held::Read(Finder::new(None).copy_symbols(file, &mapping.path).ok());
+            *held =
+                Held::Read(Finder::new(None).copy_symbols(file, &mapping.path).ok().map(Box::new));
         }
         let Held::Read(binary) = held else { return None };
-        binary.as_ref()
+        binary.as_deref()
     }
 
     /// Through `map_files`, which reaches deleted files too; or else by name, below the process's
