@@ -150,3 +150,21 @@ fn guest_only_slow_the_self_test_passes_with_trace_and_fails_without() -> Result
     );
     Ok(())
 }
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_slow_catch_tells_a_calls_tree() -> Result<()> {
+    let Some(_pmu) = Pmu::load(NATIVE, IS_X86)? else { return Ok(()) };
+    let (workload, agent) = (Workload::usual()?, start(&[])?);
+    let mut catch = agent.command("catch");
+    catch.args(["--json", "--function", "serve", "--slower-than", "7ms", "--duration", "40s"]);
+    let story = stdout(catch.args(["--pid", &workload.pid.to_string()]))?;
+    let story: serde_json::Value = serde_json::from_str(&story)?;
+    let branches = story["call"]["tree"]["branches"].as_array();
+    let branches = branches.with_context(|| format!("no tree in {story}"))?;
+    for (function, least_ns) in [("compute", 2_100_000), ("doze", 5_000_000)] {
+        let branch = branches.iter().find(|branch| branch["function"] == function);
+        assert!(branch.is_some_and(|it| it["duration_ns"].as_u64() >= Some(least_ns)), "{story}");
+    }
+    Ok(())
+}
