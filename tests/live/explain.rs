@@ -120,7 +120,11 @@ fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()
 fn a_hogs_function_is_found_in_its_own_container() -> Result<()> {
     const AS_HOG: &str = "RUNLAG_TEST_AS_HOG";
     if std::env::var_os(AS_HOG).is_some() {
-        return named("hog").on(1).real_time(5).spawn(|| hog_the_cpu(ms(400)))?.wait_for_work();
+        let mut hog = named("hog").on(1).real_time(5).spawn(|| hog_the_cpu(ms(400)))?;
+        hog.wait_for_work()?;
+        // Under emulation the agent can spend the hog's whole life on one symbol table.
+        sleep(ms(if is_guest() { 5000 } else { 0 }));
+        return Ok(());
     }
     let (_alone, agent) = (alone(), start(&[])?);
     let home = Cgroup::favoured()?;
