@@ -91,7 +91,7 @@ impl ThreadStack {
     pub fn begin(&mut self, to: Landing, observer: &mut impl Observer) {
         // ETMv3 and PTM give an exception's vector even where the kernel is not traced.
         let is_untraced_kernel = |top: &&Frame| top.link == Link::Far && !top.function.is_named();
-        if self.flow == Flow::Filtered
+        if matches!(self.flow, Flow::Filtered | Flow::Suspended(_))
             && let Some(vector) = self.frames.last().filter(is_untraced_kernel)
         {
             self.flow = Flow::Suspended(vector.return_to);
