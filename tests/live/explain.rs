@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -183,7 +182,7 @@ fn a_short_delay_beside_a_throttled_cgroup_is_explained_after_a_wrap_and_a_resta
     named("player").on(1).spawn(wrap)?.finish()?;
     assert!(agent.process.stop(Signal::TERM)?.success());
 
-    let agent = Agent::start_in(Path::new(RUNLAG), agent.folder, &[])?;
+    let agent = Agent::start_in(RUNLAG.path(), agent.folder, &[])?;
     let story =
         &json_lines(agent.command("explain").args(["--cgroup", &home.path, "--since", "30m"]))?[0];
     assert_eq!((&story["comm"], &story["cause"]), (&"victim".into(), &"other_cgroup".into()));
@@ -225,7 +224,7 @@ fn guest_only_a_full_disk_costs_no_finished_incident_and_no_metrics() -> Result<
     let state = folder.path().join("state");
     fs::create_dir(&state)?;
     stdout(Command::new("mount").args(["-t", "tmpfs", "-o", "size=2m", "none"]).arg(&state))?;
-    let agent = Agent::start_in(Path::new(RUNLAG), folder, &[])?;
+    let agent = Agent::start_in(RUNLAG.path(), folder, &[])?;
     let stall = || {
         let home = Cgroup::scratch()?;
         let victim =

@@ -2,19 +2,19 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::Path;
 use std::process::{Command, Output};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use runlag_testkit::agent::{Agent, Running, eventually};
+use runlag_testkit::binary::Binary;
 use runlag_testkit::workload::monotonic_ns;
 use rustix::process::Signal;
 use serde::Deserialize;
 use tempfile::NamedTempFile;
 
-pub const RUNLAG: &str = env!("CARGO_BIN_EXE_runlag");
+pub const RUNLAG: Binary = Binary(env!("CARGO_BIN_EXE_runlag"));
 
 pub fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -27,7 +27,7 @@ pub fn alone() -> MutexGuard<'static, ()> {
 }
 
 pub fn start(flags: &[&str]) -> Result<Agent> {
-    Agent::start(Path::new(RUNLAG), flags)
+    Agent::start(RUNLAG.path(), flags)
 }
 
 /// An agent with the default settings. In a guest, where starting one takes seconds, tests share it.

@@ -46,7 +46,7 @@ fn a_crash_is_no_obstacle_and_sigterm_cleans_up() -> Result<()> {
     let (_alone, mut crashed) = (alone(), start(&[])?);
     crashed.process.stop(Signal::KILL)?;
     assert!(crashed.socket().exists());
-    let mut agent = Agent::start_in(Path::new(RUNLAG), crashed.folder, &[])?;
+    let mut agent = Agent::start_in(RUNLAG.path(), crashed.folder, &[])?;
     assert_eq!(fs::metadata(agent.socket())?.permissions().mode() & 0o777, 0o660);
 
     let mut tail = agent.command("tail");

@@ -178,8 +178,11 @@ fn a_failed_run_leaves_the_existing_file_alone() -> Result<()> {
     let script =
         r#"trap "" XFSZ; ulimit -f 1; exec "$0" record --last 10min --socket "$1" -o "$2""#;
     let _tasks = spike()?;
-    let output =
-        Command::new("sh").args(["-c", script, RUNLAG]).args([&agent.socket(), &file]).output()?;
+    let output = Command::new("sh")
+        .args(["-c", script])
+        .arg(RUNLAG)
+        .args([&agent.socket(), &file])
+        .output()?;
     assert!(
         output.status.code() == Some(1)
             && String::from_utf8(output.stderr)?.contains("cannot write")

@@ -1,15 +1,51 @@
-//! Builds the tests, for this machine or for arm64 guests.
+//! Builds the tests and the release binaries, for x86-64 and arm64.
 
+use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use runlag_testkit::tools;
+use runlag_testkit::{binary, tools};
+use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
 use crate::rust;
 
-const ARM64: &str = "aarch64-unknown-linux-gnu";
-const ACTION: [&str; 4] = ["test", "--no-run", "--message-format", "json-render-diagnostics"];
+const TESTS: [&str; 2] = ["test", "--no-run"];
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Architecture {
+    Amd64,
+    Arm64,
+}
+
+impl Architecture {
+    /// As the kernel and the compilers call it.
+    pub fn machine(self) -> &'static str {
+        match self {
+            Self::Amd64 => "x86_64",
+            Self::Arm64 => "aarch64",
+        }
+    }
+
+    pub fn target(self) -> String {
+        format!("{}-unknown-linux-gnu", self.machine())
+    }
+
+    /// A cargo command that links statically for this architecture.
+    fn cargo<'a>(self, sh: &'a Shell, action: &[&str], flags: &[String]) -> Result<Cmd<'a>> {
+        if self == Self::Arm64 {
+            tools::apt_install(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
+        }
+        let target = self.target();
+        let linker = format!("CARGO_TARGET_{}_LINKER", target.to_uppercase().replace('-', "_"));
+        let flags = [&["-Ctarget-feature=+crt-static".into()], flags].concat();
+        Ok(rust::cargo_for(sh, &target)?
+            .args(action)
+            .args(["--package", "runlag", "--target", &target])
+            .env(linker, format!("{}-linux-gnu-gcc", self.machine()))
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))
+    }
+}
 
 pub struct Built {
     pub runlag: PathBuf,
@@ -19,26 +55,46 @@ pub struct Built {
 }
 
 /// The whole workspace's features apply either way, so that the two share their work.
-pub fn for_host(sh: &Shell, is_live_only: bool) -> Result<Built> {
+pub fn for_host(sh: &Shell, is_live_only: bool, is_release: bool) -> Result<Built> {
     let targets: &[&str] = if is_live_only { &["--test", "live"] } else { &["--tests"] };
-    programs(cmd!(sh, "cargo {ACTION...} --workspace {targets...}"))
+    let mut built = programs(cmd!(sh, "cargo {TESTS...} --workspace {targets...}"))?;
+    if is_release {
+        built.runlag = release(sh, Architecture::Amd64)?;
+    } else if let Some(chosen) = binary::chosen() {
+        built.runlag = chosen.into();
+    }
+    Ok(built)
 }
 
-pub fn for_arm64(sh: &Shell) -> Result<Built> {
-    tools::apt_install(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
-    let cargo = rust::cargo_for(sh, ARM64)?
-        .args(ACTION)
-        .args(["--package", "runlag", "--test", "live", "--target", ARM64])
-        .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
-        .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", "-Ctarget-feature=+crt-static");
-    programs(cargo)
+pub fn for_arm64(sh: &Shell, is_release: bool) -> Result<Built> {
+    let mut built = programs(Architecture::Arm64.cargo(sh, &TESTS, &[])?.args(["--test", "live"]))?;
+    if is_release {
+        built.runlag = release(sh, Architecture::Arm64)?;
+    }
+    Ok(built)
+}
+
+/// The binary that is shipped. It keeps its symbols, by which `doctor --self-test` finds its calls.
+pub fn release(sh: &Shell, architecture: Architecture) -> Result<PathBuf> {
+    // Panic messages would name the builder's home.
+    let home = env::home_dir().map(|home| format!("--remap-path-prefix={}=~", home.display()));
+    let cargo = architecture.cargo(sh, &["build", "--release", "--locked"], home.as_slice())?;
+    Ok(executables(cargo)?.pop().context("cargo did not build runlag")?.0)
+}
+
+/// Each program that `cargo` builds, and its message about it.
+fn executables(cargo: Cmd) -> Result<Vec<(PathBuf, Value)>> {
+    let mut found = Vec::new();
+    for line in cargo.args(["--message-format", "json-render-diagnostics"]).read()?.lines() {
+        let message: Value = serde_json::from_str(line).context("cargo's output")?;
+        found.extend(message["executable"].as_str().map(PathBuf::from).zip(Some(message)));
+    }
+    Ok(found)
 }
 
 fn programs(cargo: Cmd) -> Result<Built> {
     let (mut runlag, mut live, mut others) = (None, None, Vec::new());
-    for line in cargo.read()?.lines() {
-        let message: serde_json::Value = serde_json::from_str(line).context("cargo's output")?;
-        let Some(program) = message["executable"].as_str().map(PathBuf::from) else { continue };
+    for (program, message) in executables(cargo)? {
         let package = PathBuf::from(message["manifest_path"].as_str().unwrap_or_default());
         match (message["target"]["name"].as_str(), message["profile"]["test"] == true) {
             (Some("runlag"), false) => runlag = Some(program),

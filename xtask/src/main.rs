@@ -25,11 +25,7 @@ enum Task {
         flags: Vec<OsString>,
     },
     /// Install what the tests need, and run them all, here and in guests
-    Test {
-        /// Run the slow cases too
-        #[arg(long)]
-        full: bool,
-    },
+    Test(vm::Scope),
     /// Run the live tests in guests
     Vm(vm::Options),
     /// Rebuild the committed eBPF object
@@ -54,7 +50,7 @@ fn main() -> Result<()> {
             // Replaces this process, so that signals reach the agent.
             Err(agent.args(["--", "agent"]).args(flags).current_dir(".").exec().into())
         }
-        Task::Test { full } => test::run(&sh, full),
+        Task::Test(scope) => test::run(&sh, scope),
         Task::Vm(options) => vm::run(&sh, &options),
         Task::Ebpf { check: true } => ebpf::check(&sh),
         Task::Ebpf { check: false } => ebpf::update(&sh),

@@ -7,25 +7,30 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use runlag_testkit::binary;
 use runlag_testkit::guest::Kernel;
-use runlag_testkit::tools;
+use runlag_testkit::tools::as_root;
 use xshell::{Cmd, Shell, cmd};
 
 use crate::build::{self, Built};
-use crate::vm::{self, LIVE, Options};
+use crate::vm::{self, LIVE, Options, Scope};
 
-pub fn run(sh: &Shell, is_full: bool) -> Result<()> {
-    let built = build::for_host(sh, false)?;
-    let skip: &[&str] = if is_full { &[] } else { &["--skip", "slow_"] };
-    let options = Options { full: is_full, ..Options::default() };
+pub fn run(sh: &Shell, scope: Scope) -> Result<()> {
+    let built = build::for_host(sh, false, scope.release)?;
+    let _under_test = sh.push_env(binary::VARIABLE, &built.runlag);
+    let skip: &[&str] = if scope.full { &[] } else { &["--skip", "slow_"] };
+    let options = Options { scope, filter: Vec::new() };
     let (arm64, x86): (Vec<_>, Vec<_>) =
         Kernel::ALL.into_iter().partition(|kernel| kernel.is_arm64);
-    let outcomes = std::thread::scope(|scope| {
+    let outcomes = std::thread::scope(|threads| {
         let (background, built) = (sh.clone(), &built);
-        let computing = scope.spawn(move || {
+        let computing = threads.spawn(move || {
             // Applies to this thread, and to what it starts.
             rustix::process::setpriority_process(None, 19)?;
-            anyhow::Ok((build::for_arm64(&background), others(&background, built, skip)))
+            anyhow::Ok((
+                build::for_arm64(&background, scope.release),
+                others(&background, built, skip),
+            ))
         });
         let script = format!("{LIVE}\nlive \"$@\"");
         let live = as_root(sh, "sh").and_then(|shell| {
@@ -61,10 +66,4 @@ fn others(sh: &Shell, built: &Built, skip: &[&str]) -> Result<()> {
     run(Path::new("documentation"), cmd!(sh, "cargo test --quiet --workspace --doc"))?;
     ensure!(failed.is_empty(), "tests failed in {}", failed.join(", "));
     Ok(())
-}
-
-/// Keeps the environment, which says where the tools and the public recordings are.
-fn as_root<'a>(sh: &'a Shell, program: impl AsRef<Path>) -> Result<Cmd<'a>> {
-    let program = program.as_ref();
-    Ok(if tools::is_root()? { sh.cmd(program) } else { cmd!(sh, "sudo --preserve-env {program}") })
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use runlag_testkit::binary;
 use runlag_testkit::guest::{Guest, Kernel};
 use xshell::Shell;
 
@@ -17,13 +18,22 @@ const KEEP_TRACEPOINTS: &str = "for name in a b; do
     echo 0 >tracing_on; echo sched_switch sched_waking sched_migrate_task >set_event; cd /out
 done";
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args)]
 pub struct Options {
     /// Only this kernel (5.10, 6.1, 6.12, 6.12-rt, 6.12-arm64), or only tests whose name has this
     pub filter: Vec<String>,
+    #[command(flatten)]
+    pub scope: Scope,
+}
+
+#[derive(clap::Args, Clone, Copy)]
+pub struct Scope {
     /// Run the slow tests too
     #[arg(long)]
     pub full: bool,
+    /// Test the static release binaries that `dist` ships
+    #[arg(long)]
+    pub release: bool,
 }
 
 impl Options {
@@ -39,7 +49,10 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         |kernel: &Kernel| names.is_empty() || names.iter().any(|name| *name == kernel.name);
     let mut outcomes = Vec::new();
     for kernel in Kernel::ALL.into_iter().filter(is_chosen) {
-        let built = if kernel.is_arm64 { build::for_arm64(sh) } else { build::for_host(sh, true) };
+        let built = match kernel.is_arm64 {
+            true => build::for_arm64(sh, options.scope.release),
+            false => build::for_host(sh, true, options.scope.release),
+        };
         outcomes.push(boot(kernel, &built?, options));
     }
     crate::verdict(outcomes)
@@ -53,8 +66,9 @@ pub fn boot(kernel: Kernel, built: &Built, options: &Options) -> Result<()> {
     }
     let start = Instant::now();
     let guest = guest.timeout(Duration::from_secs(1500));
+    let under_test = format!("export {}='{}'", binary::VARIABLE, built.runlag.display());
     for script in scripts(kernel, options) {
-        match guest.run(&script) {
+        match guest.run(&format!("{under_test}\n{script}")) {
             Ok(finished) => println!("{}", finished.console),
             Err(error) => {
                 println!("{error:#}");
@@ -76,7 +90,7 @@ fn scripts(kernel: Kernel, options: &Options) -> Vec<String> {
         [] => "kernel:: cgroups:: quota mid_wait".into(),
         _ => tests.iter().map(|test| format!("'{}' ", test.replace('\'', ""))).collect(),
     };
-    let (name, skip) = (kernel.name, if options.full { "" } else { "--skip slow_" });
+    let (name, skip) = (kernel.name, if options.scope.full { "" } else { "--skip slow_" });
     let start = format!(
         "{LIVE}
          {KEEP_TRACEPOINTS}

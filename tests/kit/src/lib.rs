@@ -1,6 +1,7 @@
 //! What runlag's tests and benchmarks share.
 
 pub mod agent;
+pub mod binary;
 pub mod cgroup;
 pub mod ebpf_sources;
 pub mod guest;

@@ -8,10 +8,11 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::paths;
 
-/// Runs `program` as root, through sudo when this process is not.
+/// Runs `program` as root, through sudo when this process is not. Keeps the environment, which says
+/// where the tools and the public recordings are.
 pub fn as_root<'a>(sh: &'a Shell, program: impl AsRef<Path>) -> Result<Cmd<'a>> {
     let program = program.as_ref();
-    Ok(if is_root()? { sh.cmd(program) } else { sh.cmd("sudo").arg(program) })
+    Ok(if is_root()? { sh.cmd(program) } else { cmd!(sh, "sudo --preserve-env {program}") })
 }
 
 pub fn is_root() -> Result<bool> {
