@@ -2,6 +2,7 @@
 
 mod catch;
 mod commands;
+mod crypto;
 mod daemon;
 mod draft;
 mod exit;
@@ -12,6 +13,7 @@ mod live;
 mod logging;
 mod metrics;
 mod perfetto;
+mod pods;
 mod sched;
 mod settings;
 mod top;

@@ -59,8 +59,8 @@ pub fn run(args: Args) -> Result<()> {
 
 /// The worst delay before the end or a fault, and which of those it was.
 fn worst_in(path: &Path, selection: &Selection) -> Result<(Option<Story>, Result<()>)> {
-    if !selection.cgroup.is_empty() {
-        bail!(Usage("--cgroup cannot go with -i: a recording does not name cgroups".into()));
+    if selection.needs_cgroups() {
+        bail!(Usage("--cgroup and --pod cannot go with -i: a recording names neither".into()));
     }
     let mut file = FileInput::open(Some(path), Options::default(), false)?;
     let (mut timeline, mut events, mut worst) = (Timeline::default(), Vec::new(), None::<Story>);

@@ -31,8 +31,9 @@ pub struct Args {
     calls: super::calls::Args,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
     let interrupt = Interrupt::catch(Duration::from_secs(1))?;
+    args.source.find_pods(&mut args.selection)?;
     if args.calls.calls {
         let Args { calls, selection, duration, source, json } = args;
         return super::calls::run(calls, selection, duration, &source, json, &interrupt);

@@ -20,10 +20,11 @@ pub struct Args {
     source: Source,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
     ensure!(
         io::stdout().is_terminal(),
         Usage("top needs a terminal; for text, use `runlag latency --last 10s`".into())
     );
+    args.source.find_pods(&mut args.selection)?;
     crate::top::run(args.source, args.selection, args.duration)
 }

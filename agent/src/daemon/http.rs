@@ -16,9 +16,13 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 
+use super::tls::Tls;
 use crate::metrics::{Exporter, Service};
 
 const MAX_CONNECTIONS: usize = 128;
@@ -38,7 +42,12 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
     Ok(TcpListener::from_std(listener)?)
 }
 
-pub async fn serve(port: TcpListener, exporter: Rc<RefCell<Exporter>>, service: &Service) {
+pub async fn serve(
+    port: TcpListener,
+    mut tls: Option<Tls>,
+    exporter: Rc<RefCell<Exporter>>,
+    service: &Service,
+) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let connection = super::accepted(async || port.accept().await).await;
@@ -46,19 +55,46 @@ pub async fn serve(port: TcpListener, exporter: Rc<RefCell<Exporter>>, service: 
             service.refused_connections.fetch_add(1, Ordering::Relaxed);
             continue;
         };
+        let _ = connection.set_nodelay(true);
+        let tls = tls.as_mut().map(|tls| (tls.acceptor(), tls.checks_clients()));
         let exporter = exporter.clone();
         tokio::task::spawn_local(async move {
-            converse(connection, &exporter).await;
+            match tls {
+                None => converse(connection, Some(&exporter)).await,
+                Some((acceptor, checks_clients)) => {
+                    converse_over_tls(connection, acceptor, checks_clients, &exporter).await;
+                }
+            }
             drop(place);
         });
     }
 }
 
-async fn converse(connection: TcpStream, exporter: &RefCell<Exporter>) {
-    let _ = connection.set_nodelay(true);
-    let answer = service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(respond(&request, &mut exporter.borrow_mut())))
-    });
+async fn converse_over_tls(
+    connection: TcpStream,
+    acceptor: TlsAcceptor,
+    checks_clients: bool,
+    exporter: &RefCell<Exporter>,
+) {
+    match timeout(REQUEST_TIMEOUT, acceptor.accept(connection)).await {
+        Ok(Ok(connection)) => {
+            // The handshake has verified any certificate that was shown.
+            let is_trusted =
+                !checks_clients || connection.get_ref().1.peer_certificates().is_some();
+            converse(connection, is_trusted.then_some(exporter)).await;
+        }
+        Ok(Err(error)) => log::debug!("a TLS handshake failed: {error}"),
+        Err(_) => log::debug!("a TLS handshake took too long"),
+    }
+}
+
+/// Without an exporter, only health is served.
+async fn converse(
+    connection: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    exporter: Option<&RefCell<Exporter>>,
+) {
+    let answer =
+        service_fn(|request| std::future::ready(Ok::<_, Infallible>(respond(&request, exporter))));
     let mut conversation = std::pin::pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
@@ -68,22 +104,23 @@ async fn converse(connection: TcpStream, exporter: &RefCell<Exporter>) {
             .serve_connection(TokioIo::new(connection), answer)
     );
     // A client that stops reading must not keep its place, or its page, for ever.
-    if tokio::time::timeout(RESPONSE_TIMEOUT, conversation.as_mut()).await.is_err() {
+    if timeout(RESPONSE_TIMEOUT, conversation.as_mut()).await.is_err() {
         conversation.as_mut().graceful_shutdown();
-        let _ = tokio::time::timeout(RESPONSE_TIMEOUT, conversation).await;
+        let _ = timeout(RESPONSE_TIMEOUT, conversation).await;
     }
 }
 
-fn respond(request: &Request<Incoming>, exporter: &mut Exporter) -> Response<String> {
+fn respond(request: &Request<Incoming>, exporter: Option<&RefCell<Exporter>>) -> Response<String> {
     const TEXT: &str = "text/plain; charset=utf-8";
     const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
     let (status, kind, body) = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
         }
-        "/metrics" => match exporter.page() {
-            Ok(page) => (StatusCode::OK, METRICS, page),
-            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
+        "/metrics" => match exporter.map(|exporter| exporter.borrow_mut().page()) {
+            Some(Ok(page)) => (StatusCode::OK, METRICS, page),
+            Some(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
+            None => (StatusCode::FORBIDDEN, TEXT, "a client certificate is needed\n".into()),
         },
         // Nothing is answered until the programs are attached, so an answer means both.
         "/healthz" | "/readyz" => (StatusCode::OK, TEXT, "ok\n".into()),

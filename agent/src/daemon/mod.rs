@@ -1,7 +1,9 @@
 //! The agent: attaches, then serves metrics over HTTP and events over its socket until stopped.
 
+mod client;
 mod http;
 mod socket;
+mod tls;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -14,9 +16,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
 use tokio::time::MissedTickBehavior;
 
+pub use client::Client;
+pub use tls::TlsSettings;
+
 use crate::hwtrace::Tracer;
 use crate::incidents::{Desk, Watch};
 use crate::metrics::{Exporter, Service};
+use crate::pods::Pods;
 use crate::settings::Settings;
 
 /// After a failed `accept`, which is usually for want of descriptors.
@@ -27,6 +33,7 @@ pub struct Host {
     pub capture: Arc<Capture>,
     pub desk: Arc<Desk>,
     pub tracer: Arc<Tracer>,
+    pub pods: Arc<Pods>,
     pub service: Service,
 }
 
@@ -38,24 +45,27 @@ pub fn run(settings: &Settings) -> Result<()> {
 async fn serve(settings: &Settings) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    // First, or a user without privileges would hear about the socket's folder instead.
+    let tls = tls::Tls::open(&settings.tls)?;
+    // Before the socket, or a user without privileges would hear about its folder instead.
     host::check_privileges()?;
     let port = http::bind(settings.listen)?;
     let socket = socket::Socket::bind(&settings.socket)?;
 
     let capture = Arc::new(Capture::attach(&settings.capture())?);
+    let pods = Pods::start(&settings.kubernetes)?;
     let tracer = Arc::new(Tracer::for_agent(&capture, settings)?);
-    let watch = Watch::start(&capture, &tracer, settings)?;
-    let host =
-        Arc::new(Host { capture, desk: watch.desk.clone(), tracer, service: Service::default() });
+    let watch = Watch::start(&capture, &tracer, &pods, settings)?;
+    let (desk, service) = (watch.desk.clone(), Service::default());
+    let host = Arc::new(Host { capture, desk, tracer, pods, service });
     let exporter = Rc::new(RefCell::new(Exporter::new(host.clone(), settings)));
     log::info!(
-        "ready: metrics on http://{}/metrics, events on {}",
+        "ready: metrics on {}://{}/metrics, events on {}",
+        if tls.is_some() { "https" } else { "http" },
         port.local_addr()?,
         settings.socket.display()
     );
     tokio::select! {
-        () = http::serve(port, exporter.clone(), &host.service) => {}
+        () = http::serve(port, tls, exporter.clone(), &host.service) => {}
         () = socket.serve(&host) => {}
         () = upkeep(&host.capture, &exporter, &watch) => bail!("the incident thread has died"),
         _ = terminate.recv() => {}

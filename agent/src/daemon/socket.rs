@@ -7,7 +7,6 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use runlag_capture::Event;
@@ -15,12 +14,10 @@ use rustix::fs::Mode;
 use tokio::net::UnixListener;
 
 use super::Host;
+use super::client::{Client, MAX_CLIENTS};
 use crate::live::overview::Overview;
 use crate::live::protocol::{self, Call, Request};
 use crate::live::subscription::Subscription;
-
-const MAX_CLIENTS: u64 = 64;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Removes its file when dropped.
 pub struct Socket {
@@ -79,41 +76,31 @@ fn clear_the_way(path: &Path) -> Result<()> {
     }
 }
 
-/// Counts a client for as long as its thread lives.
-struct Place(Arc<Host>);
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.service.clients.fetch_sub(1, Relaxed);
-    }
-}
-
-fn admit(mut client: UnixStream, host: &Arc<Host>) -> io::Result<()> {
-    let place = Place(host.clone());
-    if host.service.clients.fetch_add(1, Relaxed) >= MAX_CLIENTS {
+fn admit(stream: UnixStream, host: &Arc<Host>) -> io::Result<()> {
+    let mut client = Client::new(stream, host.clone())?;
+    if !client.has_place() {
         let refusal = format!("the agent already has {MAX_CLIENTS} clients; stop one of them");
         protocol::send_reply(&mut client, &Err::<(), _>(refusal.clone()))?;
         return Err(io::Error::other(refusal));
     }
-    client.set_nonblocking(false)?;
-    client.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+    let host = host.clone();
     std::thread::Builder::new().name("runlag-client".into()).spawn(move || {
-        if let Err(error) = converse(client, &place.0) {
+        if let Err(error) = converse(client, &host) {
             log::debug!("a client left: {error}");
         }
-        drop(place);
     })?;
     Ok(())
 }
 
-fn converse(mut client: UnixStream, host: &Host) -> io::Result<()> {
-    match protocol::receive_call(&mut BufReader::new(&client)) {
+fn converse(mut client: Client, host: &Host) -> io::Result<()> {
+    match protocol::receive_call(&mut BufReader::new(&mut client)) {
         Ok(Call::Events(request)) => send_events(client, request, host),
         Ok(Call::Trace(request)) => crate::hwtrace::serve(client, request, host),
         Ok(Call::Stories(query)) => reply(&mut client, host.desk.answer(query)),
-        Ok(Call::Overview) => reply(&mut client, Ok(Overview::of(&host.capture))),
+        Ok(Call::Overview) => reply(&mut client, Ok(Overview::of(&host.capture, &host.pods))),
+        Ok(Call::FindPods(patterns)) => reply(&mut client, host.pods.find(&patterns)),
         Ok(Call::Keep(story)) => {
-            let uid = rustix::net::sockopt::socket_peercred(&client)?.uid.as_raw();
+            let uid = client.uid()?;
             reply(&mut client, host.desk.keep(*story, uid))
         }
         Ok(Call::Recording(id)) => send_file(client, host.desk.recording(id)),
@@ -121,7 +108,7 @@ fn converse(mut client: UnixStream, host: &Host) -> io::Result<()> {
     }
 }
 
-fn send_file(mut client: UnixStream, file: Result<fs::File>) -> io::Result<()> {
+fn send_file(mut client: Client, file: Result<fs::File>) -> io::Result<()> {
     match file {
         Ok(mut file) => {
             reply(&mut client, Ok(file.metadata()?.len()))?;
@@ -131,11 +118,11 @@ fn send_file(mut client: UnixStream, file: Result<fs::File>) -> io::Result<()> {
     }
 }
 
-fn reply<T: serde::Serialize>(client: &mut UnixStream, outcome: Result<T>) -> io::Result<()> {
+fn reply<T: serde::Serialize>(client: &mut Client, outcome: Result<T>) -> io::Result<()> {
     protocol::send_reply(client, &outcome.map_err(|error| format!("{error:#}")))
 }
 
-fn send_events(mut client: UnixStream, request: Request, host: &Host) -> io::Result<()> {
+fn send_events(mut client: Client, request: Request, host: &Host) -> io::Result<()> {
     let (opening, mut subscription) = match Subscription::open(&host.capture, request) {
         Ok(opened) => opened,
         Err(error) => return reply::<()>(&mut client, Err(error)),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::worker::Own;
 use super::{CallBatch, Tracer, Wish, begin_file, plan};
-use crate::daemon::Host;
+use crate::daemon::{Client, Host};
 use crate::live::protocol::{self, Call};
 use crate::live::subscription::translate_ids;
 use crate::live::{self, Source};
@@ -96,7 +96,7 @@ pub fn save_recent(source: &Source, span: Duration, mut file: &File) -> Result<(
     Ok(file.sync_all()?)
 }
 
-pub fn serve(mut client: UnixStream, request: Request, host: &Host) -> io::Result<()> {
+pub fn serve(mut client: Client, request: Request, host: &Host) -> io::Result<()> {
     let shown = |error: anyhow::Error| format!("{error:#}");
     match request {
         Request::Calls { mut wish, pid_namespace } => {
@@ -122,8 +122,7 @@ pub fn serve(mut client: UnixStream, request: Request, host: &Host) -> io::Resul
         Request::Borrow => {
             let ticket = host.tracer.lend().map_err(shown);
             protocol::send_reply(&mut client, &ticket.as_ref().map(drop).map_err(String::clone))?;
-            client.set_read_timeout(None)?;
-            client.read(&mut [0]).map(drop)
+            client.wait_until_it_leaves()
         }
         Request::Recent(span) => {
             let file = recent(host, span).map_err(shown);

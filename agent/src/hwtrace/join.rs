@@ -98,7 +98,7 @@ impl<'a> Picker<'a> {
             let task =
                 Task::new(tid, Some(call.thread.pid), call.comm.get().unwrap_or("").as_bytes());
             let is_picked = selection.picks_stay(&task, call.cpu, None)
-                && (selection.cgroup.is_empty()
+                && (!selection.needs_cgroups()
                     || selection.picks_cgroup(cgroups.of(tid).as_deref()));
             ((tid, call.cpu), is_picked)
         };

@@ -1,7 +1,7 @@
 //! Keeps a story that `catch` brings: in the agent's store, or with no agent in a state directory.
 
 use std::path::Path;
-use std::sync::{PoisonError, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -30,13 +30,14 @@ impl Desk {
         );
         ensure!(story.call.is_some() && story.id.is_none(), "the agent takes only new slow calls");
         let events = self.inquiry().complete(&mut story, &mut self.processes())?;
+        story.name_pods(&self.pods.directory());
         let (receipt, outcome) = mpsc::channel();
         self.deposits().push(Deposit { story, events, receipt });
         outcome.recv_timeout(PATIENCE).context("the agent is too busy")?
     }
 
     pub(super) fn deposits(&self) -> std::sync::MutexGuard<'_, Vec<Deposit>> {
-        self.deposits.lock().unwrap_or_else(PoisonError::into_inner)
+        runlag_capture::lock(&self.deposits)
     }
 }
 

@@ -92,13 +92,15 @@ impl Inquiry<'_> {
         let mut blame = timeline.blame(delay);
         // A hog's CPU may have had no event at all.
         let quiet = blame.moves.iter().map(|moved| moved.from).chain([delay.cpu]);
+        let mut has_learnt = false;
         for cpu in quiet.filter(|_| blame.unknown > 0).collect::<Vec<_>>() {
             if let Some(tid) = self.capture.ran_throughout(cpu, delay.ready..=delay.end) {
                 timeline.lose(cpu, 0);
                 timeline.assume_running(cpu, &self.look_up(tid));
+                has_learnt = true;
             }
         }
-        if blame.unknown > 0 {
+        if has_learnt {
             blame = timeline.blame(delay);
         }
 

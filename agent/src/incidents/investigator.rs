@@ -175,6 +175,7 @@ impl Investigator {
         };
         let events = events.transpose()?.unwrap_or_default();
         let mut story = Story { id, ..desk.inquiry().story(subject, &events) };
+        story.name_pods(&desk.pods.directory());
         let mut profile = || {
             if !trace.as_ref().is_some_and(|trace| functions::add_from_trace(&mut story, trace)) {
                 functions::add_from_samples(&mut story, &desk.capture, &mut desk.processes());

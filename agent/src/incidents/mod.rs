@@ -18,11 +18,11 @@ pub mod story;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
-use runlag_capture::{Capture, Causes};
+use runlag_capture::{Capture, Causes, lock};
 
 pub use archive::DEFAULT_STATE_DIR;
 pub use inquiry::Inquiry;
@@ -30,6 +30,7 @@ pub use processes::Processes;
 
 use crate::hwtrace::Tracer;
 use crate::metrics::CgroupLevel;
+use crate::pods::Pods;
 use crate::settings::Settings;
 use archive::{Archive, Limits};
 use investigator::Investigator;
@@ -38,6 +39,7 @@ use investigator::Investigator;
 pub struct Desk {
     capture: Arc<Capture>,
     tracer: Arc<Tracer>,
+    pods: Arc<Pods>,
     level: CgroupLevel,
     state_dir: PathBuf,
     processes: Mutex<Processes>,
@@ -61,6 +63,7 @@ impl Watch {
     pub fn start(
         capture: &Arc<Capture>,
         tracer: &Arc<Tracer>,
+        pods: &Arc<Pods>,
         settings: &Settings,
     ) -> Result<Self> {
         let state_dir = settings.state_dir.clone();
@@ -87,6 +90,7 @@ impl Watch {
         let desk = Arc::new(Desk {
             capture: capture.clone(),
             tracer: tracer.clone(),
+            pods: pods.clone(),
             level: settings.cgroup_level,
             state_dir,
             processes: Mutex::new(Processes::new()),
@@ -127,7 +131,7 @@ impl Desk {
     }
 
     fn processes(&self) -> MutexGuard<'_, Processes> {
-        self.processes.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.processes)
     }
 
     fn count_incident(&self, story: &story::Story) {

@@ -35,9 +35,16 @@ impl Display for Who {
 
 impl Who {
     pub(super) fn placed(&self) -> String {
-        self.cgroup
-            .as_ref()
-            .map_or_else(|| self.to_string(), |cgroup| format!("{self} in {cgroup}"))
+        self.place().map_or_else(|| self.to_string(), |place| format!("{self} in {place}"))
+    }
+
+    /// A pod's name says more than its cgroup's path.
+    fn place(&self) -> Option<String> {
+        match (&self.pod, &self.container) {
+            (Some(pod), Some(container)) => Some(format!("pod {pod} ({container})")),
+            (Some(pod), None) => Some(format!("pod {pod}")),
+            (None, _) => self.cgroup.clone(),
+        }
     }
 }
 
@@ -52,7 +59,7 @@ impl Story {
             format!("{}{}", if self.is_ongoing { ">" } else { "" }, Short(self.delay_ns)),
             known(&self.cause),
             self.task,
-            known(&self.task.cgroup),
+            known(&self.task.place()),
         )
     }
 

@@ -36,7 +36,7 @@ pub enum Wanted {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Answer {
     pub stories: Vec<Story>,
-    /// Files that were passed over, and why.
+    /// Such as files that were passed over, and why.
     pub warnings: Vec<String>,
 }
 
@@ -85,7 +85,7 @@ impl Query {
         let task = Task::new(story.task.tid, story.task.pid, &name);
         let cgroup = story.task.cgroup.as_deref().map(runlag_text::unescape);
         self.selection.picks_stay(&task, story.cpu, Some(story.delay_ns))
-            && self.selection.picks_cgroup(cgroup.as_deref())
+            && self.selection.picks_place(cgroup.as_deref(), story.task.pod.as_deref())
             && (self.wanted != Wanted::Worst || story.call.is_none())
             && (self.group.is_none() || self.group == story.group)
     }
@@ -98,6 +98,7 @@ impl Desk {
             query.pid_namespace,
             &mut query.selection,
         )?;
+        query.selection.pod_uids = self.pods.directory().find(&query.selection.pod);
         let mut answer = query.answer_from(&self.state_dir)?;
         // The store has only each cgroup's worst, and the selected task may not be that.
         let known = answer.stories.first().map_or(0, |story| story.delay_ns);
@@ -107,6 +108,14 @@ impl Desk {
         {
             query.offer(self.inquiry().tell(&subject, &mut self.processes())?, &mut answer);
         }
+        if answer.stories.is_empty() {
+            answer
+                .warnings
+                .extend(self.pods.find(&query.selection.pod).err().map(|it| it.to_string()));
+        }
+        // The watch may have been down, or behind, when a story was stored.
+        let directory = self.pods.directory();
+        answer.stories.iter_mut().for_each(|story| story.name_pods(&directory));
         Ok(answer)
     }
 }

@@ -11,6 +11,8 @@ use runlag_sched::Task;
 use runlag_sched::blame::{Blame, Delay};
 use serde::{Deserialize, Serialize};
 
+use crate::pods::{Directory, Names};
+
 const MAX_BLOCKERS: usize = 16;
 const MAX_MIGRATIONS: usize = 16;
 
@@ -56,6 +58,9 @@ pub struct Who {
     pub pid: Option<u32>,
     pub comm: Option<String>,
     pub cgroup: Option<String>,
+    /// `NAMESPACE/NAME`.
+    pub pod: Option<String>,
+    pub container: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -107,7 +112,13 @@ impl Who {
             0 => Some("<idle>".into()),
             _ => (!task.name.is_empty()).then(|| task.name.text().into_owned()),
         };
-        Self { tid: task.tid, pid: task.pid, comm, cgroup }
+        Self { tid: task.tid, pid: task.pid, comm, cgroup, ..Self::default() }
+    }
+
+    fn name_pod(&mut self, directory: &Directory) {
+        if let (Some(cgroup), None) = (&self.cgroup, &self.pod) {
+            Names { pod: self.pod, container: self.container } = directory.names(cgroup);
+        }
     }
 }
 
@@ -144,6 +155,13 @@ impl Story {
         let named = Causes::NAMES.into_iter().zip(causes.0);
         self.cause = named.clone().max_by_key(|&(_, time)| time).map(|(name, _)| name.into());
         self.causes_ns = Some(named.map(|(name, time)| (name.into(), time)).collect());
+    }
+
+    /// Names the pods that have no name yet.
+    pub fn name_pods(&mut self, directory: &Directory) {
+        let blockers = self.blockers.iter_mut().map(|blocker| &mut blocker.task);
+        let waker = self.waker.iter_mut().map(|waker| &mut waker.task);
+        blockers.chain(waker).chain([&mut self.task]).for_each(|who| who.name_pod(directory));
     }
 
     /// Keeps only what the history has room for.

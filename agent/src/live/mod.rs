@@ -14,6 +14,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use runlag_capture::{Capture, Collect, Settings};
 
 use protocol::{Batch, Call, Opening, Request, Span};
+use selection::Selection;
 use subscription::Subscription;
 
 pub const DEFAULT_SOCKET: &str = "/run/runlag/runlag.sock";
@@ -43,6 +44,17 @@ enum Origin<'a> {
 }
 
 impl Source {
+    /// Looks up the pods that a selection names.
+    pub fn find_pods(&self, selection: &mut Selection) -> Result<()> {
+        if !selection.pod.is_empty() {
+            let agent = connect(&self.socket)?.with_context(|| {
+                format!("--pod needs an agent, and none is listening on {}", self.socket.display())
+            })?;
+            selection.pod_uids = call(agent, &Call::FindPods(selection.pod.clone()))?.0;
+        }
+        Ok(())
+    }
+
     /// Gives `consume` the events that `request` asks for.
     pub fn with_feed<T>(
         &self,
@@ -137,7 +149,7 @@ pub fn call<T: serde::de::DeserializeOwned>(
 pub fn agent_failure(error: io::Error) -> anyhow::Error {
     match error.kind() {
         io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
-            anyhow!("the agent stopped")
+            anyhow!("the agent stopped, or needed the place of a command that had stalled")
         }
         io::ErrorKind::WouldBlock => anyhow!("the agent has not answered for {AGENT_TIMEOUT:?}"),
         _ => anyhow!("cannot read from the agent: {error}"),

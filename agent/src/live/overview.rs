@@ -4,6 +4,8 @@ use runlag_capture::{Capture, Causes};
 use runlag_sched::Task;
 use serde::{Deserialize, Serialize};
 
+use crate::pods::Pods;
+
 const LONG_WAIT_NS: u64 = 250_000_000;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -18,6 +20,8 @@ pub struct CgroupCauses {
     pub id: u32,
     /// The pod or unit that it is counted under.
     pub group: String,
+    /// The name of that pod.
+    pub pod: Option<String>,
     /// Counters that start anywhere, and wrap.
     pub causes_ns: [u64; Causes::NAMES.len()],
 }
@@ -31,9 +35,12 @@ pub struct Waiting {
 }
 
 impl Overview {
-    pub fn of(capture: &Capture) -> Self {
+    pub fn of(capture: &Capture, pods: &Pods) -> Self {
         let cgroups = capture.cause_counters().into_iter();
-        let cgroups = cgroups.map(|(id, group, it)| CgroupCauses { id, group, causes_ns: it.0 });
+        let cgroups = cgroups.map(|(id, group, it)| {
+            let pod = pods.directory().names(&group).label();
+            CgroupCauses { id, group, pod, causes_ns: it.0 }
+        });
         let waiting = capture.ongoing_delays(LONG_WAIT_NS).into_iter().map(|delay| Waiting {
             task: Task::new(delay.task.tid, Some(delay.task.pid), &delay.task.comm),
             cgroup: capture.cgroup_path(delay.cgroup),

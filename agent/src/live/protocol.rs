@@ -14,7 +14,7 @@ use super::selection::Selection;
 use crate::incidents::query::Query;
 
 /// Raised with every change to the types below, or to the events.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAX_CALL_BYTES: u64 = 1 << 20;
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 const MAX_BATCH_BYTES: u32 = 64 << 20;
@@ -29,6 +29,8 @@ pub enum Call {
     Recording(u64),
     /// Answered by an [`Overview`](super::overview::Overview).
     Overview,
+    /// Answered by the uids of the pods that match.
+    FindPods(Vec<crate::pods::PodPattern>),
     /// A slow call for the store. Answered by the story as it was kept.
     Keep(Box<crate::incidents::story::Story>),
     Trace(crate::hwtrace::Request),

@@ -9,6 +9,8 @@ use runlag_sched::{NumberList, Task};
 use runlag_text::escape;
 use serde::{Deserialize, Serialize};
 
+use crate::pods::{self, PodPattern};
+
 /// Where hosts mount the hierarchy, longest first, for paths that are pasted with it.
 const MOUNTS: [&str; 4] = [
     "/sys/fs/cgroup/cpu,cpuacct",
@@ -32,6 +34,12 @@ pub struct Selection {
     /// Only this cgroup and those below it; may be repeated
     #[arg(long, value_name = "PATH")]
     pub cgroup: Vec<OsString>,
+    /// Only this Kubernetes pod, such as shop/api-0 or 'shop/api-*'; may be repeated
+    #[arg(long, value_name = "NAMESPACE/NAME")]
+    pub pod: Vec<PodPattern>,
+    /// Those pods' uids, once they have been looked up.
+    #[arg(skip)]
+    pub pod_uids: Vec<String>,
     /// Only these CPUs, such as 0,4-7
     #[arg(short = 'C', long, value_name = "LIST")]
     pub cpu: Option<NumberList>,
@@ -41,7 +49,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Applies every filter but the cgroup's.
+    /// Applies every filter but the cgroup's and the pod's.
     pub fn picks(&self, switch: &Switch) -> bool {
         let task = Task::new(switch.task.tid, Some(switch.task.pid), &switch.task.comm);
         self.picks_stay(&task, switch.cpu, switch.stay.and_then(|stay| stay.arrival.delay))
@@ -55,12 +63,25 @@ impl Selection {
             && self.min_delay.is_none_or(|least| delay_ns.map(Duration::from_nanos) >= Some(least))
     }
 
+    pub fn needs_cgroups(&self) -> bool {
+        !self.cgroup.is_empty() || !self.pod.is_empty()
+    }
+
     pub fn picks_cgroup(&self, path: Option<&[u8]>) -> bool {
-        any_of(&self.cgroup, |wanted| {
-            let wanted = without_mount(wanted.as_bytes());
-            let is_below = |path: &[u8]| below(path, wanted).is_some();
-            path.is_some_and(|path| is_below(path) || is_below(escape(path).as_bytes()))
-        })
+        self.picks_place(path, None)
+    }
+
+    /// `pod` is a name that was stored with the cgroup, whose pod may be long gone.
+    pub fn picks_place(&self, path: Option<&[u8]>, pod: Option<&str>) -> bool {
+        let uid = || pods::path::pod_uid(&escape(path?));
+        let picks_pod = any_of(&self.pod, |wanted| pod.is_some_and(|pod| wanted.matches(pod)))
+            || uid().is_some_and(|uid| self.pod_uids.contains(&uid));
+        picks_pod
+            && any_of(&self.cgroup, |wanted| {
+                let wanted = without_mount(wanted.as_bytes());
+                let is_below = |path: &[u8]| below(path, wanted).is_some();
+                path.is_some_and(|path| is_below(path) || is_below(escape(path).as_bytes()))
+            })
     }
 }
 

@@ -3,6 +3,8 @@
 use runlag_text::escape;
 use wildmatch::WildMatch;
 
+use crate::pods;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum CgroupLevel {
     /// Whatever lies inside a pod, or a systemd service or scope, is counted with it
@@ -42,7 +44,7 @@ impl CgroupLevel {
         let path = escape(path);
         let names: Vec<_> = path.split('/').collect();
         // Pods come first, because a whole cluster can run inside one service.
-        let pod = names.iter().position(|name| is_pod(name));
+        let pod = names.iter().position(|name| pods::path::uid_of_folder(name).is_some());
         let unit = || names.iter().position(|name| is_unit(name));
         let last = match self {
             CgroupLevel::Workload => pod.or_else(unit),
@@ -60,19 +62,6 @@ pub fn unit(label: &str) -> Option<&str> {
 
 fn is_unit(name: &str) -> bool {
     name.ends_with(".service") || name.ends_with(".scope")
-}
-
-/// `pod<uid>` under the kubelet's cgroupfs driver, `kubepods-…pod<uid>.slice` under systemd's.
-fn is_pod(name: &str) -> bool {
-    let uid = match name.strip_suffix(".slice") {
-        Some(slice) => slice.rsplit_once("-pod").map(|(_, uid)| uid),
-        None => name.strip_prefix("pod"),
-    };
-    // A static pod's uid is a hash without dashes.
-    uid.is_some_and(|uid| {
-        matches!(uid.len(), 32 | 36)
-            && uid.chars().all(|c| c.is_ascii_hexdigit() || "-_".contains(c))
-    })
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ pub use grouping::CgroupLevel;
 pub use own::Service;
 
 use crate::daemon::Host;
+use crate::pods::{self, Names};
 use crate::settings::Settings;
 use family::{Family, seconds};
 use grouping::Grouping;
@@ -98,6 +99,7 @@ impl Exporter {
             "The delay, by what had the CPU.",
         );
         let mut info = Family::new("runlag_cgroup_info", "Names to join on.");
+        let directory = self.host.pods.directory();
         for (label, usage) in cgroups {
             let cgroup = ("cgroup", label);
             delay = delay.histogram(&[cgroup], &self.cgroup_bounds, &usage.delay);
@@ -106,7 +108,18 @@ impl Exporter {
                 causes = causes.counter(&[cgroup, ("cause", cause)], seconds(time));
             }
             if label != OTHER {
-                info = info.gauge(&[cgroup, ("unit", grouping::unit(label).unwrap_or(""))], 1.0);
+                let Names { pod, container } = directory.names(label);
+                let (namespace, pod) =
+                    pod.as_ref().and_then(|pod| pod.split_once('/')).unwrap_or_default();
+                let labels = [
+                    cgroup,
+                    ("unit", grouping::unit(label).unwrap_or_default()),
+                    ("namespace", namespace),
+                    ("pod", pod),
+                    ("pod_uid", &pods::path::pod_uid(label).unwrap_or_default()),
+                    ("container", &container.unwrap_or_default()),
+                ];
+                info = info.gauge(&labels, 1.0);
             }
         }
         [delay, run, causes, info]

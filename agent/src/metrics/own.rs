@@ -20,7 +20,7 @@ pub struct Service {
 }
 
 pub fn families(host: &Host, totals: &Totals, started: SystemTime) -> Vec<Family> {
-    let Host { capture, desk, service, .. } = host;
+    let Host { capture, desk, pods, service, .. } = host;
     let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
     let traced = host.tracer.counts();
     let thinned = |stage| if stage == "incident" { read(&desk.thinned) } else { 0 };
@@ -59,6 +59,15 @@ pub fn families(host: &Host, totals: &Totals, started: SystemTime) -> Vec<Family
             "runlag_bpf_run_seconds_total",
             "Time in the eBPF programs.",
             capture.program_time(),
+        ),
+        gauge(
+            "runlag_pod_watch_up",
+            "Whether pods' names are being followed.",
+            pods.is_watched.then(|| pods.is_up.load(Ordering::Relaxed).into()),
+        ),
+        pods.is_watched.then(|| read(&pods.failures)).iter().fold(
+            Family::new("runlag_pod_watch_failures_total", "Failed lists and watches of pods."),
+            |family, &count| family.counter(&[], count as f64),
         ),
         counter("process_cpu_seconds_total", "The agent's user and system CPU time.", cpu_time),
         gauge(

@@ -60,8 +60,8 @@ impl InputArgs {
         if let Some(last) = self.last {
             return self.ask_agent(last);
         }
-        if !self.selection.cgroup.is_empty() {
-            bail!(Usage("--cgroup needs --last: a recording does not name cgroups".into()));
+        if self.selection.needs_cgroups() {
+            bail!(Usage("--cgroup and --pod need --last: a recording names neither".into()));
         }
         let file = FileInput::open(self.input.as_deref(), options, prints_rows)?;
         let cpus = file.recording.cpus();
@@ -70,7 +70,9 @@ impl InputArgs {
 
     /// Takes everything before anything is printed, lest a pager hold us up until we are lapped.
     fn ask_agent(&self, last: Duration) -> Result<Input> {
-        let Selection { pid, tid, cgroup, .. } = &self.selection;
+        let mut selection = self.selection.clone();
+        self.source.find_pods(&mut selection)?;
+        let Selection { pid, tid, .. } = &selection;
         let ids = [&pid[..], tid].concat();
         let request = Request { ids, ..Request::new(Span::Past(last), None) };
         self.source.with_feed(request, |mut feed| {
@@ -86,9 +88,8 @@ impl InputArgs {
             let cpus = host::Cpus::read()?.present;
             let mut input = self.input_of(Source::Flight(flight.into()), cpus, pids, tids);
             input.window.start = input.window.start.max(Some(feed.opening.start));
-            if !cgroup.is_empty() {
-                let picked =
-                    paths.iter().filter(|(_, path)| self.selection.picks_cgroup(Some(path)));
+            if selection.needs_cgroups() {
+                let picked = paths.iter().filter(|(_, path)| selection.picks_cgroup(Some(path)));
                 input.filter.cgroups = Some(picked.map(|(&id, _)| id).collect());
             }
             input.cgroups = paths.iter().map(|(&id, path)| (id, escape(path).into())).collect();

@@ -27,6 +27,9 @@ pub struct Settings {
     #[arg(value_parser = values::address)]
     pub listen: SocketAddr,
 
+    #[command(flatten)]
+    pub tls: crate::daemon::TlsSettings,
+
     /// The Unix socket that live commands connect to
     #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
     pub socket: PathBuf,
@@ -77,6 +80,9 @@ pub struct Settings {
     /// Give no series to cgroups that match; may be repeated
     #[arg(long, value_name = "PATTERN")]
     pub cgroup_exclude: Vec<String>,
+
+    #[command(flatten)]
+    pub kubernetes: crate::pods::KubeSettings,
 
     /// Memory for all the flight recorder's rings [default: 4MiB per CPU, at most 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]

@@ -109,7 +109,7 @@ impl App {
         let is_listed = |row: &&Row| {
             matches!(row.key, Key::Task(_)) == self.shows_tasks
                 && self.within.as_ref().is_none_or(|group| *group == row.group)
-                && (has_text(&row.name) || has_text(&row.group))
+                && (has_text(&row.name) || has_text(&row.group) || has_text(&row.place))
         };
         let mut rows: Vec<_> = self.snapshot.rows.iter().filter(is_listed).collect();
         rows.sort_unstable_by_key(|&row| {

@@ -16,6 +16,7 @@ use crate::live::protocol::{Call, Request, Span};
 use crate::live::selection::Selection;
 use crate::live::{self, Feed, Source};
 use crate::metrics::CgroupLevel;
+use crate::pods::Pods;
 
 const SECOND_NS: u64 = 1_000_000_000;
 
@@ -45,7 +46,7 @@ pub fn watch(
         feed.capture().inspect(|capture| _ = capture.sample_stacks(live::STANDALONE_SAMPLE_RATE));
         let publish = |tally: &mut Tally, feed: &Feed| -> Result<()> {
             let overview = match feed.capture() {
-                Some(capture) => Overview::of(capture),
+                Some(capture) => Overview::of(capture, &Pods::default()),
                 None => ask_agent(source, &Call::Overview)?,
             };
             let _ = post.send(Message::Snapshot(tally.close_second(overview).into()));

@@ -127,7 +127,7 @@ fn cell(row: &Row, column: Column, width: usize) -> Line<'static> {
         Column::Sortable(Order::P50) => time(row.p50),
         Column::Sortable(Order::P99) => time(row.p99),
         Column::Sortable(Order::Max) => time(row.max),
-        Column::Cgroup => shortened(&row.group, width).into(),
+        Column::Cgroup => shortened(&row.place, width).into(),
         Column::Cause => first(causes(row, |(word, _)| word)),
         Column::Behind => first(obstacles(row)),
         Column::History => Line::from(sparkline(&row.history, width).cyan()),

@@ -64,6 +64,7 @@ impl Sums {
 struct Series {
     name: String,
     group: Arc<str>,
+    pod: Option<Arc<str>>,
     window: VecDeque<Sums>,
     history: VecDeque<u64>,
 }
@@ -72,6 +73,8 @@ pub struct Row {
     pub key: Key,
     pub name: String,
     pub group: Arc<str>,
+    /// What to call the group: its pod's name, or else its path.
+    pub place: Arc<str>,
     pub count: u64,
     pub total: u64,
     pub p50: Option<u64>,
@@ -192,17 +195,23 @@ impl Tally {
     fn file_sums(&mut self, overview: &Overview) {
         let groups: FxHashMap<u32, Arc<str>> =
             overview.cgroups.iter().map(|it| (it.id, it.group.as_str().into())).collect();
+        let pods: FxHashMap<&str, &str> = overview
+            .cgroups
+            .iter()
+            .filter_map(|it| Some((&*it.group, it.pod.as_deref()?)))
+            .collect();
         for ((tid, cgroup), (task, mut sums)) in self.current.drain() {
             let group = groups.get(&cgroup).or(self.paths.get(&cgroup).map(|(path, _)| path));
             let group = group.cloned().unwrap_or_else(|| UNKNOWN_GROUP.into());
             sums.obstacles = sums.longest_obstacles().into_iter().collect();
+            let pod = pods.get(&*group).copied();
             let rows = [
                 (Key::Task(tid), Who::new(&task, None).to_string()),
-                (Key::Cgroup(group.clone()), group.to_string()),
+                (Key::Cgroup(group.clone()), pod.unwrap_or(&group).to_string()),
             ];
             for (key, name) in rows {
                 let series = self.series.entry(key).or_default();
-                (series.name, series.group) = (name, group.clone());
+                (series.name, series.group, series.pod) = (name, group.clone(), pod.map(Arc::from));
                 series.add(&sums);
             }
             self.all.add(&sums);
@@ -259,6 +268,7 @@ impl Series {
             key: key.clone(),
             name: self.name.clone(),
             group: self.group.clone(),
+            place: self.pod.as_ref().unwrap_or(&self.group).clone(),
             count: sums.count,
             total: sums.total,
             p50: percentile(50),

@@ -45,7 +45,8 @@ fn stay(task: Task, cpu: u32, delay: u64, start: u64, end: u64) -> Event {
 }
 
 fn overview(group: &str, counter: u64) -> Overview {
-    let cgroup = CgroupCauses { id: 9, group: group.into(), causes_ns: [0, counter, 0, 0, 0] };
+    let cgroup =
+        CgroupCauses { id: 9, group: group.into(), pod: None, causes_ns: [0, counter, 0, 0, 0] };
     Overview { cgroups: vec![cgroup], waiting: Vec::new() }
 }
 

@@ -1,0 +1,82 @@
+//! A command's connection to the socket: its place among the clients, and its limits in time.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::Host;
+
+pub const MAX_CLIENTS: u64 = 64;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// A client that takes nothing for so long keeps its place only while another is free.
+const STALL: Duration = Duration::from_secs(5);
+
+/// Is counted until it is dropped.
+pub struct Client {
+    stream: UnixStream,
+    host: Arc<Host>,
+    /// For all of its request, however slowly that trickles in.
+    deadline: Instant,
+    has_place: bool,
+}
+
+impl Client {
+    pub fn new(stream: UnixStream, host: Arc<Host>) -> io::Result<Self> {
+        stream.set_nonblocking(false)?;
+        stream.set_write_timeout(Some(STALL))?;
+        let has_place = host.service.clients.fetch_add(1, Relaxed) < MAX_CLIENTS;
+        Ok(Self { stream, host, deadline: Instant::now() + REQUEST_TIMEOUT, has_place })
+    }
+
+    pub fn has_place(&self) -> bool {
+        self.has_place
+    }
+
+    pub fn uid(&self) -> io::Result<u32> {
+        Ok(rustix::net::sockopt::socket_peercred(&self.stream)?.uid.as_raw())
+    }
+
+    pub fn wait_until_it_leaves(&mut self) -> io::Result<()> {
+        self.stream.set_read_timeout(None)?;
+        self.stream.read(&mut [0]).map(drop)
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.host.service.clients.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Read for Client {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let too_slow = || io::Error::other(format!("the request took over {REQUEST_TIMEOUT:?}"));
+        let left = self.deadline.checked_duration_since(Instant::now()).ok_or_else(too_slow)?;
+        self.stream.set_read_timeout(Some(left))?;
+        let is_late = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
+        self.stream.read(buffer).map_err(|error| if is_late(&error) { too_slow() } else { error })
+    }
+}
+
+impl Write for Client {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let service = &self.host.service;
+        loop {
+            match self.stream.write(bytes) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    if service.clients.load(Relaxed) >= MAX_CLIENTS {
+                        service.refused_connections.fetch_add(1, Relaxed);
+                        return Err(io::Error::other("it had stalled, and its place was needed"));
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! The names of this node's pods and containers.
+
+mod api;
+mod directory;
+pub mod path;
+mod pattern;
+mod watch;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::{Result, ensure};
+
+pub use directory::{Directory, Names};
+pub use pattern::PodPattern;
+
+#[derive(clap::Args, Debug)]
+pub struct KubeSettings {
+    /// Name pods, by watching those that Kubernetes has put on the node of this name
+    #[arg(long, value_name = "NAME", value_parser = node_name)]
+    node_name: Option<String>,
+
+    /// The API server [default: the one that Kubernetes gives each pod]
+    #[arg(long, value_name = "URL", value_parser = api::address)]
+    kube_api: Option<String>,
+
+    /// A folder with the API server's ca.crt and a token for it
+    #[arg(long, value_name = "DIR")]
+    #[arg(default_value = "/var/run/secrets/kubernetes.io/serviceaccount")]
+    kube_credentials: PathBuf,
+}
+
+/// Anything else could widen the field selector that it goes into.
+fn node_name(text: &str) -> Result<String, String> {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
+    (!text.is_empty() && text.chars().all(is_allowed))
+        .then(|| text.into())
+        .ok_or_else(|| "expected a name as `kubectl get nodes` lists it".into())
+}
+
+/// What the watch shares with the rest of the agent.
+#[derive(Default)]
+pub struct Pods {
+    directory: Mutex<Directory>,
+    pub is_watched: bool,
+    pub is_up: AtomicBool,
+    pub failures: AtomicU64,
+}
+
+impl Pods {
+    /// Watches on a thread of its own, if the settings name a node.
+    pub fn start(settings: &KubeSettings) -> Result<Arc<Self>> {
+        let Some(node) = &settings.node_name else {
+            ensure!(settings.kube_api.is_none(), "kube-api needs node-name");
+            return Ok(Arc::default());
+        };
+        let api = api::Api {
+            address: settings.kube_api.clone(),
+            credentials: settings.kube_credentials.clone(),
+            node: node.clone(),
+        };
+        let pods = Arc::new(Self { is_watched: true, ..Self::default() });
+        let shared = pods.clone();
+        std::thread::Builder::new()
+            .name("runlag-pods".into())
+            .spawn(move || watch::run(&api, &shared))?;
+        Ok(pods)
+    }
+
+    /// The uids of the pods that match. Fails, with the reason, if a pattern matches none.
+    pub fn find(&self, patterns: &[PodPattern]) -> Result<Vec<String>> {
+        let directory = self.directory();
+        if let Err(error) = directory.check(patterns) {
+            ensure!(self.is_watched, "the agent knows no pods' names; start it with --node-name");
+            ensure!(
+                self.is_up.load(Relaxed),
+                "the agent does not know that pod, and cannot watch pods now; its log says why"
+            );
+            return Err(error);
+        }
+        Ok(directory.find(patterns))
+    }
+
+    pub fn directory(&self) -> MutexGuard<'_, Directory> {
+        runlag_capture::lock(&self.directory)
+    }
+}
