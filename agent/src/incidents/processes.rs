@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use runlag_symbols::{Binary, Finder, Symbols, open_regular};
+use runlag_symbols::{Binary, Finder, Mapping, Symbols, open_regular};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
@@ -16,15 +16,6 @@ const MAX_BINARIES: usize = 32;
 /// An open program keeps its file system busy, so it is not held for long.
 const LIFE: Duration = Duration::from_secs(20);
 const KERNEL_SYMBOLS_LIFE: Duration = Duration::from_secs(600);
-
-struct Mapping {
-    start: u64,
-    end: u64,
-    offset: u64,
-    /// Its device and inode.
-    file: (u64, u64),
-    path: Vec<u8>,
-}
 
 struct Process {
     /// As our /proc numbers it.
@@ -140,7 +131,7 @@ impl Processes {
         let mapping = process.mapping_at(address)?;
         let binary = process.binary(mapping, &mut self.binaries);
         let name = binary.and_then(|binary| {
-            let address = binary.address_of(address - mapping.start + mapping.offset)?;
+            let address = binary.address_of(address - mapping.span.start + mapping.offset)?;
             binary.symbols().at(address)?.name()
         });
         let file = mapping.path.rsplit(|&byte| byte == b'/').next().filter(|name| !name.is_empty());
@@ -152,12 +143,12 @@ impl Processes {
 impl Process {
     fn read(local_pid: u32) -> Self {
         let maps = fs::read(format!("/proc/{local_pid}/maps")).unwrap_or_default();
-        let mappings = maps.split(|&byte| byte == b'\n').filter_map(executable_mapping).collect();
+        let mappings = Mapping::of_code(&maps).collect();
         Self { local_pid, mappings }
     }
 
     fn mapping_at(&self, address: u64) -> Option<&Mapping> {
-        self.mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&address))
+        self.mappings.iter().find(|mapping| mapping.span.contains(&address))
     }
 
     fn held<'a>(&self, mapping: &Mapping, binaries: &'a mut Binaries) -> Option<&'a mut Held> {
@@ -189,25 +180,13 @@ impl Process {
     fn paths(&self, mapping: &Mapping) -> Vec<PathBuf> {
         let name = OsStr::from_bytes(mapping.path.strip_prefix(b"/").unwrap_or(&mapping.path));
         let folder = PathBuf::from(format!("/proc/{}", self.local_pid));
-        let mapped = folder.join(format!("map_files/{:x}-{:x}", mapping.start, mapping.end));
+        let mapped =
+            folder.join(format!("map_files/{:x}-{:x}", mapping.span.start, mapping.span.end));
         let is_same =
             |path: &PathBuf| path.metadata().is_ok_and(|file| file.ino() == mapping.file.1);
         let ours = Some(Path::new("/").join(name)).filter(is_same);
         [mapped, folder.join("root").join(name)].into_iter().chain(ours).collect()
     }
-}
-
-/// Reads a line of /proc/PID/maps.
-fn executable_mapping(line: &[u8]) -> Option<Mapping> {
-    let mut fields = line.splitn(6, |&byte| byte == b' ');
-    let mut text = || str::from_utf8(fields.next()?).ok();
-    let hex = |number: &str| u64::from_str_radix(number, 16).ok();
-    let (start, end) = text()?.split_once('-')?;
-    text().filter(|access| access.contains('x'))?;
-    let (offset, (major, minor)) = (hex(text()?)?, text()?.split_once(':')?);
-    let file = (hex(major)? << 32 | hex(minor)?, text()?.parse().ok()?);
-    let path = fields.next().unwrap_or_default().trim_ascii_start().into();
-    Some(Mapping { start: hex(start)?, end: hex(end)?, offset, file, path })
 }
 
 #[cfg(test)]

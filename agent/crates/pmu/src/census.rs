@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 
 use runlag_perfdata::constants::{PERF_RECORD_MISC_KERNEL, PERF_RECORD_MISC_USER};
 use runlag_perfdata::{Body, Comm, Mmap, SampleId, kind};
-use runlag_symbols::{Kernel, build_id_of, open_mapped};
+use runlag_symbols::{Kernel, Mapping, build_id_of, open_mapped};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Records;
@@ -16,7 +16,7 @@ pub struct Census {
     /// The processes whose mappings the records so far describe.
     known: FxHashSet<i32>,
     /// By device and inode. Those name a file only while something maps it.
-    build_ids: FxHashMap<Vec<u8>, Option<Vec<u8>>>,
+    build_ids: FxHashMap<(u64, u64), Option<Vec<u8>>>,
 }
 
 impl Census {
@@ -89,11 +89,21 @@ impl Census {
                 maps = fs::read(format!("/proc/{pid}/task/{tid}/maps")).unwrap_or_default();
             }
         }
-        for (mut map, file) in maps.split(|byte| *byte == b'\n').filter_map(parse_mapping) {
-            let span = map.address..map.address + map.length;
-            let read = || build_id_of(&open_mapped(pid as u32, span, map.path)?);
-            map.build_id = self.build_ids.entry(file).or_insert_with(read).clone();
-            out.push(&Body::Mmap(Mmap { pid, tid: pid, ..map }), &id(pid));
+        for Mapping { span, offset, file, path } in Mapping::of_code(&maps) {
+            let read = || build_id_of(&open_mapped(pid as u32, span.clone(), &path)?);
+            let map = Mmap {
+                pid,
+                tid: pid,
+                address: span.start,
+                length: span.end - span.start,
+                file_offset: offset,
+                is_executable: true,
+                cpu_mode: PERF_RECORD_MISC_USER,
+                build_id: self.build_ids.entry(file).or_insert_with(read).clone(),
+                path: if path.is_empty() { b"//anon" } else { &path },
+                ..Mmap::default()
+            };
+            out.push(&Body::Mmap(map), &id(pid));
         }
     }
 
@@ -118,26 +128,4 @@ impl Census {
         };
         out.push(&Body::Mmap(map), &SampleId::default());
     }
-}
-
-/// A line of /proc/PID/maps, if it is of code, and its device and inode.
-fn parse_mapping(line: &[u8]) -> Option<(Mmap<'_>, Vec<u8>)> {
-    let hex = |digits: &[u8]| u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
-    let fields: Vec<_> = line.splitn(6, |byte| *byte == b' ').collect();
-    let [span, [_, _, b'x', _], offset, device, inode, ref path @ ..] = fields[..] else {
-        return None;
-    };
-    let mut ends = span.split(|byte| *byte == b'-').map(hex);
-    let (address, end) = (ends.next()??, ends.next()??);
-    let path = path.first().map(|path| path.trim_ascii_start()).filter(|path| !path.is_empty());
-    let map = Mmap {
-        address,
-        length: end.checked_sub(address)?,
-        file_offset: hex(offset)?,
-        is_executable: true,
-        cpu_mode: PERF_RECORD_MISC_USER,
-        path: path.unwrap_or(b"//anon"),
-        ..Mmap::default()
-    };
-    Some((map, [device, b" ", inode].concat()))
 }

@@ -2,12 +2,13 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use crate::{Binary, Error, hex};
+use crate::{Binary, Error, Mapping, hex};
 
 #[derive(Clone, Debug)]
 pub struct Finder {
@@ -82,11 +83,8 @@ impl Finder {
     pub fn own_vdso() -> Result<Binary, Error> {
         let read = || {
             let maps = fs::read("/proc/self/maps")?;
-            let maps = String::from_utf8_lossy(&maps);
-            let line = maps.lines().find(|line| line.ends_with(" [vdso]")).unwrap_or_default();
-            let mut ends =
-                line.split(['-', ' ']).map_while(|end| u64::from_str_radix(end, 16).ok());
-            let (start, end) = ends.next().zip(ends.next()).ok_or(io::ErrorKind::NotFound)?;
+            let vdso = Mapping::of_code(&maps).find(|mapping| mapping.path == b"[vdso]");
+            let Range { start, end } = vdso.ok_or(io::ErrorKind::NotFound)?.span;
             let mut bytes = vec![0; (end - start) as usize];
             File::open("/proc/self/mem")?.read_exact_at(&mut bytes, start).map(|()| bytes)
         };

@@ -14,6 +14,7 @@ mod finder;
 mod kernel;
 mod kernel_names;
 mod live;
+mod maps;
 mod plt;
 mod search;
 mod symbols;
@@ -26,6 +27,7 @@ pub use finder::Finder;
 pub use kernel::{Kernel, KernelHints};
 pub use kernel_names::KernelNames;
 pub use live::{build_id_of, open_mapped, open_regular};
+pub use maps::Mapping;
 pub use search::Found;
 pub use symbols::{Symbol, Symbols};
 
