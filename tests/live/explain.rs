@@ -4,7 +4,6 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use runlag_testkit::agent::{Agent, eventually};
@@ -13,25 +12,9 @@ use runlag_testkit::workload::{ENDLESS, Process, keep_on, named, nap_on, rally, 
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::scene::{RUNLAG, alone, assert_near, is_guest, ms, start, stdout};
-
-/// Busy in code of its own, so that samples name it.
-#[inline(never)]
-fn hog_the_cpu(duration: Duration) {
-    let start = Instant::now();
-    while start.elapsed() < duration {
-        for round in 0..200_000 {
-            std::hint::black_box(round);
-        }
-    }
-}
-
-fn json_lines(command: &mut Command) -> Result<Vec<Value>> {
-    Ok(stdout(command.arg("--json"))?
-        .lines()
-        .map(serde_json::from_str)
-        .collect::<Result<_, _>>()?)
-}
+use crate::scene::{
+    RUNLAG, alone, assert_near, hog_the_cpu, is_guest, json_lines, ms, start, stdout,
+};
 
 /// The task's first incident that satisfies `is_wanted`.
 fn incident_of(agent: &Agent, task: &Process, is_wanted: impl Fn(&Value) -> bool) -> Result<Value> {

@@ -1,12 +1,11 @@
 //! A real Prometheus scrapes the agent, evaluates the shipped rules and answers the dashboard.
 
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 
 use anyhow::{Context, Result};
-use runlag_testkit::agent::{Running, eventually, http_get};
+use runlag_testkit::agent::{Running, eventually, free_port, http_get};
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{named, spin_on};
 use runlag_testkit::{paths, tools};
@@ -52,7 +51,7 @@ fn host_only_a_clean_page_gives_a_p99_the_rules_and_every_panel() -> Result<()> 
         "scrape_configs": [{ "job_name": "runlag", "static_configs": [{ "targets": [agent.address] }] }],
     });
     fs::write(folder.join("prometheus.yml"), configuration.to_string())?;
-    let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
+    let address = format!("127.0.0.1:{}", free_port()?);
     let mut server = Command::new("prometheus");
     server.args([
         "--config.file=prometheus.yml",

@@ -1,13 +1,15 @@
 //! More tasks and cgroups than tables and budgets hold.
 
 use std::collections::BTreeSet;
+use std::io::PipeWriter;
+use std::ops::Range;
 use std::sync::Barrier;
 use std::thread::{self, sleep};
 
 use anyhow::Result;
 use runlag_testkit::agent::eventually;
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{keep_on, named, nap_on};
+use runlag_testkit::workload::{Process, keep_on, named, nap_on};
 
 use crate::scene::{Watch, alone, glance, is_guest, ms, set_in_guest, start, usual};
 
@@ -28,31 +30,57 @@ fn crowd(threads: usize) {
     });
 }
 
+/// Sleeping threads, in six processes that each stay under the kernel's limit on mappings.
+pub struct ThirtyThousand([Process; 6], PipeWriter);
+
+impl ThirtyThousand {
+    pub fn gather() -> Result<Self> {
+        let (gate, opener) = std::io::pipe()?;
+        let hold = || {
+            let wait = || {
+                rustix::io::read(&gate, &mut [0]).unwrap();
+                named("member").take().unwrap();
+                sleep(ms(1));
+            };
+            thread::scope(|scope| {
+                for _ in 0..5000 {
+                    thread::Builder::new().stack_size(32 << 10).spawn_scoped(scope, wait).unwrap();
+                }
+            });
+        };
+        let crowds = [(); 6].map(|()| named("crowd").spawn(hold).unwrap());
+        for crowd in &crowds {
+            eventually("the threads", || Ok((crowd.status("Threads")? == "5001").then_some(())))?;
+        }
+        Ok(Self(crowds, opener))
+    }
+
+    /// Each wakes, sleeps once more under a new name, and ends.
+    pub fn disperse(mut self) -> Result<()> {
+        rustix::io::write(&self.1, &[0; 30_000])?;
+        self.0.iter_mut().try_for_each(Process::finish)
+    }
+}
+
+/// Runs in each for a moment, and removes it.
+pub fn visit_new_cgroups(parent: &Cgroup, names: Range<usize>) {
+    let mut last = None;
+    for name in names {
+        let next = parent.child(name.to_string()).unwrap();
+        next.enter().unwrap();
+        last = Some(next);
+        sleep(ms(1) / 5);
+    }
+    parent.enter().unwrap();
+    drop(last);
+}
+
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn host_only_thirty_thousand_live_threads_are_all_measured() -> Result<()> {
     let (_alone, agent) = (alone(), start(&["--recorder-memory", "256MiB"])?);
     let watch = Watch::start(&agent)?;
-    // In six processes, each under the kernel's limit on mappings, which wait for one another.
-    let (gate, opener) = std::io::pipe()?;
-    let hold = || {
-        let wait = || {
-            rustix::io::read(&gate, &mut [0]).unwrap();
-            named("member").take().unwrap();
-            sleep(ms(1));
-        };
-        thread::scope(|scope| {
-            for _ in 0..5000 {
-                thread::Builder::new().stack_size(32 << 10).spawn_scoped(scope, wait).unwrap();
-            }
-        });
-    };
-    let mut crowds = [(); 6].map(|()| named("crowd").spawn(hold).unwrap());
-    for crowd in &crowds {
-        eventually("the threads", || Ok((crowd.status("Threads")? == "5001").then_some(())))?;
-    }
-    rustix::io::write(&opener, &[0; 30_000])?;
-    crowds.iter_mut().try_for_each(|crowd| crowd.finish())?;
+    ThirtyThousand::gather()?.disperse()?;
     let rows = watch.finish()?;
     let members = rows.all.iter().filter(|row| row.is_named("member"));
     rows.assert_measured(|row| row.is_named("member"));
@@ -112,17 +140,7 @@ fn short_lived_cgroups_leave_no_series_and_no_slots_behind() -> Result<()> {
     let cgroups = if is_guest() { 300 } else { 10_000 };
     let (_alone, agent) = (alone(), usual()?);
     let parent = Cgroup::scratch()?;
-    let mut visitor = named("visitor").spawn(|| {
-        let mut last = None;
-        for serial in 0..cgroups {
-            let next = parent.child(serial.to_string()).unwrap();
-            next.enter().unwrap();
-            last = Some(next);
-            sleep(ms(1) / 5);
-        }
-        parent.enter().unwrap();
-        drop(last);
-    })?;
+    let mut visitor = named("visitor").spawn(|| visit_new_cgroups(&parent, 0..cgroups))?;
     let prefix = format!("cgroup=\"{}/", parent.path);
     let is_ours = |series: &String| series.contains(&prefix);
     agent.scrape_until("some series", |metrics| metrics.0.keys().any(is_ours))?;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::process::{Command, Output};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use runlag_testkit::agent::{Agent, Running, eventually};
@@ -125,6 +125,24 @@ pub fn stdout(command: &mut Command) -> Result<String> {
     let Output { status, stdout, stderr } = command.output()?;
     ensure!(status.success(), "{command:?}: {status}: {}", String::from_utf8_lossy(&stderr));
     Ok(String::from_utf8(stdout)?)
+}
+
+/// Busy in code of its own, so that samples name it.
+#[inline(never)]
+pub fn hog_the_cpu(duration: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < duration {
+        for round in 0..200_000 {
+            std::hint::black_box(round);
+        }
+    }
+}
+
+pub fn json_lines(command: &mut Command) -> Result<Vec<serde_json::Value>> {
+    Ok(stdout(command.arg("--json"))?
+        .lines()
+        .map(serde_json::from_str)
+        .collect::<Result<_, _>>()?)
 }
 
 /// What `tail` shows with these flags in a third of a second.

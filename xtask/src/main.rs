@@ -3,6 +3,7 @@
 mod build;
 mod ebpf;
 mod rust;
+mod soak;
 mod test;
 mod vm;
 
@@ -39,6 +40,11 @@ enum Task {
         /// Only the suites whose name contains this
         filter: Option<String>,
     },
+    /// Put the release binary under every load at once, and check that nothing grows
+    Soak {
+        #[arg(default_value = "30m")]
+        duration: String,
+    },
 }
 
 fn main() -> Result<()> {
@@ -54,6 +60,7 @@ fn main() -> Result<()> {
         Task::Vm(options) => vm::run(&sh, &options),
         Task::Ebpf { check: true } => ebpf::check(&sh),
         Task::Ebpf { check: false } => ebpf::update(&sh),
+        Task::Soak { duration } => soak::run(&sh, &duration),
         Task::Bench { filter } => {
             cmd!(sh, "cargo build --release --package runlag").run()?;
             Ok(cargo_as_root(&sh, "run --release --package runlag-bench")?

@@ -67,7 +67,7 @@ impl Write for Client {
             match self.stream.write(bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     if service.clients.load(Relaxed) >= MAX_CLIENTS {
-                        service.refused_connections.fetch_add(1, Relaxed);
+                        service.dropped_connections.fetch_add(1, Relaxed);
                         return Err(io::Error::other("it had stalled, and its place was needed"));
                     }
                 }

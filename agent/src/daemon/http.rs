@@ -1,11 +1,11 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
@@ -48,25 +48,26 @@ pub async fn serve(
     exporter: Rc<RefCell<Exporter>>,
     service: &Service,
 ) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut open = VecDeque::<JoinHandle<()>>::new();
     loop {
         let connection = super::accepted(async || port.accept().await).await;
-        let Ok(place) = places.clone().try_acquire_owned() else {
-            service.refused_connections.fetch_add(1, Ordering::Relaxed);
-            continue;
-        };
+        open.retain(|task| !task.is_finished());
+        // A scrape takes milliseconds, so the oldest has stalled, and must not keep probes out.
+        if open.len() == MAX_CONNECTIONS {
+            open.pop_front().inspect(JoinHandle::abort);
+            service.dropped_connections.fetch_add(1, Ordering::Relaxed);
+        }
         let _ = connection.set_nodelay(true);
         let tls = tls.as_mut().map(|tls| (tls.acceptor(), tls.checks_clients()));
         let exporter = exporter.clone();
-        tokio::task::spawn_local(async move {
+        open.push_back(tokio::task::spawn_local(async move {
             match tls {
                 None => converse(connection, Some(&exporter)).await,
                 Some((acceptor, checks_clients)) => {
                     converse_over_tls(connection, acceptor, checks_clients, &exporter).await;
                 }
             }
-            drop(place);
-        });
+        }));
     }
 }
 

@@ -45,7 +45,7 @@ impl Socket {
         loop {
             let client = super::accepted(async || self.listener.accept().await).await;
             if let Err(error) = client.into_std().and_then(|client| admit(client, host)) {
-                host.service.refused_connections.fetch_add(1, Relaxed);
+                host.service.dropped_connections.fetch_add(1, Relaxed);
                 log::debug!("refused a client: {error}");
             }
         }

@@ -16,7 +16,7 @@ pub struct Service {
     pub clients: AtomicU64,
     /// Records that were overwritten before a client had taken them.
     pub lost_records: AtomicU64,
-    pub refused_connections: AtomicU64,
+    pub dropped_connections: AtomicU64,
 }
 
 pub fn families(host: &Host, totals: &Totals, started: SystemTime) -> Vec<Family> {
@@ -30,7 +30,7 @@ pub fn families(host: &Host, totals: &Totals, started: SystemTime) -> Vec<Family
         ("hwtrace_calls", traced.lost_calls),
         ("store", read(&desk.unsaved)),
         ("slow_client", read(&service.lost_records)),
-        ("connection", read(&service.refused_connections)),
+        ("connection", read(&service.dropped_connections)),
     ]);
     let cpu_time = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).ok();
     let counter = |name, help, time: Option<Duration>| {

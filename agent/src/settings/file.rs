@@ -165,6 +165,12 @@ mod tests {
     }
 
     #[test]
+    fn a_pods_address_of_either_family_takes_a_port_without_brackets() {
+        let listen = |address| resolve("", &["--listen", address]).unwrap().listen.to_string();
+        assert_eq!([listen("10.1.2.3:9"), listen("fd00::1:9")], ["10.1.2.3:9", "[fd00::1]:9"]);
+    }
+
+    #[test]
     fn a_file_saved_on_windows_reads_the_same() {
         assert_eq!(resolve("\u{feff}# note\r\nmax-series = 900\r\n", &[]).unwrap().max_series, 900);
     }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -68,17 +68,22 @@ impl Agent {
 
     /// Starts in the folder that an earlier agent left.
     pub fn start_in(runlag: &Path, folder: TempDir, flags: &[&str]) -> Result<Self> {
-        let child = Command::new(runlag)
-            .args([
-                "agent",
-                "--listen",
-                "127.0.0.1:0",
-                "--socket",
-                "socket",
-                "--state-dir",
-                "state",
-            ])
-            .args(flags)
+        let mut agent = Command::new(runlag);
+        agent.args([
+            "agent",
+            "--listen",
+            "127.0.0.1:0",
+            "--socket",
+            "socket",
+            "--state-dir",
+            "state",
+        ]);
+        Self::launch(runlag, folder, agent.args(flags))
+    }
+
+    /// `command` starts an agent in `folder`, with its socket there.
+    pub fn launch(runlag: &Path, folder: TempDir, command: &mut Command) -> Result<Self> {
+        let child = command
             .current_dir(&folder)
             .stdout(std::process::Stdio::null())
             .stderr(File::create(folder.path().join("log"))?)
@@ -90,7 +95,10 @@ impl Agent {
                 bail!("the agent ended with {status}: {}", agent.log()?);
             }
             let log = agent.log()?;
-            let address = log.split_once("http://").and_then(|(_, rest)| rest.split_once('/'));
+            let address = log
+                .split_once("metrics on http")
+                .and_then(|(_, rest)| rest.split_once("//"))
+                .and_then(|(_, rest)| rest.split_once('/'));
             Ok(address.map(|(address, _)| address.to_owned()))
         })?;
         Ok(agent)
@@ -119,6 +127,11 @@ impl Agent {
     pub fn scrape_until(&self, what: &str, is_ready: impl Fn(&Metrics) -> bool) -> Result<Metrics> {
         eventually(what, || Ok(Some(self.scrape()?).filter(&is_ready)))
     }
+}
+
+/// A port on loopback that nothing listened on a moment ago.
+pub fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
 /// The status and the body.

@@ -28,7 +28,7 @@ pub fn run(runlag: &Path) -> Result<()> {
 }
 
 /// Sorted. What `action` returns is dropped off the clock.
-fn timings<T>(count: usize, action: impl Fn() -> Result<T>) -> Result<Vec<Duration>> {
+pub fn timings<T>(count: usize, action: impl Fn() -> Result<T>) -> Result<Vec<Duration>> {
     let timed = |_| {
         let start = Instant::now();
         action().map(|_outcome| start.elapsed())
@@ -49,6 +49,16 @@ fn at_rest(runlag: &Path) -> Result<()> {
         100.0 * used / INTERVAL.as_secs_f64()
     );
 
+    let (own, maps) = memory(&agent)?;
+    println!(
+        "| Memory | {:.1} MiB: {own:.1} for the process, {maps:.1} for all maps |",
+        own + maps
+    );
+    Ok(())
+}
+
+/// The MiB of the process, and of its maps.
+pub fn memory(agent: &Agent) -> Result<(f64, f64)> {
     // Mapped pages that the agent has read are in its resident set too; count them once.
     let process = format!("/proc/{}", agent.process.0.id());
     let (mut own, mut is_map) = (0.0, false);
@@ -66,12 +76,7 @@ fn at_rest(runlag: &Path) -> Result<()> {
             |key| info.lines().find_map(|line| line.strip_prefix(key)?.trim().parse::<u64>().ok());
         maps.extend(field("map_id:").zip(field("memlock:")));
     }
-    let (own, maps) = (own / MIB, maps.values().sum::<u64>() as f64 / MIB);
-    println!(
-        "| Memory | {:.1} MiB: {own:.1} for the process, {maps:.1} for all maps |",
-        own + maps
-    );
-    Ok(())
+    Ok((own / MIB, maps.values().sum::<u64>() as f64 / MIB))
 }
 
 fn scrapes(runlag: &Path) -> Result<()> {

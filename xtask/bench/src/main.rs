@@ -7,6 +7,7 @@ mod timehist;
 
 mod agent;
 mod hooks;
+mod scale;
 
 use std::path::Path;
 
@@ -18,6 +19,7 @@ type Suite = (&'static str, fn(&Path) -> Result<()>);
 const SUITES: &[Suite] = &[
     ("hooks", hooks::run),
     ("agent", agent::run),
+    ("scale", scale::run),
     ("decode-pt-libipt", decoders::beside_libipt),
     ("decode-pt-packets", decoders::beside_iptr),
     ("decode-pt-perf", decoders::pt_beside_perf),

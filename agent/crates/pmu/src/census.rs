@@ -101,7 +101,6 @@ impl Census {
                 cpu_mode: PERF_RECORD_MISC_USER,
                 build_id: self.build_ids.entry(file).or_insert_with(read).clone(),
                 path: if path.is_empty() { b"//anon" } else { &path },
-                ..Mmap::default()
             };
             out.push(&Body::Mmap(map), &id(pid));
         }
