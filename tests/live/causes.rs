@@ -3,12 +3,13 @@
 use std::process::Command;
 use std::thread::sleep;
 
-use anyhow::Result;
-use runlag_testkit::agent::Agent;
+use anyhow::{Context, Result};
+use runlag_testkit::agent::{Agent, eventually};
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{ENDLESS, keep_on, named, spin, spin_on};
+use runlag_testkit::workload::{ENDLESS, Process, keep_on, named, spin, spin_on};
+use serde_json::Value;
 
-use crate::scene::{alone, assert_near, ms, set_in_guest, stdout, usual};
+use crate::scene::{alone, assert_near, hog_the_cpu, json_lines, ms, set_in_guest, stdout, usual};
 
 const CAUSES: [&str; 5] = ["own_cgroup", "other_cgroup", "kernel_thread", "throttled", "idle_cpu"];
 
@@ -43,16 +44,46 @@ fn shares(agent: &Agent, cgroup: &Cgroup) -> Result<impl Fn(&str) -> f64 + use<>
     Ok(move |cause: &str| grown[CAUSES.iter().position(|&known| known == cause).unwrap()] / total)
 }
 
+/// The story of a task's worst delay in the last second, once it is one that `is_wanted`.
+fn explained(agent: &Agent, victim: &Process, is_wanted: impl Fn(&Value) -> bool) -> Result<Value> {
+    let question = ["--tid", &victim.pid().to_string(), "--since", "1s"];
+    let mut last = Value::Null;
+    let story = eventually("the hog to be named", || {
+        last = json_lines(agent.command("explain").args(question))?.remove(0);
+        Ok(Some(last.clone()).filter(&is_wanted))
+    });
+    story.with_context(|| format!("the last story was {last}"))
+}
+
+/// Whether a story's blockers include this task, in a function whose name has this part.
+fn names(story: &Value, comm: &str, function: &str) -> bool {
+    let mut blockers = story["blockers"].as_array().into_iter().flatten();
+    blockers.any(|it| it["comm"] == comm && it["functions"].to_string().contains(function))
+}
+
+fn assert_explained(agent: &Agent, victim: &Process, cause: &str, hog: [&str; 2]) -> Result<()> {
+    let story = explained(agent, victim, |it| {
+        it["blockers"][0]["comm"] == hog[0] && names(it, hog[0], hog[1])
+    })?;
+    assert_eq!(story["cause"], cause, "{story}");
+    Ok(())
+}
+
+fn hog_on() {
+    hog_the_cpu(ENDLESS);
+}
+
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
     let (_alone, agent) = (alone(), usual()?);
     let (ours, theirs) = (Cgroup::favoured()?, Cgroup::favoured()?);
-    let _victim = named("victim").on(1).within(&ours).spawn(spin_on)?;
-    let neighbour = named("neighbour").on(1).within(&theirs).spawn(spin_on)?;
+    let victim = named("victim").on(1).within(&ours).spawn(spin_on)?;
+    let neighbour = named("neighbour").on(1).within(&theirs).spawn(hog_on)?;
     assert!(shares(&agent, &ours)?("other_cgroup") >= 0.9);
+    assert_explained(&agent, &victim, "other_cgroup", ["neighbour", "hog_the_cpu"])?;
 
-    let sibling = named("sibling").on(1).within(&ours).spawn(spin_on)?;
+    let sibling = named("sibling").on(1).within(&ours).spawn(hog_on)?;
     let before = neighbour.kernel_run()?;
     let started = std::time::Instant::now();
     let mix = shares(&agent, &ours)?;
@@ -62,9 +93,13 @@ fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
     let expected = 2.0 * theirs_ran / (1.0 + theirs_ran);
     assert!((mix("other_cgroup") - expected).abs() < 0.1, "expected {expected}");
     assert!((mix("own_cgroup") - (1.0 - expected)).abs() < 0.1, "expected {expected}");
+    explained(&agent, &victim, |it| {
+        ["neighbour", "sibling"].iter().all(|hog| names(it, hog, "hog_the_cpu"))
+    })?;
 
     drop(neighbour);
     assert!(shares(&agent, &ours)?("own_cgroup") >= 0.9);
+    assert_explained(&agent, &victim, "own_cgroup", ["sibling", "hog_the_cpu"])?;
     drop(sibling);
     Ok(())
 }
@@ -139,7 +174,7 @@ fn a_migration_in_mid_wait_keeps_what_was_waited_before() -> Result<()> {
 fn guest_only_a_busy_kernel_thread_is_a_cause_of_its_own() -> Result<()> {
     let (_alone, agent) = (alone(), usual()?);
     let home = Cgroup::favoured()?;
-    let _victim = named("victim").on(1).within(&home).spawn(spin_on)?;
+    let victim = named("victim").on(1).within(&home).spawn(spin_on)?;
     // The page merger can be told to scan without pause.
     let _owner =
         named("owner").spawn(|| runlag_testkit::workload::offer_for_merging(16 << 20).unwrap())?;
@@ -151,7 +186,8 @@ fn guest_only_a_busy_kernel_thread_is_a_cause_of_its_own() -> Result<()> {
         set_in_guest(&format!("/sys/kernel/mm/ksm/{setting}"), value)?;
     }
     let share = shares(&agent, &home).map(|share| share("kernel_thread"));
+    let explained = assert_explained(&agent, &victim, "kernel_thread", ["ksmd", "ksm_"]);
     set_in_guest("/sys/kernel/mm/ksm/run", "0")?;
     assert!(share? >= 0.9);
-    Ok(())
+    explained
 }
