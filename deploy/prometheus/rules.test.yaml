@@ -34,6 +34,8 @@ tests:
       - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/job", cause="throttled"}', values: 0+15x30 }
       - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/job", cause="other_cgroup"}', values: 0+6x30 }
       - { series: 'runlag_cgroup_run_seconds_total{node="n1", cgroup="/job"}', values: 0+30x30 }
+      - { series: 'runlag_cgroup_info{node="n1", cgroup="/it''s"}', values: 1+0x30 }
+      - { series: 'runlag_cgroup_info{node="n1", cgroup="/job", namespace="shop", pod="job-1", pod_uid="u"}', values: 1+0x30 }
     alert_rule_test:
       - eval_time: 20m
         alertname: RunlagNoisyNeighbour
@@ -46,10 +48,10 @@ tests:
       - eval_time: 20m
         alertname: RunlagThrottled
         exp_alerts:
-          - exp_labels: { severity: warning, node: n1, cgroup: /job }
+          - exp_labels: { severity: warning, node: n1, cgroup: /job, namespace: shop, pod: job-1 }
             exp_annotations:
               node: n1
-              summary: /job is held back by its CPU quota 50% as long as it runs.
+              summary: job-1 is held back by its CPU quota 50% as long as it runs.
               command: runlag explain --since 30m --cgroup '/job'
 
   - name: starvation and loss

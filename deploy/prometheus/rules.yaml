@@ -27,26 +27,28 @@ groups:
       # Seconds waited for other cgroups per second of running, where that is not trivial.
       - alert: RunlagNoisyNeighbour
         expr: >-
-          (rate(runlag_cgroup_delay_cause_seconds_total{cause="other_cgroup", cgroup!="other"}[5m]) > 0.05)
-          / ignoring (cause) rate(runlag_cgroup_run_seconds_total[5m]) > 0.5
+          ((rate(runlag_cgroup_delay_cause_seconds_total{cause="other_cgroup", cgroup!="other"}[5m]) > 0.05)
+          / ignoring (cause) rate(runlag_cgroup_run_seconds_total[5m]) > 0.5)
+          * ignoring (unit, namespace, pod, pod_uid, container) group_left (namespace, pod) runlag_cgroup_info
         for: 10m
         labels: { severity: warning }
         annotations:
           node: *node
-          summary: "{{ $labels.cgroup }} waits for other cgroups {{ $value | humanizePercentage }} as long as it runs."
+          summary: "{{ or $labels.pod $labels.cgroup }} waits for other cgroups {{ $value | humanizePercentage }} as long as it runs."
           # The path is its owner's text, so it is quoted for the shell.
           command: &explain-cgroup >-
             runlag explain --since 30m --cgroup '{{ reReplaceAll "'" "'\\''" $labels.cgroup }}'
 
       - alert: RunlagThrottled
         expr: >-
-          (rate(runlag_cgroup_delay_cause_seconds_total{cause="throttled", cgroup!="other"}[5m]) > 0.05)
-          / ignoring (cause) rate(runlag_cgroup_run_seconds_total[5m]) > 0.25
+          ((rate(runlag_cgroup_delay_cause_seconds_total{cause="throttled", cgroup!="other"}[5m]) > 0.05)
+          / ignoring (cause) rate(runlag_cgroup_run_seconds_total[5m]) > 0.25)
+          * ignoring (unit, namespace, pod, pod_uid, container) group_left (namespace, pod) runlag_cgroup_info
         for: 10m
         labels: { severity: warning }
         annotations:
           node: *node
-          summary: "{{ $labels.cgroup }} is held back by its CPU quota {{ $value | humanizePercentage }} as long as it runs."
+          summary: "{{ or $labels.pod $labels.cgroup }} is held back by its CPU quota {{ $value | humanizePercentage }} as long as it runs."
           command: *explain-cgroup
 
       - alert: RunlagStarvation
