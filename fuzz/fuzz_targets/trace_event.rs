@@ -1,8 +1,20 @@
-//! Any text as an event in perf's syntax. One that is accepted must read back from its own text.
+//! Any text as an event and as an address filter, in perf's syntax. What is accepted must read back
+//! from its own text.
 
 #![no_main]
 
-use runlag_pmu::Spec;
+use std::sync::LazyLock;
+
+use runlag_pmu::{Filter, Spec};
+use runlag_symbols::Symbols;
+
+static SYMBOLS: LazyLock<Symbols> = LazyLock::new(|| {
+    Symbols::from_kallsyms(b"1000 T a\n1040 t b\n1100 W a.cold\nfffffffffffffff0 T z\n".to_vec())
+});
+
+fn locate(text: &str) -> Result<String, String> {
+    Filter::parse(text)?.locate(&SYMBOLS, Some)
+}
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     for text in [text.to_owned(), format!("intel_pt/{text}"), format!("cs_etm/{text}")] {
@@ -11,6 +23,14 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             && !spec.to_string().contains('\\')
         {
             assert_eq!(spec.to_string().parse(), Ok(spec));
+        }
+    }
+    for action in ["", "filter ", "tracestop ", "start "] {
+        if let Ok(located) = locate(&format!("{action}{text}")) {
+            // What perf calls `tracestop` is to the kernel a `stop` with a size.
+            let prefix =
+                if located.starts_with("stop") && located.contains('/') { "trace" } else { "" };
+            assert_eq!(locate(&format!("{prefix}{located}")), Ok(located));
         }
     }
 });

@@ -9,13 +9,24 @@ use runlag_text::escape;
 use crate::spec::number;
 use crate::{Error, Plan};
 
-/// Resolves `ACTION START [/ SIZE] [@ FILE]`, several with commas between. `START` is a number, a
-/// symbol, or `*` for a whole file; `SIZE` is a number, or the last symbol to include.
+/// `ACTION START [/ SIZE] [@ FILE]`. `START` is a number, a symbol, or `*` for a whole file; `SIZE`
+/// is a number, or the last symbol to include.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filter<'a> {
+    /// As the kernel calls it.
+    action: &'a str,
+    is_range: bool,
+    start: &'a str,
+    size: Option<&'a str>,
+    file: Option<&'a str>,
+}
+
+/// Resolves filters with commas between them.
 pub(crate) fn resolve(text: &str, plan: &Plan, is_per_task: bool) -> Result<String, Error> {
     let filters = text.split(',').map(str::trim).filter(|filter| !filter.is_empty());
     let resolve = |filter: &str| {
         let failure = |why| Error::Filter(format!("{}: {why}", escape(filter.as_bytes())));
-        resolve_one(filter, plan, is_per_task).map_err(failure)
+        Filter::parse(filter).and_then(|it| it.resolve(plan, is_per_task)).map_err(failure)
     };
     let filters = filters.map(resolve).collect::<Result<Vec<_>, _>>()?;
     let most = plan.pmu.decimal("nr_addr_filters").unwrap_or(0);
@@ -25,63 +36,103 @@ pub(crate) fn resolve(text: &str, plan: &Plan, is_per_task: bool) -> Result<Stri
     Ok(filters.join(","))
 }
 
-fn resolve_one(filter: &str, plan: &Plan, is_per_task: bool) -> Result<String, String> {
-    let (rest, file) = filter.split_once('@').map_or((filter, None), |(it, file)| (it, Some(file)));
-    let (action, span) = rest.split_once(' ').unwrap_or((rest, ""));
-    let (action, is_range) = match action {
-        "filter" => (action, true),
-        "tracestop" => ("stop", true),
-        "start" | "stop" => (action, false),
-        _ => return Err("expected filter, tracestop, start or stop, then what and @FILE".into()),
-    };
-    let (start, size) = span.split_once('/').map_or((span, None), |(it, size)| (it, Some(size)));
-    let Some(file) = file else {
-        if !plan.traces_kernel() {
-            return Err("without @FILE it is about the kernel, which is not being traced".into());
-        }
-        let symbols = Symbols::from_kallsyms(fs::read("/proc/kallsyms").unwrap_or_default());
-        let span = locate(start.trim(), size.map(str::trim), is_range, &symbols, Some)?;
-        return Ok(format!("{action} {span}"));
-    };
-    if !is_per_task {
-        return Err("the kernel filters by file only for chosen processes".into());
-    }
-    let path = Path::new(file.trim()).canonicalize().map_err(|error| error.to_string())?;
-    let name = path.to_str().filter(|name| !name.contains([' ', ',', '\n']));
-    let name = name.ok_or("the kernel takes no path with a space or a comma in it")?;
-    let binary = Binary::open(&path).map_err(|error| error.to_string())?;
-    let span = match start.trim() {
-        "*" if is_range => format!("0x0/{:#x}", binary.bytes().len()),
-        start => {
-            let offset_of = |address| binary.offset_of(address);
-            locate(start, size.map(str::trim), is_range, binary.symbols(), offset_of)?
-        }
-    };
-    Ok(format!("{action} {span}@{name}"))
+fn split(text: &str, at: impl Fn(char) -> bool) -> (&str, Option<&str>) {
+    text.split_once(at).map_or((text.trim(), None), |(it, rest)| (it.trim(), Some(rest.trim())))
 }
 
-fn locate(
-    start: &str,
-    size: Option<&str>,
-    is_range: bool,
-    symbols: &Symbols,
-    offset_of: impl Fn(u64) -> Option<u64>,
-) -> Result<String, String> {
-    let function = |name: &str| {
-        let symbol = symbols.address_of(name.as_bytes()).and_then(|address| symbols.at(address));
-        let span = symbol.and_then(|it| Some((offset_of(it.start)?, it.end - it.start)));
-        span.ok_or_else(|| format!("there is no function {}", escape(name.as_bytes())))
-    };
-    let (start, own_size) =
-        number(start).map_or_else(|| function(start), |start| Ok((start, 0)))?;
-    let size = match size.map(|size| number(size).ok_or(size)) {
-        _ if !is_range => return Ok(format!("{start:#x}")),
-        None => own_size,
-        Some(Ok(size)) => size,
-        Some(Err(last)) => function(last).map(|(at, size)| (at + size).saturating_sub(start))?,
-    };
-    if size == 0 {
-        return Err("the range is empty; give its size after a /".into());
+impl<'a> Filter<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, String> {
+        let (rest, file) = split(text, |it| it == '@');
+        let (action, span) = split(rest, char::is_whitespace);
+        let (start, size) = split(span.unwrap_or_default(), |it| it == '/');
+        let (action, is_range) = match action {
+            "filter" if !start.is_empty() => (action, true),
+            "tracestop" if !start.is_empty() => ("stop", true),
+            "start" | "stop" if !start.is_empty() => (action, false),
+            _ => {
+                return Err("expected filter, tracestop, start or stop, then what and @FILE".into());
+            }
+        };
+        if size.is_some() && (!is_range || start == "*") {
+            return Err("only a range from an address or a function takes a size".into());
+        }
+        Ok(Self { action, is_range, start, size, file })
     }
-    Ok(format!("{start:#x}/{size:#x}"))
+
+    fn resolve(&self, plan: &Plan, is_per_task: bool) -> Result<String, String> {
+        let Some(file) = self.file else {
+            if !plan.traces_kernel() {
+                return Err(
+                    "without @FILE it is about the kernel, which is not being traced".into()
+                );
+            }
+            let symbols = Symbols::from_kallsyms(fs::read("/proc/kallsyms").unwrap_or_default());
+            return self.locate(&symbols, Some);
+        };
+        if !is_per_task {
+            return Err("the kernel filters by file only for chosen processes".into());
+        }
+        let path = Path::new(file).canonicalize().map_err(|error| error.to_string())?;
+        let name = path.to_str().filter(|name| !name.contains([' ', ',', '\n']));
+        let name = name.ok_or("the kernel takes no path with a space or a comma in it")?;
+        let binary = Binary::open(&path).map_err(|error| error.to_string())?;
+        let located = match self.start {
+            "*" if self.is_range => format!("{} 0x0/{:#x}", self.action, binary.bytes().len()),
+            _ => self.locate(binary.symbols(), |address| binary.offset_of(address))?,
+        };
+        Ok(format!("{located}@{name}"))
+    }
+
+    /// The filter in the kernel's syntax, without its file.
+    pub fn locate(
+        &self,
+        symbols: &Symbols,
+        offset_of: impl Fn(u64) -> Option<u64>,
+    ) -> Result<String, String> {
+        let function = |name: &str| {
+            let symbol = symbols.address_of(name.as_bytes()).and_then(|it| symbols.at(it));
+            let span = symbol.and_then(|it| Some((offset_of(it.start)?, it.end - it.start)));
+            span.ok_or_else(|| format!("there is no function {}", escape(name.as_bytes())))
+        };
+        let (start, own_size) =
+            number(self.start).map_or_else(|| function(self.start), |start| Ok((start, 0)))?;
+        let size = match self.size.map(|size| number(size).ok_or(size)) {
+            _ if !self.is_range => return Ok(format!("{} {start:#x}", self.action)),
+            None => own_size,
+            Some(Ok(size)) => size,
+            Some(Err(last)) => {
+                function(last).map(|(at, size)| at.saturating_add(size).saturating_sub(start))?
+            }
+        };
+        match size.checked_sub(1).map(|last| start.checked_add(last)) {
+            None => Err("the range is empty; give its size after a /".into()),
+            Some(None) => Err("the range goes past the last address".into()),
+            Some(Some(_)) => Ok(format!("{} {start:#x}/{size:#x}", self.action)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_filter_is_located_or_its_mistake_is_named() {
+        let symbols = Symbols::from_kallsyms(b"1000 T a\n1040 T b\n1100 T c\n".to_vec());
+        for (text, expected) in [
+            ("filter a", "filter 0x1000/0x40"),
+            ("filter\ta / b @ /bin/x", "filter 0x1000/0x100"),
+            ("tracestop 0x10/32", "stop 0x10/0x20"),
+            ("start b", "start 0x1040"),
+            ("filter", "expected filter"),
+            ("stop a/b", "only a range"),
+            ("filter d", "there is no function d"),
+            ("filter b/a", "the range is empty"),
+            ("filter b/0xffffffffffffffff", "the range goes past"),
+        ] {
+            let (Ok(found) | Err(found)) =
+                Filter::parse(text).and_then(|it| it.locate(&symbols, Some));
+            assert!(found.starts_with(expected), "{text}: {found}");
+        }
+    }
 }

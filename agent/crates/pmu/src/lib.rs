@@ -27,6 +27,7 @@ pub use census::Census;
 pub use coresight::{CoreSight, Unit, UnitKind};
 pub use error::Error;
 pub use file::TraceWriter;
+pub use filter::Filter;
 pub use harvest::{Chunk, Description, Harvest, Records};
 pub use intel::Intel;
 pub use plan::{Hardware, Plan};
