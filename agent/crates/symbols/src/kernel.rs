@@ -3,18 +3,17 @@
 //! The kernel patches itself as it boots, so a copy of its memory is better than its vmlinux.
 
 use std::borrow::Cow;
-use std::fs::{self, File};
-use std::io::Read;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use object::Endianness;
-use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID, PT_LOAD};
-use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
+use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
+use object::read::elf::NoteIterator;
 
-use crate::binary::{Segment, is_same_build};
+use crate::binary::is_same_build;
 use crate::finder::first_of;
+use crate::kcore::Kcore;
 use crate::{Binary, Finder, Symbol, Symbols, hex};
 
 /// What a recording says of its kernel.
@@ -32,7 +31,7 @@ pub struct KernelHints {
 enum Memory {
     Missing,
     Copied(Binary),
-    Running(File, Vec<Segment>),
+    Running(Kcore),
     /// And what to add to its addresses.
     Vmlinux(Binary, u64),
 }
@@ -117,7 +116,8 @@ impl Kernel {
 
     /// The running kernel, if it is this build. Without privilege it has symbols at most.
     pub(crate) fn running(build_id: &[u8]) -> Option<Self> {
-        let memory = || open_kcore("/proc/kcore".as_ref()).unwrap_or(Memory::Missing);
+        let memory =
+            || Kcore::open("/proc/kcore".as_ref()).map_or(Memory::Missing, Memory::Running);
         is_same_build(&Self::running_build_id()?, build_id)
             .then(|| Self::new(memory(), Some("/proc/kallsyms".into())))
     }
@@ -137,13 +137,7 @@ impl Kernel {
             Memory::Missing => &[],
             Memory::Copied(copy) => copy.at_address(address),
             Memory::Vmlinux(vmlinux, shift) => vmlinux.at_address(address.wrapping_sub(*shift)),
-            Memory::Running(file, segments) => {
-                let mut code = vec![0; limit];
-                let offset = segments.iter().find_map(|segment| segment.offset_of(address));
-                let len = offset.and_then(|offset| file.read_at(&mut code, offset).ok());
-                code.truncate(len.unwrap_or(0));
-                return Cow::Owned(code);
-            }
+            Memory::Running(kcore) => return Cow::Owned(kcore.read(address, limit)),
         };
         Cow::Borrowed(&code[..code.len().min(limit)])
     }
@@ -171,19 +165,4 @@ impl Kernel {
         let (symbols, shift) = self.symbols();
         Some(symbols.address_of(name)?.wrapping_add(shift))
     }
-}
-
-/// /proc/kcore cannot be mapped, so its headers are read here and its code as it is needed.
-fn open_kcore(path: &Path) -> Option<Memory> {
-    let (file, mut headers) = (File::open(path).ok()?, Vec::new());
-    (&file).take(64 << 10).read_to_end(&mut headers).ok()?;
-    let header = FileHeader64::<Endianness>::parse(&headers[..]).ok()?;
-    let endian = header.endian().ok()?;
-    let loaded = header.program_headers(endian, &headers[..]).ok()?.iter();
-    let segments = loaded.filter(|it| it.p_type(endian) == PT_LOAD).map(|it| Segment {
-        address: it.p_vaddr(endian),
-        offset: it.p_offset(endian),
-        len: it.p_filesz(endian),
-    });
-    Some(Memory::Running(file, segments.collect()))
 }

@@ -11,6 +11,7 @@
 mod binary;
 mod elf;
 mod finder;
+mod kcore;
 mod kernel;
 mod kernel_names;
 mod live;
