@@ -1,8 +1,9 @@
 //! ETMv3 and PTM, over [`PROGRAM`].
 
 use runlag_hwtrace::coresight::{Protocol, Unsupported, etm3};
+use runlag_hwtrace::{Contents, Detail, Extent, Image, Mapping, Options, Sideband};
 
-use crate::kit::{dump, stream, tell};
+use crate::kit::{dump, run, stream, tell};
 
 const NOP: u32 = 0xe320_f000;
 
@@ -79,6 +80,44 @@ fn ptm_may_trace_barriers() {
 fn ptm_says_how_far_it_came_before_an_exception() {
     let ranges = ptm(0, 0, &[&[0x72, 0x01], &[0x8b, 0x50, 0x1c], &to(0x1008)]);
     assert_eq!(ranges, "1000-1004 1014-101c");
+}
+
+/// [`PROGRAM`], with functions at 1000 and 1014.
+struct Named(Vec<u8>);
+
+impl Contents for Named {
+    fn code(&self, offset: u64) -> &[u8] {
+        self.0.code(offset)
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        let (start, end) = if offset < 0x14 { (0, 0x14) } else { (0x14, 0x20) };
+        Some(Extent { start, end, entry: start, is_stub: false, is_named: true })
+    }
+}
+
+#[test]
+fn a_function_that_is_interrupted_at_its_entry_is_called_once() {
+    let mut memory = Sideband::default();
+    let code = Named(PROGRAM.iter().flat_map(|word| word.to_le_bytes()).collect());
+    let image = memory.add_image(Image::from_contents("program", code));
+    memory.map(None, 0, Mapping { start: 0x1000, len: 0x20, offset: 0, image });
+    // The vector, 0xffff0018, is traced although the kernel is not.
+    let irq: &[u8] = &[0x8d, 0x80, 0xfe, 0xff, 0x4f, 0x1c];
+    let (etm_on, ptm_on) = (|at| [0x08, 0x21, at, 0x10, 0, 0], |at| [0x08, at, 0x10, 0, 0, 0x21]);
+    for (idr, trace) in [
+        (ETM_3_5, [SYNC, &etm_on(0), &[0x88], irq, &etm_on(0x14), &[0x88], &to(0x1008)].concat()),
+        (PTM_1_1, [SYNC, &ptm_on(0), &[0x84], irq, &ptm_on(0x14), &to(0x1008)].concat()),
+    ] {
+        for detail in [Detail::Profile, Detail::Blocks] {
+            let streams = vec![stream(unit(0, 0, idr), false, &trace)];
+            let (_, summary) = run(&memory, streams, &Options { detail, ..Options::default() });
+            let mut rows = summary.profile.functions().into_iter();
+            let row = rows.find(|row| memory.entry(row.function) == Some((Some(image), 0x14)));
+            let counts = row.map(|row| (row.count, row.partial, summary.totals.errors));
+            assert_eq!(counts, Some((1, 0, 0)), "{idr:x} {detail:?}");
+        }
+    }
 }
 
 #[test]
