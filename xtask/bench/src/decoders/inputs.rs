@@ -1,6 +1,7 @@
 //! The recordings that are timed: generated once, and cached.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -33,7 +34,9 @@ impl Input {
         if let Some(blocks) = blocks {
             scenario = scenario.cut_to(blocks);
         }
-        let folder = tools::cached(&versioned(&scenario.name, (SOURCE_HASH, blocks)), |sh| {
+        let name = versioned(&scenario.name, (SOURCE_HASH, blocks));
+        remove_if_stale(&paths::cache().join(&name))?;
+        let folder = tools::cached(&name, |sh| {
             let timeline = scenario.play()?;
             let recording = scenario.record(&timeline);
             recording.save(&sh.current_dir())?;
@@ -88,6 +91,18 @@ impl Input {
         command.args(options);
         command
     }
+}
+
+/// A recording is of no use once a program or library in it has been upgraded.
+fn remove_if_stale(folder: &Path) -> Result<()> {
+    let Ok(manifest) = fs::read_to_string(folder.join("manifest")) else { return Ok(()) };
+    let made = folder.join("manifest").metadata()?.mtime();
+    let images = manifest.lines().filter(|line| line.starts_with("image "));
+    let mut paths = images.filter_map(|line| line.splitn(5, ' ').nth(4));
+    if paths.any(|path| folder.join(path).metadata().is_ok_and(|it| it.ctime() > made)) {
+        fs::remove_dir_all(folder)?;
+    }
+    Ok(())
 }
 
 /// The values of the lines of an .ini file that start with `key`.
