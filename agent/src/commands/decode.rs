@@ -93,7 +93,11 @@ pub fn default_threads() -> NonZeroUsize {
 
 pub fn run(args: &Args) -> Result<()> {
     let request = args.request()?;
-    let itrace = request.itrace;
+    let (itrace, threads) = (request.itrace, args.threads());
+    runlag_hwtrace::keep_heaps();
+    if threads.get() > 1 {
+        std::thread::spawn(runlag_hwtrace::warm_up);
+    }
     let mut options = args.images.options()?;
     options.keeps_events = itrace.log.is_some_and(|log| log.all_events || !log.no_events);
     options.is_very_quick = itrace.quick > 1;
@@ -110,7 +114,7 @@ pub fn run(args: &Args) -> Result<()> {
         printer.log = Some(Log::new(log, input.protocol, sources, input.events, window.as_ref())?);
     }
     let log_name = printer.log.as_ref().and_then(Log::file_name).map(str::to_owned);
-    let (detail, log, threads) = (request.detail(), itrace.log.is_some(), args.threads());
+    let (detail, log) = (request.detail(), itrace.log.is_some());
     let options = runlag_hwtrace::Options { detail, log, threads, window, piece_size: None };
     let summary = runlag_hwtrace::decode(&input.sideband, input.streams, &options, &mut printer);
     let summary = summary.with_context(|| args.input.name())?;

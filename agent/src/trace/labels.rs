@@ -3,15 +3,29 @@
 use runlag_hwtrace::{Clock, Context, Sideband, Source, Thread};
 use runlag_sched::print::Put;
 
+/// The eight digits of a 32-bit number, one in each byte.
+#[inline(always)]
+fn hex_digits(number: u64) -> u64 {
+    const ONES: u64 = 0x0101_0101_0101_0101;
+    let halves = (number << 16 | number) & 0x0000_ffff_0000_ffff;
+    let bytes = (halves << 8 | halves) & 0x00ff_00ff_00ff_00ff;
+    let nibbles = (bytes << 4 | bytes) & (15 * ONES);
+    let letters = (nibbles + 6 * ONES) >> 4 & ONES;
+    nibbles + u64::from(b'0') * ONES + u64::from(b'a' - b'9' - 1) * letters
+}
+
 pub trait PutTrace: Put {
     /// Without `0x`, on the right of `width` columns.
     #[inline(always)]
     fn hex(&mut self, number: u64, width: usize) -> &mut Self {
         let len = (number | 1).ilog2() as usize / 4 + 1;
         let first = number << (64 - 4 * len);
-        let digits: [u8; 16] =
-            std::array::from_fn(|at| b"0123456789abcdef"[(first >> (60 - 4 * at)) as usize & 15]);
-        self.spaces(width.saturating_sub(len)).prefix(&digits, len)
+        let [high, low] = [first >> 32, first & 0xffff_ffff].map(|it| u128::from(hex_digits(it)));
+        let digits = (high << 64 | low).to_be_bytes();
+        if width > len {
+            self.spaces(width - len);
+        }
+        self.prefix(&digits, len)
     }
 
     /// A JSON string, as not every reader keeps all 64 bits of a number. 0 is unknown.
@@ -154,5 +168,18 @@ impl<'a> Labels<'a> {
         }
         let until = named.map_or(u64::MAX, |(_, until)| until);
         self.holds_for = Some((context.source, thread, context.time, until));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hex_is_printf_s() {
+        for (shift, width) in (0..=64).zip([0, 16, 20].into_iter().cycle()) {
+            let number = 0xfedc_ba98_7654_3210_u64.unbounded_shr(shift);
+            assert_eq!(Vec::new().hex(number, width), format!("{number:width$x}").as_bytes());
+        }
     }
 }

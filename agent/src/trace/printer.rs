@@ -38,8 +38,9 @@ impl Request {
         let Itrace { instructions, branches, log, quick, .. } = self.itrace;
         match self.view {
             _ if quick > 0 => Detail::Quick,
-            _ if instructions.is_some() || branches || log.is_some() => Detail::Blocks,
-            Some(View::Ranges) => Detail::Blocks,
+            _ if branches || log.is_some() => Detail::Blocks,
+            _ if instructions.is_some() => Detail::Ranges,
+            Some(View::Ranges) => Detail::Ranges,
             Some(View::Calls) => Detail::Calls,
             _ => Detail::Profile,
         }

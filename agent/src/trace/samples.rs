@@ -45,6 +45,7 @@ impl Sampler {
         }
     }
 
+    #[inline]
     fn set_time(&mut self, time: u64) {
         if let Some(tick) = self.tick.filter(|_| time != self.time) {
             self.ticks = (time as f64 / tick) as u64;

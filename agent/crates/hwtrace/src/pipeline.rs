@@ -11,6 +11,15 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use crate::{Batch, Detail, Profile, Replay, Sideband, Sink, Source, Stream, Totals, Walker};
 
+/// For output that is many times the size of its trace.
+const DETAILED_PIECE: usize = 8 << 10;
+const SMALLEST_PROFILE_PIECE: usize = 32 << 10;
+/// For a piece of each stream together, as the replay holds a batch of each.
+const LARGEST_PROFILE_PIECES: usize = 2 << 20;
+/// How much each thread may decode ahead of the replay: so many pieces, or else so much memory.
+const PIECES_AHEAD: usize = 2;
+const BYTES_AHEAD: usize = 2 << 20;
+
 #[derive(Clone, Debug)]
 pub struct Options {
     pub detail: Detail,
@@ -54,6 +63,8 @@ struct Board {
     queues: Vec<Queue>,
     /// The slots of all queues.
     ahead: usize,
+    /// The memory in those that are decoded.
+    ahead_bytes: usize,
     is_closed: bool,
 }
 
@@ -63,8 +74,13 @@ struct Shared<'a> {
     board: Mutex<Board>,
     changed: Condvar,
     window: RangeInclusive<u64>,
-    piece_size: usize,
-    most_ahead: usize,
+    piece_size: Option<usize>,
+    threads: usize,
+}
+
+fn weight(outcome: &Outcome) -> usize {
+    let batch = outcome.as_ref().ok().and_then(Option::as_ref);
+    size_of::<Outcome>() + batch.map_or(0, |(batch, _)| batch.size())
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -86,17 +102,15 @@ pub fn decode(
         board: Mutex::new(Board {
             queues: sources.iter().map(|_| Queue::default()).collect(),
             ahead: 0,
+            ahead_bytes: 0,
             is_closed: false,
         }),
         streams: streams.into_iter().map(Mutex::new).collect(),
         sources: &sources,
         changed: Condvar::new(),
         window: options.window.clone().unwrap_or(0..=u64::MAX),
-        piece_size: options.piece_size.unwrap_or(match detail {
-            Detail::Profile => 64 << 10,
-            _ => 8 << 10,
-        }),
-        most_ahead: 4 * options.threads.get(),
+        piece_size: options.piece_size.or((detail != Detail::Profile).then_some(DETAILED_PIECE)),
+        threads: options.threads.get(),
     };
     let new_walker = || Walker::new(sideband, detail, options.log);
     let mut replay = Replay::new(sideband, &sources, shared.window.clone());
@@ -108,7 +122,9 @@ pub fn decode(
         let outcome = shared.replay(&mut replay, &mut walker, sink);
         drop(closer);
         replay.finish(sink);
-        replay.profile.merge(walker.profile());
+        // The replay's own is the smaller.
+        let told = std::mem::replace(&mut replay.profile, walker.into_profile());
+        replay.profile.merge(&told);
         for helper in helpers {
             let profile = helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             replay.profile.merge(&profile);
@@ -165,6 +181,7 @@ impl Shared<'_> {
             if let Some(outcome) = queue.slots.pop_front_if(|slot| slot.is_some()).flatten() {
                 queue.taken += 1;
                 board.ahead -= 1;
+                board.ahead_bytes -= weight(&outcome);
                 self.changed.notify_all();
                 return outcome;
             }
@@ -196,7 +213,20 @@ impl Shared<'_> {
         let ready =
             board.queues.iter().enumerate().filter(|(_, it)| !it.has_ended && !it.is_being_cut);
         let (source, _) = ready.min_by_key(|(_, queue)| (queue.horizon, queue.slots.len()))?;
-        (board.ahead < self.most_ahead).then_some(source)
+        let has_room = board.ahead < PIECES_AHEAD * self.threads
+            || self.threads > 1 && board.ahead_bytes < BYTES_AHEAD * self.threads;
+        has_room.then_some(source)
+    }
+
+    /// Long pieces put the threads in different phases of a program, so that less of its code is
+    /// learnt twice. Short ones at the end let them finish together.
+    fn piece_size(&self, stream: &dyn Stream) -> usize {
+        self.piece_size.unwrap_or_else(|| {
+            let usual = 2 * SMALLEST_PROFILE_PIECE;
+            let largest = (LARGEST_PROFILE_PIECES / self.sources.len().max(4)).max(usual);
+            let share = stream.remaining().map_or(usual as u64, |bytes| bytes / 6);
+            share.clamp(SMALLEST_PROFILE_PIECE as u64, largest as u64) as usize
+        })
     }
 
     /// Cuts and decodes one piece, with the board unlocked meanwhile.
@@ -214,8 +244,9 @@ impl Shared<'_> {
         drop(board);
 
         let mut stream = lock(&self.streams[source]);
+        let size = self.piece_size(&**stream);
         let piece = loop {
-            match stream.next_piece(self.piece_size) {
+            match stream.next_piece(size) {
                 Ok(Some(it))
                     if *self.window.start() > 0
                         && it.times().is_some_and(|(_, end)| end < *self.window.start()) => {}
@@ -236,6 +267,7 @@ impl Shared<'_> {
             Some((walker.take_batch(), piece.bytes()))
         });
         let mut board = lock(&self.board);
+        board.ahead_bytes += weight(&outcome);
         let queue = &mut board.queues[source];
         queue.horizon = queue.horizon.max(walker.time());
         queue.slots[number - queue.taken] = Some(outcome);

@@ -30,6 +30,11 @@ pub struct Source {
 pub trait Stream: Send {
     fn source(&self) -> Source;
 
+    /// About how many bytes are not yet in a piece, if that is known.
+    fn remaining(&self) -> Option<u64> {
+        None
+    }
+
     /// The next `size` bytes or so, cut at a sync point.
     fn next_piece(&mut self, size: usize) -> io::Result<Option<Box<dyn Piece>>>;
 }

@@ -40,6 +40,8 @@ pub struct PtStream {
     config: Arc<Config>,
     storage: Arc<dyn Storage>,
     buffers: VecDeque<Buffer>,
+    /// Of all buffers together, overlaps included.
+    len: u64,
     /// Read, but not yet in a piece.
     ahead: Vec<u8>,
     /// Of the first byte of `ahead`.
@@ -68,12 +70,14 @@ impl PtStream {
         storage: Arc<dyn Storage>,
         buffers: Vec<Buffer>,
     ) -> Self {
+        let len = buffers.iter().fold(0, |sum, buffer| buffer.len.saturating_add(sum));
         let (buffers, ahead, unclear) = (buffers.into(), Vec::new(), Vec::new());
         Self {
             source,
             config,
             storage,
             buffers,
+            len,
             ahead,
             offset: 0,
             reference: 0,
@@ -158,6 +162,10 @@ fn time_at(config: &Config, reference: u64, bytes: &[u8]) -> Option<u64> {
 impl Stream for PtStream {
     fn source(&self) -> Source {
         self.source.clone()
+    }
+
+    fn remaining(&self) -> Option<u64> {
+        Some(self.len.saturating_sub(self.offset))
     }
 
     fn next_piece(&mut self, size: usize) -> io::Result<Option<Box<dyn Piece>>> {

@@ -161,7 +161,7 @@ impl Walker<'_> {
             return false;
         }
         let atom = usize::from(is_taken);
-        if self.hop(self.at).effects[atom] == Effect::NotLearnt && self.detail < Detail::Blocks {
+        if self.hop(self.at).effects[atom] == Effect::NotLearnt && self.detail < Detail::Ranges {
             self.learn_hop(is_taken);
         }
         let hop = *self.hop(self.at);

@@ -6,7 +6,7 @@ use super::table::table;
 use super::{Detail, Walker};
 use crate::Mode;
 
-const FIRST_SIZE: usize = 1 << 8;
+const FIRST_SIZE: usize = 1 << 9;
 const LAST_SIZE: usize = 1 << 17;
 /// More direct calls and tail calls than this before an indirect branch are taken the slow way.
 const MAX_RUNS: u32 = 6;
@@ -63,7 +63,7 @@ impl Leaps {
     fn add(&mut self, leap: Leap) {
         self.learnt += 1;
         if self.learnt > self.slots.len() / 4 && self.slots.len() < LAST_SIZE {
-            let larger = table(8 * self.slots.len());
+            let larger = table(4 * self.slots.len());
             let old = std::mem::replace(&mut self.slots, larger);
             old.into_iter().filter(|leap| leap.key != 0).for_each(|leap| self.insert(leap));
         }

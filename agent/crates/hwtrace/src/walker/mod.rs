@@ -10,22 +10,24 @@ mod context;
 mod fold;
 mod gaps;
 mod leaps;
+mod node;
 mod parked;
 mod returns;
 mod runs;
 mod sprint;
 mod steps;
+mod stroll;
 mod table;
 mod walks;
 
 use std::fmt::{self, Write};
 
 use self::atoms::Hop;
-pub use self::blocks::Block;
 use self::blocks::{Blocks, NOWHERE, NodeId, PENDING};
 use self::context::Whereabouts;
 pub use self::gaps::Cause;
 use self::leaps::Leaps;
+pub use self::node::Block;
 pub use self::parked::ParkedWalker;
 use self::returns::Returns;
 use self::runs::Runs;
@@ -44,7 +46,9 @@ pub enum Detail {
     Profile,
     /// Every call and return.
     Calls,
-    /// Every range and branch as well.
+    /// Every range as well. Of the branches, only those at which time moves on.
+    Ranges,
+    /// Every branch as well.
     Blocks,
 }
 
@@ -102,6 +106,8 @@ pub struct Walker<'a> {
     detail: Detail,
     is_logging: bool,
     batch: Batch,
+    /// The events in the last batch, which the next is likely to need room for.
+    last_len: usize,
     /// The time, instructions and calls that the batch has told of.
     told: (u64, u64, u64),
     /// Why the flow was last lost, since the last sync point that found it.
@@ -142,6 +148,7 @@ impl<'a> Walker<'a> {
             detail,
             is_logging,
             batch: Batch::default(),
+            last_len: 0,
             told: (0, 0, 0),
             cause: None,
             is_lost: false,
@@ -152,7 +159,9 @@ impl<'a> Walker<'a> {
 
     /// Gets ready for a piece of `source`, keeping only what it has learnt of the code.
     pub fn start(&mut self, source: &Source) {
+        let room = self.last_len + self.last_len / 4;
         self.take_batch();
+        self.batch.events.reserve(room);
         (self.at, self.time, self.due, self.told.0) = (NOWHERE, 0, 0, 0);
         (self.cause, self.is_lost, self.in_transaction) = (None, false, false);
         (self.mode, self.is_tolerant) = (Mode::default(), false);
@@ -163,8 +172,8 @@ impl<'a> Walker<'a> {
     /// Hands over what was seen since the last time. Decoding can go on afterwards.
     pub fn take_batch(&mut self) -> Batch {
         self.tell_progress();
-        self.tell_open_calls();
-        self.tell_time(self.time);
+        self.tell_all_before();
+        self.last_len = self.batch.events.len();
         std::mem::take(&mut self.batch)
     }
 
@@ -268,10 +277,18 @@ impl<'a> Walker<'a> {
         self.tell(Event::Log(self.batch.text.len() - before));
     }
 
+    #[inline(always)]
     fn tell(&mut self, event: Event) {
+        if self.folded > 0 || !self.frames.is_empty() || self.time != self.told.0 {
+            self.tell_all_before();
+        }
+        self.batch.events.push(event);
+    }
+
+    #[inline(never)]
+    fn tell_all_before(&mut self) {
         self.tell_open_calls();
         self.tell_time(self.time);
-        self.batch.events.push(event);
     }
 
     fn tell_time(&mut self, time: u64) {

@@ -62,6 +62,7 @@ impl Walker<'_> {
             detail: self.detail,
             is_logging: self.is_logging,
             batch: self.batch,
+            last_len: self.last_len,
             told: self.told,
             cause: self.cause,
             is_lost: self.is_lost,

@@ -53,7 +53,10 @@ impl Walker<'_> {
                 self.commit();
             }
             while left != 0 && self.is_following() {
-                left = self.decide_one(left);
+                left = self.stroll(left);
+                if left != 0 {
+                    left = self.decide_one(left);
+                }
             }
             count += left.checked_ilog2().unwrap_or(0);
         }

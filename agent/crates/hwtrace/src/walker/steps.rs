@@ -182,7 +182,7 @@ impl Walker<'_> {
     #[inline(always)]
     pub(super) fn run_range(&mut self, range: Range) {
         self.instructions += u64::from(range.instructions);
-        if self.detail == Detail::Blocks {
+        if self.detail >= Detail::Ranges {
             self.tell(Event::Range(range));
         }
     }
@@ -225,7 +225,8 @@ impl Walker<'_> {
 
     #[inline(always)]
     fn tell_branch(&mut self, taken: Taken, to: NodeId) {
-        if self.detail == Detail::Blocks {
+        let is_news = self.detail == Detail::Ranges && self.time != self.told.0;
+        if self.detail == Detail::Blocks || is_news {
             let (to, in_transaction) = (self.blocks.get(to).range.start, self.in_transaction);
             self.tell(Event::Branch(Taken { to, in_transaction, ..taken }));
         }

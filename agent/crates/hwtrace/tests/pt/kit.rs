@@ -268,6 +268,8 @@ impl Scene {
         let calls = self.decode_with(&traces, &detail(Detail::Calls));
         assert_eq!((&calls.totals, &calls.functions), (&slow.totals, &slow.functions));
         assert_eq!(calls.heard.tree, slow.heard.tree);
+        let ranges = self.decode_with(&traces, &detail(Detail::Ranges)).heard;
+        assert_eq!((&ranges.flow, &ranges.tree), (&slow.heard.flow, &slow.heard.tree));
         slow
     }
 

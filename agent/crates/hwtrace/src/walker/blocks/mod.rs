@@ -1,11 +1,15 @@
 //! Code, classified once and kept as a graph of blocks.
 
+mod learn;
+
 use rustc_hash::FxHashMap;
 
-use super::table::{reserve, table};
+use self::learn::Extents;
+use super::node::Node;
+use super::table::table;
 use crate::sideband::Region;
 use crate::stack::{Landing, Spot};
-use crate::{Branch, BranchKind, Extent, Function, ImageId, Mode, Range, Sideband, Space, isa};
+use crate::{Function, ImageId, Mode, Sideband, Space};
 
 /// An index into [`Blocks`].
 pub(super) type NodeId = u32;
@@ -14,79 +18,7 @@ pub(super) const NOWHERE: NodeId = 0;
 /// The position between a branch and the packet that says where it went.
 pub(super) const PENDING: NodeId = 1;
 
-const MAX_INSTRUCTIONS: u16 = 255;
-const LONGEST_INSTRUCTION: usize = 16;
 const RECENT_BITS: u32 = 13;
-
-/// Instructions up to and including the first branch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Block {
-    pub start: u64,
-    pub end: u64,
-    /// 0 where there is no code.
-    pub instructions: u32,
-    /// `None` when the block is very long, or the image or the valid code ends.
-    pub branch: Option<Branch>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Node {
-    pub range: Range,
-    pub branch: Option<Branch>,
-    /// The blocks behind this one and at its branch's target.
-    links: [NodeId; 2],
-    region: u32,
-    /// For unnamed code, unknown until something enters there.
-    pub function: Function,
-    pub spot: Spot,
-    pub last_len: u8,
-    /// The trace has a bit for the branch: on Arm for any, on x86 for a conditional one.
-    pub takes_bit: bool,
-}
-
-impl Node {
-    const EMPTY: Self = Self {
-        range: Range {
-            start: 0,
-            len: 0,
-            instructions: 0,
-            mode: Mode { isa: crate::Isa::X86_64, options: 0 },
-        },
-        branch: None,
-        links: [NOWHERE; 2],
-        region: 0,
-        function: Function::UNKNOWN,
-        spot: Spot::Unnamed,
-        last_len: 0,
-        takes_bit: false,
-    };
-
-    pub fn block(&self) -> Block {
-        let (start, end) = (self.range.start, self.range.end());
-        Block { start, end, instructions: self.range.instructions.into(), branch: self.branch }
-    }
-
-    pub fn last_address(&self) -> u64 {
-        self.range.end().wrapping_sub(self.last_len.into())
-    }
-
-    /// Whether falling through the block's end would contradict the code.
-    pub fn must_branch(&self) -> bool {
-        self.branch.is_some_and(|branch| {
-            // In T32, an earlier instruction can make any branch conditional.
-            !branch.is_conditional
-                && self.range.mode.isa != crate::Isa::T32
-                && branch.kind != BranchKind::Waypoint
-                && branch.target.is_none_or(|(target, _)| target != self.range.end())
-        })
-    }
-
-    /// Whether the code alone says what runs after this block.
-    pub fn is_automatic(&self) -> bool {
-        let is_direct = self.branch.is_none_or(|branch| branch.target.is_some());
-        self.range.instructions > 0 && !self.takes_bit && is_direct
-    }
-}
 
 #[derive(Clone, Copy)]
 struct Home {
@@ -136,8 +68,7 @@ pub(super) struct Blocks<'a> {
     space_tags: FxHashMap<Space, u32>,
     recent: Box<[Recent; 1 << RECENT_BITS]>,
     last_region: u32,
-    /// By page, as new blocks tend to be near the last ones of a few functions.
-    last_functions: Vec<Option<(ImageId, Extent, Function)>>,
+    extents: Extents,
 }
 
 impl<'a> Blocks<'a> {
@@ -156,7 +87,7 @@ impl<'a> Blocks<'a> {
                 .unwrap_or_else(|_| unreachable!("the lengths agree")),
             homes: vec![Home::NONE; 2],
             last_region: 0,
-            last_functions: vec![None; 256],
+            extents: Extents::default(),
         };
         blocks.set_space(space);
         blocks
@@ -174,7 +105,7 @@ impl<'a> Blocks<'a> {
             space_tags,
             recent,
             last_region,
-            last_functions,
+            extents,
             sideband: _,
         } = self;
         Blocks {
@@ -188,7 +119,7 @@ impl<'a> Blocks<'a> {
             space_tags,
             recent,
             last_region,
-            last_functions,
+            extents,
             sideband,
         }
     }
@@ -272,8 +203,12 @@ impl<'a> Blocks<'a> {
     /// Whether a jump between these blocks goes to another function, as far as anyone can tell.
     #[inline(always)]
     pub fn is_crossing(&self, from: NodeId, to: NodeId) -> bool {
-        self.homes[from as usize].place != self.homes[to as usize].place
-            && self.is_leaving(from, to)
+        !self.is_same_place(from, to) && self.is_leaving(from, to)
+    }
+
+    #[inline(always)]
+    pub fn is_same_place(&self, from: NodeId, to: NodeId) -> bool {
+        self.homes[from as usize].place == self.homes[to as usize].place
     }
 
     fn is_leaving(&self, from: NodeId, to: NodeId) -> bool {
@@ -319,86 +254,4 @@ impl<'a> Blocks<'a> {
         node.function = self.sideband.number(entry, None);
         self.homes[id as usize].function = node.function;
     }
-
-    #[inline(never)]
-    fn look_up(&mut self, address: u64, mode: Mode) -> NodeId {
-        let region = self.region_of(address);
-        let next = self.nodes.len() as NodeId;
-        let id = *self
-            .by_address
-            .entry(Key { address, rest: region << 11 | mode_tag(mode) })
-            .or_insert(next);
-        if id == next {
-            let node = self.build(address, mode, region);
-            let place = if node.spot == Spot::Unnamed { !region } else { node.function.0 };
-            self.homes.push(Home { place, function: node.function });
-            if self.nodes.len() == self.nodes.capacity() {
-                self.grow();
-            }
-            self.nodes.push(node);
-        }
-        id
-    }
-
-    #[cold]
-    fn grow(&mut self) {
-        let len = 8 * self.nodes.len();
-        let old = std::mem::replace(&mut self.nodes, reserve(len));
-        self.nodes.extend(old);
-    }
-
-    fn region_of(&mut self, address: u64) -> u32 {
-        let last = self.regions[self.last_region as usize];
-        if !last.is_some_and(|region| (region.start..region.end).contains(&address)) {
-            let Some(region) = self.sideband.region(self.space, address) else { return 0 };
-            self.last_region = *self.region_numbers.entry(region).or_insert_with(|| {
-                self.regions.push(Some(region));
-                self.regions.len() as u32 - 1
-            });
-        }
-        self.last_region
-    }
-
-    fn build(&mut self, start: u64, mode: Mode, number: u32) -> Node {
-        let range = Range { start, mode, ..Node::EMPTY.range };
-        let mut node = Node { range, region: number, ..Node::EMPTY };
-        let Some(region) = self.regions[number as usize] else { return node };
-        let limit = usize::from(MAX_INSTRUCTIONS) * LONGEST_INSTRUCTION;
-        classify(&mut node, &self.sideband.code(&region, start, limit), MAX_INSTRUCTIONS);
-        if node.range.instructions == 0 {
-            // The instruction may straddle two mappings.
-            classify(&mut node, &self.sideband.read(self.space, start, LONGEST_INSTRUCTION), 1);
-        }
-        node.takes_bit = node.branch.is_some_and(|it| it.is_conditional || !mode.isa.is_x86());
-        let offset = start.wrapping_sub(region.bias);
-        if let Some((extent, function)) = self.function_at(region.image, offset) {
-            node.function = function;
-            node.spot = if offset == extent.entry { Spot::Entry } else { Spot::Inside };
-        }
-        node
-    }
-
-    fn function_at(&mut self, image: ImageId, offset: u64) -> Option<(Extent, Function)> {
-        let last = &mut self.last_functions[usize::from((offset >> 11) as u8)];
-        if let Some((last_image, extent, function)) = *last
-            && last_image == image
-            && (extent.start..extent.end).contains(&offset)
-        {
-            return Some((extent, function));
-        }
-        let extent = self.sideband.image(image).contents()?.extent(offset)?;
-        let function = self.sideband.number((Some(image), extent.entry), Some(&extent));
-        *last = Some((image, extent, function));
-        Some((extent, function))
-    }
-}
-
-fn classify(node: &mut Node, code: &[u8], most: u16) {
-    isa::scan(node.range.mode, node.range.start, code, |instruction| {
-        node.range.len += u16::from(instruction.len);
-        node.range.instructions += 1;
-        node.last_len = instruction.len;
-        node.branch = instruction.branch;
-        instruction.branch.is_none() && node.range.instructions < most
-    });
 }
