@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Raised only with a change that older versions would misread.
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -27,13 +27,18 @@ pub fn encode(content: &impl Serialize) -> io::Result<Vec<u8>> {
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    check_version(bytes)?;
+    Ok(serde_json::from_slice(bytes)?)
+}
+
+pub fn check_version(bytes: &[u8]) -> Result<()> {
     #[derive(Deserialize)]
     struct Version {
         version: u32,
     }
     let Version { version } = serde_json::from_slice(bytes)?;
     ensure!(version <= VERSION, "it has format {version}, from a newer runlag than this one");
-    Ok(serde_json::from_slice(bytes)?)
+    Ok(())
 }
 
 pub fn create_folder(path: &Path) -> io::Result<()> {

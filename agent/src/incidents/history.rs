@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::disk;
+use super::heading::{Heading, Text};
 use super::story::Story;
 
 const KEPT: Duration = Duration::from_secs(24 * 3600);
@@ -49,24 +51,57 @@ fn minutes(folder: &Path) -> io::Result<Vec<u64>> {
     Ok(minutes)
 }
 
-fn read(path: &Path) -> Result<Minute> {
+fn inflate(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     zstd::Decoder::new(fs::File::open(path)?)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
-    disk::decode(&bytes)
+    Ok(bytes)
 }
 
-/// The stories of each minute from `since` on.
-pub fn read_since(
+fn read(path: &Path) -> Result<Minute> {
+    disk::decode(&inflate(path)?)
+}
+
+/// The group and length of a minute's worst delay that is longer than `least_ns`, and picked.
+fn worst_in(
+    bytes: &[u8],
+    least_ns: u64,
+    picks: impl Fn(&Heading) -> bool,
+) -> Result<Option<(String, u64)>> {
+    #[derive(Deserialize)]
+    struct Headings<'a> {
+        version: u32,
+        #[serde(borrow)]
+        worst: FxHashMap<Text<'a>, Heading<'a>>,
+    }
+    let minute = serde_json::from_slice::<Headings>(bytes);
+    if !minute.as_ref().is_ok_and(|minute| minute.version <= disk::VERSION) {
+        disk::check_version(bytes)?;
+    }
+    let picked = minute?.worst.into_iter().filter(|(_, it)| it.delay_ns > least_ns && picks(it));
+    Ok(picked.max_by_key(|(_, it)| it.delay_ns).map(|(group, it)| (group.0.into(), it.delay_ns)))
+}
+
+/// The worst picked delay from `since` on that is longer than `least_ns`.
+pub fn worst_since(
     state_dir: &Path,
     since: SystemTime,
-) -> io::Result<impl Iterator<Item = Result<Vec<Story>>>> {
-    let folder = state_dir.join("history");
-    let recent =
-        minutes(&folder)?.into_iter().take_while(move |&minute| minute >= minute_of(since));
-    Ok(recent.map(move |minute| {
+    mut least_ns: u64,
+    picks: impl Fn(&Heading) -> bool,
+    mut skip: impl FnMut(anyhow::Error),
+) -> Result<Option<Story>> {
+    let (folder, mut worst) = (state_dir.join("history"), None);
+    for minute in minutes(&folder)?.into_iter().take_while(|&it| it >= minute_of(since)) {
         let path = path_of(&folder, minute);
-        Ok(read(&path).with_context(|| path.display().to_string())?.worst.into_values().collect())
-    }))
+        match inflate(&path).and_then(|bytes| Ok((worst_in(&bytes, least_ns, &picks)?, bytes))) {
+            Ok((Some((group, delay_ns)), bytes)) => {
+                (least_ns, worst) = (delay_ns, Some((group, bytes, path)))
+            }
+            Ok((None, _)) => {}
+            Err(error) => skip(error.context(path.display().to_string())),
+        }
+    }
+    let Some((group, bytes, path)) = worst else { return Ok(None) };
+    Ok(disk::decode::<Minute>(&bytes).context(path.display().to_string())?.worst.remove(&group))
 }
 
 impl History {
@@ -165,18 +200,30 @@ mod tests {
             }
             history.flush().unwrap();
         };
-        let delays = |since| -> Vec<_> {
-            read_since(state.path(), at(since))
-                .unwrap()
-                .flat_map(Result::unwrap)
-                .map(|story| story.delay_ns)
-                .collect()
+        let worst = |since, below| {
+            let picks = |it: &Heading| it.delay_ns < below;
+            let story = worst_since(state.path(), at(since), 0, picks, |error| panic!("{error}"));
+            story.unwrap().map(|story| story.delay_ns)
         };
         [(0, 10), (0, 30), (0, 20), (1, 5)]
             .into_iter()
             .for_each(|(minute, delay)| run_agent(minute, delay));
-        assert_eq!((delays(0), delays(1)), (vec![5, 30], vec![5]));
+        assert_eq!([worst(0, 99), worst(0, 30), worst(1, 99)], [30, 5, 5].map(Some));
         run_agent(24 * 60 + 1, 7);
-        assert_eq!(delays(0), [7, 5]);
+        assert_eq!([worst(0, 99), worst(0, 7), worst(0, 5)], [Some(7), Some(5), None]);
+    }
+
+    #[test]
+    fn a_heading_is_read_through_escapes_and_a_newer_minute_is_refused_by_name() {
+        let mut story = Story { delay_ns: 9, ..Story::default() };
+        story.task.comm = Some(r#"a"\x09"#.into());
+        let bytes = disk::encode(&Minute { worst: [("/\"".into(), story)].into() }).unwrap();
+        let is_named = |it: &Heading| super::super::heading::text(&it.comm) == Some(r#"a"\x09"#);
+        assert_eq!(worst_in(&bytes, 0, is_named).unwrap(), Some(("/\"".into(), 9)));
+        for newer in [r#"{"version":2,"worst":{}}"#, r#"{"version":2,"worst":[]}"#] {
+            assert!(
+                worst_in(newer.as_bytes(), 0, is_named).unwrap_err().to_string().contains("newer")
+            );
+        }
     }
 }

@@ -5,6 +5,7 @@ pub mod call;
 pub mod deposit;
 mod disk;
 mod functions;
+mod heading;
 mod history;
 mod inquiry;
 mod investigator;

@@ -10,6 +10,7 @@ use runlag_sched::blame::Delay;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::heading::{Heading, text};
 use super::inquiry::{Measured, Subject};
 use super::story::Story;
 use super::{Desk, Inquiry, Processes, functions, history, store};
@@ -49,25 +50,24 @@ impl Query {
         let start = self.since.and_then(|since| SystemTime::now().checked_sub(since));
         let start = start.unwrap_or(SystemTime::UNIX_EPOCH);
         let unreadable = || format!("cannot read {}", state_dir.display());
-        let incidents =
-            store::read_all(state_dir).with_context(unreadable)?.map(|story| Ok(vec![story?]));
-        let minutes = (self.wanted == Wanted::Worst).then(|| history::read_since(state_dir, start));
-        let mut answer = Answer::default();
-        for stories in
-            incidents.chain(minutes.transpose().with_context(unreadable)?.into_iter().flatten())
-        {
-            match stories {
-                Ok(stories) => {
-                    let is_picked = |story: &Story| story.time >= Some(start) && self.picks(story);
-                    stories
-                        .into_iter()
-                        .filter(is_picked)
-                        .for_each(|story| self.offer(story, &mut answer));
-                }
-                Err(error) => answer.warnings.push(format!("skipped {error:#}")),
+        let is_picked = |heading: &Heading| heading.time >= Some(start) && self.picks(heading);
+        let (mut answer, mut warnings) = (Answer::default(), Vec::new());
+        let mut skip = |error: anyhow::Error| warnings.push(format!("skipped {error:#}"));
+        for story in store::read_all(state_dir).with_context(unreadable)? {
+            match story {
+                // A slow call is no delay.
+                Ok(story) if self.wanted == Wanted::Worst && story.call.is_some() => {}
+                Ok(story) if is_picked(&(&story).into()) => self.offer(story, &mut answer),
+                Ok(_) => {}
+                Err(error) => skip(error),
             }
         }
-        Ok(answer)
+        if self.wanted == Wanted::Worst {
+            let known = answer.stories.first().map_or(0, |story| story.delay_ns);
+            let worse = history::worst_since(state_dir, start, known, is_picked, skip);
+            worse.with_context(unreadable)?.into_iter().for_each(|it| self.offer(it, &mut answer));
+        }
+        Ok(Answer { warnings, ..answer })
     }
 
     /// Of equal delays the first is kept, because an incident tells more than the history.
@@ -80,14 +80,14 @@ impl Query {
         }
     }
 
-    fn picks(&self, story: &Story) -> bool {
-        let name = runlag_text::unescape(story.task.comm.as_deref().unwrap_or_default());
-        let task = Task::new(story.task.tid, story.task.pid, &name);
-        let cgroup = story.task.cgroup.as_deref().map(runlag_text::unescape);
+    fn picks(&self, story: &Heading) -> bool {
+        let name = runlag_text::unescape(text(&story.comm).unwrap_or_default());
+        let task = Task::new(story.tid, story.pid, &name);
+        let cgroup = || text(&story.cgroup).map(runlag_text::unescape);
         self.selection.picks_stay(&task, story.cpu, Some(story.delay_ns))
-            && self.selection.picks_place(cgroup.as_deref(), story.task.pod.as_deref())
-            && (self.wanted != Wanted::Worst || story.call.is_none())
-            && (self.group.is_none() || self.group == story.group)
+            && (self.group.is_none() || self.group.as_deref() == text(&story.group))
+            && (!self.selection.needs_cgroups()
+                || self.selection.picks_place(cgroup().as_deref(), text(&story.pod)))
     }
 }
 
