@@ -1,5 +1,6 @@
 //! Benchmarks runlag beside its peers, in one run, as ratios.
 
+mod commands;
 mod decoders;
 mod live;
 mod measure;
@@ -32,6 +33,7 @@ const SUITES: &[Suite] = &[
     ("timehist-perf", timehist::beside_perf),
     ("timehist-memory", timehist::memory),
     ("timehist-last", timehist::last_second),
+    ("commands", commands::run),
 ];
 
 fn main() -> Result<()> {
