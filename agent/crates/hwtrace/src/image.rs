@@ -1,9 +1,11 @@
 //! The files that traced code came from, and the functions in them.
 
 use std::borrow::Cow;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
+
+use crate::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ImageId(pub(crate) u32);
@@ -150,7 +152,7 @@ impl Functions {
         let flags = extent.map_or(0, |it| {
             (u32::from(it.is_stub) * Function::STUB) | (u32::from(it.is_named) * Function::NAMED)
         });
-        let (numbers, entries) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (numbers, entries) = &mut *lock(&self.0);
         *numbers.entry(entry).or_insert_with(|| {
             entries.push(entry);
             let watch = match watched_from() {
@@ -163,7 +165,7 @@ impl Functions {
     }
 
     pub fn entry(&self, function: Function) -> Option<Entry> {
-        let (_, entries) = &*self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (_, entries) = &*lock(&self.0);
         entries.get(function.index().checked_sub(1)?).copied()
     }
 }

@@ -25,6 +25,8 @@ mod stack;
 mod stream;
 mod walker;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use event::{Batch, Gap, Range, Taken};
 pub use image::{Contents, Extent, Function, Image, ImageId};
 pub use isa::{Branch, BranchKind, Instruction, Isa, Mode, Role, scan};
@@ -36,3 +38,7 @@ pub use sideband::{Mapping, Place, Sideband, Space, Thread};
 pub use stack::Call;
 pub use stream::{Clock, Piece, Source, Storage, Stream};
 pub use walker::{Block, Cause, Detail, ParkedWalker, Position, Walker};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

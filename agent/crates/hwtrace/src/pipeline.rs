@@ -9,7 +9,7 @@ use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::{Batch, Detail, Profile, Replay, Sideband, Sink, Source, Stream, Totals, Walker};
+use crate::{Batch, Detail, Profile, Replay, Sideband, Sink, Source, Stream, Totals, Walker, lock};
 
 /// For output that is many times the size of its trace.
 const DETAILED_PIECE: usize = 8 << 10;
@@ -81,10 +81,6 @@ struct Shared<'a> {
 fn weight(outcome: &Outcome) -> usize {
     let batch = outcome.as_ref().ok().and_then(Option::as_ref);
     size_of::<Outcome>() + batch.map_or(0, |(batch, _)| batch.size())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Decodes all of `streams` into `sink`. Only reading a stream can fail; bad trace makes gaps.

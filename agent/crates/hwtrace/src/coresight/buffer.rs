@@ -6,10 +6,10 @@
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::frames::{Census, Deformatter, Framing, Share, Shares};
-use crate::Storage;
+use crate::{Storage, lock};
 
 const CHUNK: u64 = 64 << 10;
 const KEPT_CHUNKS: usize = 64;
@@ -102,8 +102,4 @@ impl Recent {
         recent.truncate(KEPT_CHUNKS - 1);
         Arc::downgrade(recent.push_front_mut(Arc::new(shares)))
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
