@@ -119,7 +119,7 @@ pub fn run(args: &Args) -> Result<()> {
     let summary = runlag_hwtrace::decode(&input.sideband, input.streams, &options, &mut printer);
     let summary = summary.with_context(|| args.input.name())?;
     let clock = printer.clock(&summary);
-    let has_printed = printer.finish(&summary)?;
+    let has_printed = printer.finish(&summary, threads.get())?;
 
     let late_note = input.late_notes.and_then(|note| note());
     for message in

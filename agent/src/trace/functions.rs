@@ -19,12 +19,14 @@ fn times(row: &FunctionTimes) -> [Option<u64>; 6] {
 pub fn print(
     out: &mut Vec<u8>,
     profile: &Profile,
-    names: &mut Names,
+    names: &Names,
+    threads: usize,
     clock: Clock,
     is_json: bool,
 ) -> bool {
-    let rows = profile.functions().into_iter();
-    let mut rows: Vec<_> = rows.map(|row| (row, names.function(row.function).clone())).collect();
+    let rows = profile.functions();
+    let names = names.all_functions(&Vec::from_iter(rows.iter().map(|row| row.function)), threads);
+    let mut rows = Vec::from_iter(rows.into_iter().zip(names));
     // Every column takes part, as two static functions can have the same name.
     rows.sort_unstable_by(|a, b| {
         let [a, b] = [a, b].map(|(row, name)| {

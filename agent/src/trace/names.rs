@@ -10,6 +10,8 @@ use super::labels::PutTrace;
 
 const MOST_LOCATIONS: usize = 1 << 18;
 const RECENT_BITS: u32 = 14;
+/// Fewer take less time than starting a thread.
+const NAMES_PER_THREAD: usize = 256;
 
 /// An address in a space, and its text.
 type Recent = (Option<(u64, Space)>, Rc<[u8]>);
@@ -45,6 +47,23 @@ impl<'a> Names<'a> {
         }
         self.functions[function.index()]
             .get_or_insert_with(|| name_function(self.sideband, function))
+    }
+
+    /// Demangling a large program's names is worth sharing out.
+    pub fn all_functions(&self, functions: &[Function], threads: usize) -> Vec<FunctionName<'a>> {
+        let sideband = self.sideband;
+        let name = move |part: &[Function]| {
+            Vec::from_iter(part.iter().map(|function| name_function(sideband, *function)))
+        };
+        let mut parts = functions.chunks(functions.len().div_ceil(threads).max(NAMES_PER_THREAD));
+        let first = parts.next().unwrap_or_default();
+        std::thread::scope(|scope| {
+            let helpers = Vec::from_iter(parts.map(|part| scope.spawn(move || name(part))));
+            let others = helpers.into_iter().flat_map(|helper| {
+                helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            name(first).into_iter().chain(others).collect()
+        })
     }
 
     /// `ADDRESS SYMBOL+OFFSET (FILE)` as in perf, or a JSON object.

@@ -116,7 +116,7 @@ impl<'a> Printer<'a> {
     }
 
     /// Prints what needs the whole trace, and says whether anything at all was printed.
-    pub fn finish(mut self, summary: &Summary) -> Result<bool> {
+    pub fn finish(mut self, summary: &Summary, threads: usize) -> Result<bool> {
         let clock = self.clock(summary);
         self.progress = Progress::Off;
         self.failure?;
@@ -133,7 +133,7 @@ impl<'a> Printer<'a> {
         }
         match self.request.view {
             Some(View::Functions) => {
-                _ = functions::print(out, &summary.profile, &mut self.names, clock, is_json)
+                _ = functions::print(out, &summary.profile, &self.names, threads, clock, is_json)
             }
             Some(View::Stats) => report::print_stats(out, &summary.totals, clock, is_json),
             _ => {}
