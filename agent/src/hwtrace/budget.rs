@@ -1,11 +1,29 @@
-//! Holds the trace threads to a share of a core.
+//! Holds the trace threads, or the whole process, to a share of a core.
 
 use std::time::{Duration, Instant};
 
 use runlag_tracelive::thread_time;
+use rustix::time::{ClockId, clock_gettime};
 
 /// Even in debt, or a host where starting takes all the credit would never get any trace decoded.
 const LEAST_ALLOWANCE: Duration = Duration::from_millis(5);
+/// The part of a shared budget that tracing keeps, however much the rest of the process takes.
+const OWN_PART: f64 = 0.25;
+/// The rest's time is forgiven beyond so many seconds' worth, so that one burst is soon forgotten.
+const LONGEST_MEMORY: f64 = 60.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Share {
+    pub cores: f64,
+    /// So many seconds' worth can be saved up.
+    pub horizon: f64,
+    /// Whether the process's other threads count too.
+    pub is_shared: bool,
+}
+
+fn process_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
 
 /// Credit grows with the wall clock up to a limit, and shrinks with the CPU time that is used.
 pub struct Budget {
@@ -13,11 +31,12 @@ pub struct Budget {
     credit: f64,
     /// The debt when decoding last stopped.
     floor: f64,
-    cores: f64,
-    /// So many seconds' worth can be saved up.
-    horizon: f64,
+    share: Share,
+    /// The other threads' time that has yet to be taken out of what is earned.
+    owed: f64,
     settled_at: Instant,
     thread_time: Duration,
+    process_time: Duration,
 }
 
 impl Budget {
@@ -25,41 +44,52 @@ impl Budget {
         Self {
             credit: f64::MAX,
             floor: 0.0,
-            cores: 1.0,
-            horizon: 1.0,
+            share: Share { cores: 1.0, horizon: 1.0, is_shared: false },
+            owed: 0.0,
             settled_at: Instant::now(),
             thread_time: thread_time(),
+            process_time: process_time(),
         }
     }
 
     /// A debt carries over, but no more than a horizon's worth at the new rate.
-    pub fn set(&mut self, cores: f64, horizon: Duration) {
-        if (self.cores, self.horizon) != (cores, horizon.as_secs_f64()) {
-            (self.cores, self.horizon) = (cores, horizon.as_secs_f64());
+    pub fn set(&mut self, share: Share) {
+        if self.share != share {
+            (self.share, self.owed) = (share, 0.0);
             self.credit = self.credit.clamp(-self.limit(), self.limit());
         }
     }
 
     fn limit(&self) -> f64 {
-        self.cores * self.horizon
+        self.share.cores * self.share.horizon
     }
 
     pub fn threads(&self) -> usize {
-        self.cores.ceil() as usize
+        self.share.cores.ceil() as usize
     }
 
     /// Charges this thread's time since the last call, and `more`. Returns the two together.
     pub fn settle(&mut self, more: Duration) -> Duration {
         let (now, used) = (Instant::now(), thread_time());
         let spent = used - std::mem::replace(&mut self.thread_time, used) + more;
+        let before = std::mem::replace(&mut self.process_time, process_time());
+        self.owe((self.process_time - before).as_secs_f64() - spent.as_secs_f64());
         self.apply(now - self.settled_at, spent);
         self.settled_at = now;
         spent
     }
 
+    fn owe(&mut self, seconds: f64) {
+        if self.share.is_shared {
+            self.owed = (self.owed + seconds).clamp(0.0, LONGEST_MEMORY * self.share.cores);
+        }
+    }
+
     fn apply(&mut self, passed: Duration, spent: Duration) {
-        let earned = passed.as_secs_f64() * self.cores;
-        self.credit = (self.credit + earned - spent.as_secs_f64()).min(self.limit());
+        let earned = passed.as_secs_f64() * self.share.cores;
+        let paid = self.owed.min(earned * (1.0 - OWN_PART));
+        self.owed -= paid;
+        self.credit = (self.credit + earned - paid - spent.as_secs_f64()).min(self.limit());
     }
 
     /// What each thread may spend now.
@@ -90,7 +120,7 @@ impl Budget {
     pub fn time_to_recover(&self) -> Duration {
         let missing = self.limit() - self.credit;
         Duration::from_secs_f64(if missing > self.limit() / 2.0 {
-            missing / self.cores
+            missing / self.share.cores
         } else {
             0.0
         })
@@ -104,7 +134,7 @@ mod tests {
     #[test]
     fn work_that_waits_for_credit_stays_within_the_share() {
         let mut budget = Budget::new();
-        budget.set(0.01, Duration::from_secs(2));
+        budget.set(Share { cores: 0.01, horizon: 2.0, is_shared: false });
         let (mut passed, mut spent) = (Duration::ZERO, Duration::ZERO);
         for turn in 0..1000 {
             // Rounds overrun their allowance, some by far.
@@ -121,5 +151,24 @@ mod tests {
         }
         let share = spent.as_secs_f64() / passed.as_secs_f64();
         assert!((0.0098..0.01001).contains(&share), "{share}");
+    }
+
+    #[test]
+    fn a_shared_budget_leaves_tracing_what_others_do_not_take_and_never_nothing() {
+        for (others, expected) in [(0.0, 0.01), (0.001, 0.009), (0.006, 0.004), (0.5, 0.0025)] {
+            let mut budget = Budget::new();
+            budget.set(Share { cores: 0.01, horizon: 4.0, is_shared: true });
+            let mut spent = Duration::ZERO;
+            for second in 0..6000 {
+                // In bursts, as scrapes come.
+                budget.owe(if second % 15 == 0 { 15.0 * others } else { 0.0 });
+                let is_ready = budget.time_to_recover().is_zero();
+                let cost = if is_ready { budget.allowance() } else { Duration::ZERO };
+                budget.apply(Duration::from_secs(1), cost);
+                spent += cost;
+            }
+            let share = spent.as_secs_f64() / 6000.0;
+            assert!((share - expected).abs() < 0.00002, "beside {others}: {share}");
+        }
     }
 }

@@ -154,8 +154,7 @@ impl Worker<'_> {
     /// Opens and closes sessions as the demands have it. Without one, says when to look again.
     fn reconcile(&mut self) -> Option<Duration> {
         self.charge(Duration::ZERO);
-        let (cores, horizon) = self.own.share(!self.clients.is_empty());
-        self.budget.set(cores, horizon);
+        self.budget.set(self.own.share(!self.clients.is_empty()));
         let running = self.active.as_ref().map(|active| &active.job);
         let job = match self.borrowers.is_empty() {
             true => self.own.job(&self.clients, running, &mut self.sampling),

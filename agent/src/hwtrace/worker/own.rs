@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use runlag_pmu::{Scope, Setup, Spec, online_cpus};
 
 use super::Client;
+use crate::hwtrace::budget::Share;
 use crate::hwtrace::{Mode, Wish};
 use crate::settings::Settings;
 
@@ -14,8 +15,8 @@ const LEAST_PAUSE: Duration = Duration::from_millis(100);
 /// How long a CPU keeps its ring after an incident, and how far apart windows are meanwhile.
 const ARMED_TIME: Duration = Duration::from_secs(60);
 const ARMED_PAUSE: Duration = Duration::from_secs(10);
-/// The rest of `sample`'s budget is left for the agent's other work.
-const SAMPLE_PART: f64 = 0.7;
+/// `sample` aims below its budget, as it pays for a window or a burst of other work only afterwards.
+const SAMPLE_PART: f64 = 0.85;
 
 #[derive(Clone, Default)]
 pub struct Own {
@@ -142,14 +143,15 @@ impl Own {
         pids.retain(|other| *other != pid);
     }
 
-    /// The cores that tracing may use, and over how long that is averaged.
-    pub fn share(&self, has_clients: bool) -> (f64, Duration) {
+    pub fn share(&self, has_clients: bool) -> Share {
+        let own = |cores| Share { cores, horizon: 1.0, is_shared: false };
         match (self.mode, has_clients) {
             (Mode::Sample, false) => {
-                (self.percent.unwrap_or(1.0) / 100.0 * SAMPLE_PART, Duration::from_secs(4))
+                let cores = self.percent.unwrap_or(1.0) / 100.0 * SAMPLE_PART;
+                Share { cores, horizon: 4.0, is_shared: true }
             }
-            (Mode::Sample, true) => (1.0, Duration::from_secs(1)),
-            _ => (self.percent.unwrap_or(100.0) / 100.0, Duration::from_secs(1)),
+            (Mode::Sample, true) => own(1.0),
+            _ => own(self.percent.unwrap_or(100.0) / 100.0),
         }
     }
 
