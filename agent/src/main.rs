@@ -18,6 +18,7 @@ mod sched;
 mod settings;
 mod top;
 mod trace;
+mod workload;
 
 use std::process::ExitCode;
 

@@ -63,6 +63,7 @@ bool output_start(struct unit *unit, struct perf_event *event)
 		end(unit, PERF_AUX_FLAG_TRUNCATED);
 		return false;
 	}
+	unit->told = 0;
 	/* PT starts with a PSB only the first time. */
 	if (model == PT && !event->hw.config++) {
 		event->attach_state |= PERF_ATTACH_ITRACE;

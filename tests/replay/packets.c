@@ -1,9 +1,23 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* The packets for one step of a workload, from its return to user space until it leaves again. */
 
+#include <linux/module.h>
 #include <linux/timex.h>
 
 #include "replay.h"
+
+/* PT: whether time passes in MTC and CYC packets, instead of a TSC for each step. */
+static bool ticks;
+module_param(ticks, bool, 0444);
+/* PT: each so many steps are lost to an overflow. */
+static uint overflow_period;
+module_param(overflow_period, uint, 0444);
+
+/* As in tsc_art_ratio. A cycle is one tick of the TSC. */
+#define TSC_PER_CRYSTAL 100
+/* Hardware may skip MTCs, but fewer than would wrap their eight bits. */
+#define MTC_STRIDE 200
+#define MOST_MTCS 1024
 
 #define PUT(unit, ...) put(unit, (u8[]){ __VA_ARGS__ }, sizeof((u8[]){ __VA_ARGS__ }))
 
@@ -31,10 +45,45 @@ static bool is_traced(struct perf_event *event, unsigned long address)
 /* PT's packets with a six-byte address. */
 enum { TIP = 0x6d, TIP_PGE = 0x71, TIP_PGD = 0x61, FUP = 0x7d };
 
+static void pt_tsc(struct unit *unit)
+{
+	u64 now = get_cycles();
+
+	if (unit->event->attr.config & BIT(10))
+		put_number(unit, 0x19, now, 7);
+	if (ticks && unit->event->attr.config & BIT(9)) {
+		/* TMA. */
+		PUT(unit, 0x02);
+		put_number(unit, 0x73, (u16)(now / TSC_PER_CRYSTAL) | now % TSC_PER_CRYSTAL << 24, 5);
+		unit->told = now;
+	}
+}
+
+static void pt_cyc(struct unit *unit, u64 until)
+{
+	u64 cycles = until - unit->told;
+
+	unit->told = until;
+	if (!(unit->event->attr.config & BIT(1)))
+		return;
+	PUT(unit, cycles << 3 | (cycles >= 32) << 2 | 3);
+	for (cycles >>= 5; cycles; cycles >>= 7)
+		PUT(unit, cycles << 1 | (cycles >= 128));
+}
+
 static void pt_time(struct unit *unit)
 {
-	if (unit->event->attr.config & BIT(10))
-		put_number(unit, 0x19, get_cycles(), 7);
+	u64 period = TSC_PER_CRYSTAL << (unit->event->attr.config >> 14 & 15);
+	u64 now = get_cycles(), mtc = unit->told / period, last = now / period;
+
+	if (!unit->told || last - mtc > MOST_MTCS * MTC_STRIDE)
+		return pt_tsc(unit);
+	while (mtc < last) {
+		mtc = min(mtc + MTC_STRIDE, last);
+		pt_cyc(unit, mtc * period);
+		PUT(unit, 0x59, mtc);
+	}
+	pt_cyc(unit, now);
 }
 
 static void pt_loop(struct unit *unit, const struct step *step)
@@ -66,10 +115,14 @@ static void encode_pt(struct unit *unit, const struct step *step)
 	if (unit->since_sync >= 2048UL << (unit->event->attr.config >> 24 & 15)) {
 		for (int i = 0; i < 8; i++)
 			PUT(unit, 0x02, 0x82);
-		pt_time(unit);
+		pt_tsc(unit);
 		/* CBR and PSBEND. */
 		PUT(unit, 0x02, 0x03, 24, 0, 0x02, 0x23);
 		unit->since_sync = 0;
+	}
+	if (overflow_period && ++unit->steps % overflow_period == 0) {
+		unit->told = 0;
+		return PUT(unit, 0x02, 0xf3);
 	}
 	pt_time(unit);
 	/* MODE.Exec: 64 bits. */

@@ -22,8 +22,11 @@ struct unit {
 	/* Since the handle was opened, and since the last sync point. */
 	unsigned long written;
 	unsigned long since_sync;
+	/* PT: the time that the packets have reached, or 0 if a TSC is due; and the steps so far. */
+	u64 told;
+	unsigned long steps;
 	unsigned long len;
-	u8 packets[32 * MOST_TURNS];
+	u8 packets[48 * MOST_TURNS];
 };
 
 #define SYNC_IS_DUE (1UL << 40)

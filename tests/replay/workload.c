@@ -4,6 +4,7 @@
  *
  * A thread named "worker" calls serve() for ever. That calls compute(), which stays on a CPU,
  * doze(), which sleeps, and churn(), which calls leaf() so many times. Prints its pid and tid.
+ * With WORKLOAD_FIRST set, the worker is the first thread.
  *
  * Every branch is reported to the replay PMU, so there must be none but those in the source: no
  * conditions, and no optimisation.
@@ -91,9 +92,17 @@ again:
 	return NULL;
 }
 
+static void *expire(void *seconds)
+{
+	usleep(seconds ? atof(seconds) * 1e6 : 3600e6);
+	_exit(0);
+}
+
 int main(int count, char **words)
 {
-	pthread_t worker;
+	void *(*const jobs[])(void *) = { work, expire };
+	int is_first = !!getenv("WORKLOAD_FIRST");
+	pthread_t other;
 
 	device = open(REPLAY_DEVICE, O_RDONLY);
 	if (count < 4 || (long)device < 0 || atol(words[3]) < 1 || atol(words[3]) > MOST_TURNS)
@@ -101,7 +110,6 @@ int main(int count, char **words)
 	spin_ns = 1000 * atol(words[1]);
 	sleep_ns = 1000 * atol(words[2]);
 	step.turns = atol(words[3]);
-	pthread_create(&worker, NULL, work, NULL);
-	usleep(count > 4 ? atof(words[4]) * 1e6 : 3600e6);
-	_exit(0);
+	pthread_create(&other, NULL, jobs[is_first], words[4]);
+	jobs[!is_first](words[4]);
 }

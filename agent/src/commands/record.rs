@@ -4,14 +4,12 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::BufWriter;
 use std::path::PathBuf;
-use std::process::{Child, Command};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use runlag_capture::host;
 use runlag_sched::Kind;
 use runlag_schedfile::EventWriter;
-use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
 use crate::draft::{draft_of, shown};
@@ -21,6 +19,7 @@ use crate::interrupt::Interrupt;
 use crate::live::protocol::{Request, Span};
 use crate::live::{Feed, Source};
 use crate::sched::flight::{self, Flight};
+use crate::workload::Workload;
 
 /// A wakeup is learnt only when its task runs, so events wait this long to be written in order.
 /// The wakeup of a longer delay is written late, yet still before its switch.
@@ -43,6 +42,11 @@ pub struct Args {
     /// Also record hardware trace: of the command if there is one, and else of the whole host
     #[arg(long)]
     hw_trace: bool,
+    /// Give each thread its own ring of trace, as perf does: the command's first thread, or those
+    /// that --hw-trace-pid has now. Threads that start later are not traced
+    #[arg(long, requires = "hw_trace")]
+    #[arg(conflicts_with_all = ["last", "hw_trace_cgroup", "hw_trace_cpu"])]
+    per_thread: bool,
     #[command(flatten)]
     target: hwtrace::Target,
     #[command(flatten)]
@@ -59,6 +63,9 @@ pub fn run(args: &Args) -> Result<()> {
     if !args.hw_trace && args.target != hwtrace::Target::default() {
         bail!(Usage("the --hw-trace-* flags need --hw-trace".into()));
     }
+    if args.per_thread && args.command.is_empty() && args.target.hw_trace_pid.is_empty() {
+        bail!(Usage("--per-thread needs a command or --hw-trace-pid".into()));
+    }
     if let Some(last) = args.last.filter(|_| args.hw_trace) {
         hwtrace::save_recent(&args.source, last, draft.as_file())?;
         draft.persist(&args.output).with_context(|| format!("cannot write {name}"))?;
@@ -68,17 +75,19 @@ pub fn run(args: &Args) -> Result<()> {
     let span = args.last.map_or(Span::Coming(args.duration), Span::Past);
     let (recorder, fault) = args.source.with_feed(Request::new(span, None), |mut feed| {
         args.last.inspect(|&last| flight::warn_if_short(&feed.opening, last));
-        let start = || Workload::start(&args.command);
+        let command = Workload::command(&args.command);
         let (trace, mut workload) = match args.hw_trace {
-            false => (None, start()?),
-            true => Recording::start(&args.source, &args.target, !args.command.is_empty(), start)
+            false => (None, command.map(Workload::start).transpose()?),
+            true => Recording::start(&args.source, &args.target, args.per_thread, command)
                 .map(|(trace, workload)| (Some(trace), workload))?,
         };
         let mut recorder = Recorder::new(&draft, &name, feed.opening.start, trace)?;
         if args.last.or(args.duration).is_none() && args.command.is_empty() {
             log::info!("recording until Ctrl-C");
         }
-        let fault = recorder.follow(&mut feed, || interrupt.has_come() || workload.has_ended())?;
+        let should_stop =
+            || interrupt.has_come() || workload.as_mut().is_some_and(Workload::has_ended);
+        let fault = recorder.follow(&mut feed, should_stop)?;
         Ok((recorder, fault))
     })?;
     let switches = recorder.finish()?;
@@ -175,35 +184,5 @@ impl<'a> Recorder<'a> {
         }
         self.trace.iter().for_each(Recording::report);
         Ok(self.switches)
-    }
-}
-
-/// The recorded command. As in perf, it is told to end when recording does.
-struct Workload(Option<Child>);
-
-impl Workload {
-    fn start(words: &[OsString]) -> Result<Self> {
-        let Some((program, arguments)) = words.split_first() else { return Ok(Self(None)) };
-        let child = Command::new(program).args(arguments).spawn();
-        Ok(Self(Some(child.with_context(|| format!("cannot run {}", shown(program.as_ref())))?)))
-    }
-
-    fn has_ended(&mut self) -> bool {
-        let Some(end) = self.0.as_mut().and_then(|child| child.try_wait().transpose()) else {
-            return false;
-        };
-        if let Some(status) = end.ok().filter(|status| !status.success()) {
-            log::warn!("the command ended with {status}");
-        }
-        self.0 = None;
-        true
-    }
-}
-
-impl Drop for Workload {
-    fn drop(&mut self) {
-        if let Some(child) = &self.0 {
-            let _ = kill_process(Pid::from_child(child), Signal::TERM);
-        }
     }
 }

@@ -18,11 +18,11 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use runlag_capture::{Capture, host};
+use runlag_capture::{Capture, host, lock};
 use runlag_pmu::{DEVICES, Plan, Spec};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -65,12 +65,12 @@ impl Drop for Ticket<'_> {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+fn plan(events: &[Spec]) -> Result<Plan> {
+    plan_with(events, false)
 }
 
-fn plan(events: &[Spec]) -> Result<Plan> {
-    let plan = Plan::new(Path::new(DEVICES), events)?;
+fn plan_with(events: &[Spec], is_per_thread: bool) -> Result<Plan> {
+    let plan = Plan::with(Path::new(DEVICES), events, is_per_thread)?;
     ensure!(
         host::pid_namespace() == host::HOST_PID_NAMESPACE,
         "hardware trace needs the host's pid namespace, to tell whose code it is"

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Seek, Write};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -12,15 +13,20 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use runlag_capture::host;
-use runlag_perfdata::{Body, Header, SampleId, Writer};
-use runlag_pmu::{Census, Description, Error, Harvest, Records, Scope, Session, TraceWriter};
+use runlag_perfdata::{Body, Header, SampleId, Writer, kind};
+use runlag_pmu::{
+    Census, Description, Error, Harvest, Records, Scope, Session, Setup, TraceWriter, threads_of,
+};
 
-use super::{Target, Wish, feed, plan};
+use super::{Target, Wish, feed, plan_with};
 use crate::live::Source;
+use crate::workload::Workload;
 
 /// When the disk is slower than the trace, the rings fill and the file says where.
 const BACKLOG: usize = 16;
 const ROUND: Duration = Duration::from_millis(20);
+/// What rings per thread come to together, unless the user has chosen their size.
+const ALL_THREADS_BYTES: usize = 256 << 20;
 
 pub struct Recording {
     description: Description,
@@ -33,49 +39,48 @@ pub struct Recording {
     drift: u64,
     bytes: u64,
     gaps: u64,
+    /// Threads and processes that threads with rings of their own have started.
+    offspring: usize,
     is_stale: bool,
 }
 
 impl Recording {
-    /// Starts tracing, and then the command by calling `run`.
-    pub fn start<T: Send>(
+    /// Starts tracing, and then the command.
+    pub fn start(
         source: &Source,
         target: &Target,
-        has_command: bool,
-        run: impl FnOnce() -> Result<T> + Send,
-    ) -> Result<(Self, T)> {
-        let plan = plan(&target.hardware.hw_trace_event)?;
-        let wish = Wish {
-            selection: target.selection(),
-            hardware: target.hardware.clone(),
-            ..Wish::default()
-        };
-        let mut setup = Wish::setup(&[&wish]);
-        let is_chosen = target.hw_trace_cgroup.is_some() || !target.hw_trace_pid.is_empty();
-        ensure!(
-            !is_chosen || setup.scope != Scope::Host,
-            "the perf_event controller has no such cgroup"
-        );
-        if has_command && !is_chosen {
-            setup.scope = Scope::Children;
-        }
+        is_per_thread: bool,
+        command: Option<Command>,
+    ) -> Result<(Self, Option<Workload>)> {
+        let plan = plan_with(&target.hardware.hw_trace_event, is_per_thread)?;
+        let setup = setup(target, is_per_thread, command.is_some())?;
         let loan = feed::borrow(source)?;
-        let open = || {
-            let mut session = Session::open(&plan, &setup, host::now)?;
+        let open = |scope: Scope| {
             let (mut census, mut known) = (Census::default(), Records::default());
+            let setup = Setup { scope, ..setup.clone() };
+            let mut session = Session::open(&plan, &setup, host::now)?;
             Census::add_kernel(&mut known);
             match &setup.scope {
                 Scope::Processes(pids) => census.add(pids.iter().copied(), &mut known),
-                Scope::Children => {}
+                Scope::Children | Scope::Held(_) => {}
                 _ => census.add_all(&mut known),
             }
             session.resume()?;
-            anyhow::Ok((session, census, known, run()?))
+            anyhow::Ok((session, census, known))
+        };
+        let start = || match command {
+            // Such an event is not inherited, so it has to be opened on the command itself.
+            Some(command) if is_per_thread && setup.scope == Scope::Children => {
+                let (opened, workload) =
+                    Workload::start_held(command, |pid| open(Scope::Held(pid)))?;
+                anyhow::Ok((opened, Some(workload)))
+            }
+            command => Ok((open(setup.scope.clone())?, command.map(Workload::start).transpose()?)),
         };
         // On a thread that then ends, so that no thread of ours inherits the event.
-        let opened = std::thread::scope(|scope| scope.spawn(open).join());
-        let (mut session, mut census, mut known, workload) =
-            opened.unwrap_or_else(|it| std::panic::resume_unwind(it))?;
+        let started = std::thread::scope(|scope| scope.spawn(start).join());
+        let ((mut session, mut census, mut known), workload) =
+            started.unwrap_or_else(|it| std::panic::resume_unwind(it))?;
 
         let mut first = session.harvest()?;
         known.append(&census.complete(&first.records, session.description().is_selective));
@@ -90,7 +95,7 @@ impl Recording {
             gather(session, census, &should_stop, &sender);
             drop(loan);
         })?;
-        let (writer, waiting, drift, bytes, gaps, is_stale) = Default::default();
+        let (writer, waiting, drift, bytes, gaps, offspring, is_stale) = Default::default();
         let recording = Self {
             description,
             first_offset,
@@ -101,6 +106,7 @@ impl Recording {
             drift,
             bytes,
             gaps,
+            offspring,
             is_stale,
         };
         Ok((recording, workload))
@@ -127,6 +133,7 @@ impl Recording {
             let mut harvest = harvest?;
             writer.write_chunks(out, &harvest)?;
             self.is_stale |= harvest.is_stale;
+            self.offspring += offspring(&self.description.threads, &harvest.records);
             for chunk in harvest.chunks.drain(..) {
                 self.bytes += chunk.bytes.len() as u64;
                 self.gaps += u64::from(chunk.is_truncated);
@@ -167,6 +174,12 @@ impl Recording {
                 self.gaps
             );
         }
+        if self.offspring > 0 {
+            log::warn!(
+                "--per-thread follows no new threads or processes, so {} went untraced",
+                self.offspring
+            );
+        }
         if self.is_stale {
             log::warn!("a CPU or the cgroup came or went, and was not traced from then on");
         }
@@ -177,6 +190,35 @@ impl Drop for Recording {
     fn drop(&mut self) {
         self.is_stopping.store(true, Ordering::Relaxed);
     }
+}
+
+fn setup(target: &Target, is_per_thread: bool, has_command: bool) -> Result<Setup> {
+    let (selection, hardware) = (target.selection(), target.hardware.clone());
+    let mut setup = Wish::setup(&[&Wish { selection, hardware, ..Wish::default() }]);
+    let is_chosen = target.hw_trace_cgroup.is_some() || !target.hw_trace_pid.is_empty();
+    ensure!(
+        !is_chosen || setup.scope != Scope::Host,
+        "the perf_event controller has no such cgroup"
+    );
+    if has_command && !is_chosen {
+        setup.scope = Scope::Children;
+    }
+    if is_per_thread && target.hardware.hw_trace_buffer.is_none() {
+        let threads: usize = target.hw_trace_pid.iter().map(|pid| threads_of(*pid).len()).sum();
+        setup.aux_bytes = setup.aux_bytes.min(ALL_THREADS_BYTES / threads.next_power_of_two());
+    }
+    Ok(setup)
+}
+
+/// How many threads and processes `threads` have started.
+fn offspring(threads: &[u32], records: &Records) -> usize {
+    let is_among = |tid: i32| threads.binary_search(&(tid as u32)).is_ok();
+    let forks = records.iter().filter(|record| record.kind == kind::FORK);
+    forks
+        .filter(
+            |it| matches!(it.parse(), Ok(Body::Fork(it)) if is_among(it.ptid) && !is_among(it.tid)),
+        )
+        .count()
 }
 
 fn gather(

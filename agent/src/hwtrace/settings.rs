@@ -42,7 +42,7 @@ pub struct Hardware {
     /// Trace only these addresses, in perf's syntax, such as 'filter serve @ /usr/bin/api'
     #[arg(long, value_name = "FILTER")]
     pub hw_trace_filter: Option<String>,
-    /// Each CPU's trace buffer [default: 4MiB; 1MiB for sample's windows]
+    /// Each ring of trace [default: 4MiB; 1MiB for sample's windows]
     #[arg(long, value_name = "SIZE", value_parser = buffer_size)]
     pub hw_trace_buffer: Option<u64>,
 }
@@ -84,7 +84,7 @@ pub struct TraceSettings {
     /// Export the durations of functions that match, such as 'api::*' or 'malloc@libc*'; may be repeated
     #[arg(long, value_name = "PATTERN")]
     pub hw_trace_function: Vec<String>,
-    /// The CPU time for tracing, in percent of one core [default: 1 for sample, and else 100]
+    /// The CPU time for tracing, or with sample for the whole agent, in percent of one core [default: 1 for sample, and else 100]
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     pub hw_trace_budget: Option<f64>,
     /// The longest window of sample, and so the longest call that it can time

@@ -87,7 +87,7 @@ impl History {
         for &cpu in cpus.iter().rev() {
             let mut room = most;
             for harvest in self.harvests.range(first..).rev() {
-                for chunk in harvest.chunks.iter().rev().filter(|chunk| chunk.cpu == cpu) {
+                for chunk in harvest.chunks.iter().rev().filter(|chunk| chunk.owner == cpu) {
                     if room > 0 {
                         room = room.saturating_sub(chunk.bytes.len());
                         cut.chunks.push(chunk.clone());

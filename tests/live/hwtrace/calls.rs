@@ -9,10 +9,11 @@ use runlag_testkit::workload::{monotonic_ns, named, spin_on};
 use super::*;
 use crate::scene::{RUNLAG, start};
 
-fn a_known_function_is_timed(model: &str, is_suitable: bool) -> Result<()> {
+fn a_known_function_is_timed(model: &str, is_suitable: bool, flags: &[&str]) -> Result<()> {
     let Some(_pmu) = Pmu::load(model, is_suitable)? else { return Ok(()) };
     let (started, workload) = (monotonic_ns(), Workload::usual()?);
-    let agent = start(&["--hw-trace", "stream", "--hw-trace-function", "*@workload"])?;
+    let agent =
+        start(&[&["--hw-trace", "stream", "--hw-trace-function", "*@workload"], flags].concat())?;
     let in_bucket = |it: &Metrics| of(it, "duration_seconds_bucket", "compute", r#",le="0.005""#);
     let metrics = agent.scrape_until("calls in the right bucket", |it| {
         in_bucket(it) >= 20.0 && timed(it, "doze") > 0.0
@@ -46,13 +47,39 @@ fn a_known_function_is_timed(model: &str, is_suitable: bool) -> Result<()> {
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_a_known_function_reaches_a_scrape_and_tail() -> Result<()> {
-    a_known_function_is_timed(NATIVE, true)
+    a_known_function_is_timed(NATIVE, true, &[])
 }
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_the_same_through_a_shared_sink() -> Result<()> {
-    a_known_function_is_timed("model=etm4 wide=1", !IS_X86)
+    a_known_function_is_timed("model=etm4 wide=1", !IS_X86, &[])
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_slow_the_same_with_time_from_mtc_and_from_cyc() -> Result<()> {
+    a_known_function_is_timed("ticks=1", IS_X86, &[])?;
+    // MTCs are too rare here to time `compute`.
+    a_known_function_is_timed(
+        "ticks=1 mtc_periods=0x8000",
+        IS_X86,
+        &["--hw-trace-event", "intel_pt/cyc/u"],
+    )
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_slow_an_overflow_cuts_the_open_calls_and_no_others() -> Result<()> {
+    let Some(_pmu) = Pmu::load("ticks=1 overflow_period=101", IS_X86)? else { return Ok(()) };
+    let _workload = Workload::usual()?;
+    let agent = start(&["--hw-trace", "stream", "--hw-trace-function", "*@workload"])?;
+    let metrics = agent.scrape_until("overflows", |it| errors(it, "overflow") >= 20.0)?;
+    assert_sound(&metrics);
+    // `serve` takes 11 steps, so an overflow falls in about one call of nine.
+    let (whole, cut) = (timed(&metrics, "serve"), of(&metrics, "cut_calls_total", "serve", ""));
+    assert!(cut >= 10.0 && whole > 4.0 * cut, "{whole} whole, {cut} cut");
+    Ok(())
 }
 
 #[test]

@@ -1,16 +1,12 @@
 //! `record --hw-trace`, and perf as the reference for attributes and files.
 
 use anyhow::Result;
+use runlag_hwtrace::{BranchKind, Isa};
+use runlag_symbols::{Finder, Kernel, KernelHints, Symbols};
 use serde_json::Value;
 
 use super::*;
-use crate::scene::{RUNLAG, start};
-
-/// Runs a shell command in `folder`, in which `runlag` is the binary under test.
-fn shell(folder: impl AsRef<Path>, command: &str) -> Result<String> {
-    let script = format!("runlag() {{ {RUNLAG} \"$@\"; }}; {command}");
-    stdout(Command::new("sh").args(["-ec", &script]).current_dir(folder))
-}
+use crate::scene::start;
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
@@ -129,4 +125,26 @@ fn guest_only_slow_a_term_that_the_driver_refuses_late_is_reported() -> Result<(
     let agent = start(&["--hw-trace", "stream", "--hw-trace-event", "cs_etm/config=0x100000/"])?;
     agent.scrape_until("the refusal", |it| errors(it, "setup") > 0.0)?;
     eventually("the warning", || Ok(agent.log()?.contains("would not start tracing").then_some(())))
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_the_running_kernel_s_code_is_read_from_kcore() -> Result<()> {
+    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+    let symbols = Symbols::from_kallsyms(fs::read("/proc/kallsyms")?);
+    let anchor = symbols.address_of(b"_stext").map(|address| (b"_stext".to_vec(), address));
+    let hints = KernelHints { build_id: Kernel::running_build_id(), anchor, ..Default::default() };
+    let kernel = Finder::new(None).kernel(&hints);
+    assert!(kernel.is_memory());
+    // The module's function does nothing, so its first branch leaves it.
+    let start = kernel.address_of(b"replay_nothing").context("the module has no symbols")?;
+    let (isa, mut first) = (if IS_X86 { Isa::X86_64 } else { Isa::A64 }, None);
+    runlag_hwtrace::scan(isa.into(), start, &kernel.read(start, 32), |instruction| {
+        first = instruction.branch;
+        first.is_none()
+    });
+    let first = first.context("no branch")?;
+    let is_thunk = |(target, _)| kernel.symbol_at(target).is_some_and(|it| it.is_stub);
+    assert!(first.kind == BranchKind::Return || first.target.is_some_and(is_thunk), "{first:?}");
+    Ok(())
 }

@@ -5,6 +5,7 @@ mod calls;
 mod faults;
 mod files;
 mod modes;
+mod per_thread;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -18,7 +19,7 @@ use runlag_testkit::metrics::Metrics;
 use serde::Deserialize;
 use tempfile::NamedTempFile;
 
-use crate::scene::{alone, is_guest, stdout};
+use crate::scene::{RUNLAG, alone, is_guest, stdout};
 
 const MODULE: &str = "/opt/bin/replay_pmu.ko";
 const IS_X86: bool = cfg!(target_arch = "x86_64");
@@ -57,6 +58,12 @@ impl Drop for Pmu {
         let unload = || Ok(stdout(Command::new("rmmod").arg("replay_pmu")).ok());
         eventually("the replay PMU to be unused", unload).expect("something still holds it");
     }
+}
+
+/// Runs a shell command in `folder`, in which `runlag` is the binary under test.
+fn shell(folder: impl AsRef<Path>, command: &str) -> Result<String> {
+    let script = format!("runlag() {{ {RUNLAG} \"$@\"; }}; {command}");
+    stdout(Command::new("sh").args(["-ec", &script]).current_dir(folder))
 }
 
 /// tests/replay/workload.c.

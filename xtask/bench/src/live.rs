@@ -65,7 +65,7 @@ fn harvests(path: &Path) -> Result<(Description, Vec<Harvest>)> {
         if let Some((aux, cpu)) = aux.zip(id.cpu) {
             let trace = rings[&cpu][aux.offset as usize..][..aux.size as usize].to_vec();
             harvest.chunks.push(Chunk {
-                cpu,
+                owner: cpu,
                 offset: aux.offset,
                 bytes: Arc::new(trace),
                 is_truncated: false,
@@ -80,12 +80,21 @@ fn harvests(path: &Path) -> Result<(Description, Vec<Harvest>)> {
     harvests.push(harvest);
     for harvest in &mut harvests {
         (harvest.sideband_until, harvest.reference) = (harvest.until, reference);
-        harvest.chunks.sort_by_key(|chunk| chunk.cpu);
+        harvest.chunks.sort_by_key(|chunk| chunk.owner);
     }
     let (plan, cpus) = (Plan::new(devices.path(), &[])?, Vec::from_iter(rings.into_keys()));
     let (time, online, filter) = (time.context("no TIME_CONV")?, cpus.clone(), String::new());
     Ok((
-        Description { plan, cpus, online, time, is_selective: false, is_snapshot: false, filter },
+        Description {
+            plan,
+            cpus,
+            threads: Vec::new(),
+            online,
+            time,
+            is_selective: false,
+            is_snapshot: false,
+            filter,
+        },
         harvests,
     ))
 }
@@ -163,15 +172,16 @@ workload 0 0 2000 >/dev/null & load=$!
 for mode in off sample; do
     rm log; start --hw-trace $mode --hw-trace-function 'churn' --incident-threshold 1h
     # The first window reads the code, and under emulation takes long to pay for.
-    [ $mode = off ] || sleep 50
-    sleep 5; scrape $mode.before; sleep 45; scrape $mode.after
+    [ $mode = off ] || sleep 90
+    sleep 5; scrape $mode.before; sleep $([ $mode = off ] && echo 45 || echo 120); scrape $mode.after
     kill $agent; wait $agent
 done
 kill $load"#;
 
 /// With the replay PMU, so under emulation, where all code is some ten times slower.
 pub fn in_guest(runlag: &Path) -> Result<()> {
-    let out = Guest::new(Kernel::V6_12).with_replay_pmu()?.program(runlag).run(SCRIPT)?.out;
+    let guest = Guest::new(Kernel::V6_12).with_replay_pmu()?.program(runlag);
+    let out = guest.timeout(Duration::from_secs(600)).run(SCRIPT)?.out;
     let read = |name: &str| fs::read_to_string(out.path().join(name));
     let arrivals = read("arrivals")?;
     let lag = |line: &str| {

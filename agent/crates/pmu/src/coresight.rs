@@ -118,7 +118,11 @@ pub struct CoreSight {
 }
 
 impl CoreSight {
-    pub(crate) fn configure(terms: &mut Terms, sink: Option<&str>) -> Result<Self, Error> {
+    pub(crate) fn configure(
+        terms: &mut Terms,
+        sink: Option<&str>,
+        is_per_thread: bool,
+    ) -> Result<Self, Error> {
         let pmu = terms.pmu;
         let mut units = BTreeMap::new();
         for folder in pmu.list("") {
@@ -147,7 +151,8 @@ impl CoreSight {
         };
         let is_wide = pmu.mask("timestamp").count_ones() > 1;
         terms.default_to("timestamp", most("timestamp").0.min(if is_wide { TIMESTAMP } else { 1 }));
-        if !CONTEXT_IDS.iter().any(|term| terms.is_chosen(term)) {
+        // A thread's own ring says whose trace it is.
+        if !is_per_thread && !CONTEXT_IDS.iter().any(|term| terms.is_chosen(term)) {
             terms.default_to("contextid", most("contextid").0);
         }
         // The driver would find fault only as tracing starts, and not say with what.

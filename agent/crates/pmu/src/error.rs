@@ -16,6 +16,8 @@ pub enum Error {
     Filter(String),
     #[error("the trace hardware is in use by another program, such as perf")]
     Busy,
+    #[error("cannot trace per thread: {0}")]
+    PerThread(&'static str),
     #[error("no process has id {0}")]
     NoProcess(u32),
     #[error("none of the chosen CPUs is online and has a trace unit")]

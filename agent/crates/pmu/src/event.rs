@@ -25,7 +25,13 @@ fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
 }
 
 impl Event {
-    pub fn open(attr: &Attr, aux_watermark: u32, target: Target, cpu: u32) -> io::Result<Self> {
+    /// With no `cpu`, the event follows its thread.
+    pub fn open(
+        attr: &Attr,
+        aux_watermark: u32,
+        target: Target,
+        cpu: Option<u32>,
+    ) -> io::Result<Self> {
         let mut raw = perf_event_attr {
             type_: attr.pmu,
             size: size_of::<perf_event_attr>() as u32,
@@ -46,8 +52,9 @@ impl Event {
             Target::Cgroup(folder) => (folder.as_raw_fd(), bindings::PERF_FLAG_PID_CGROUP),
         };
         let flags = (flags | bindings::PERF_FLAG_FD_CLOEXEC).into();
+        let cpu = cpu.map_or(-1, |cpu| cpu as i32);
         // SAFETY: `raw` is as long as its `size` says.
-        let fd = checked(unsafe { perf_event_open(&mut raw, pid, cpu as i32, -1, flags) })?;
+        let fd = checked(unsafe { perf_event_open(&mut raw, pid, cpu, -1, flags) })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         Ok(Self(unsafe { File::from_raw_fd(fd) }))
     }

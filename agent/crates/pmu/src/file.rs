@@ -17,16 +17,16 @@ pub struct TraceWriter {
     has_begun: bool,
 }
 
-fn trace_id(cpu: u32) -> u64 {
-    FIRST_TRACE_ID + u64::from(cpu)
+fn trace_id(owner: u32) -> u64 {
+    FIRST_TRACE_ID + u64::from(owner)
 }
 
 impl TraceWriter {
     /// Adds the events to `header`. `clock_offset` is that of a harvest.
     pub fn new(description: &Description, clock_offset: u64, header: &mut Header) -> Self {
-        let Description { plan, cpus, .. } = description;
+        let plan = &description.plan;
         header.add_attr(Attr {
-            ids: cpus.iter().copied().map(trace_id).collect(),
+            ids: description.owners().iter().copied().map(trace_id).collect(),
             ..plan.attr.clone()
         });
         header.add_attr(Attr { ids: vec![SIDEBAND_ID], ..harvest::sideband_attr(plan) });
@@ -36,19 +36,21 @@ impl TraceWriter {
         Self { description, clock_offset, has_begun: false }
     }
 
-    fn index(&self, cpu: u32) -> u32 {
-        self.description.cpus.partition_point(|other| *other < cpu) as u32
+    /// How perf.data names a ring.
+    fn entry(&self, owner: u32) -> IdIndexEntry {
+        let index = self.description.owners().partition_point(|other| *other < owner) as u64;
+        let (cpu, tid) = if self.description.plan.is_per_thread {
+            (-1, owner as i32)
+        } else {
+            (owner as i32, -1)
+        };
+        IdIndexEntry { id: trace_id(owner), index, cpu, tid }
     }
 
     fn begin<W: Write + Seek>(&self, writer: &mut Writer<W>) -> io::Result<()> {
-        let entry = |&cpu: &u32| IdIndexEntry {
-            id: trace_id(cpu),
-            index: self.index(cpu).into(),
-            cpu: cpu as i32,
-            tid: -1,
-        };
+        let entries = self.description.owners().iter().map(|owner| self.entry(*owner));
         let (trace_type, words) = self.description.info();
-        let index = Body::IdIndex(self.description.cpus.iter().map(entry).collect());
+        let index = Body::IdIndex(entries.collect());
         [Body::TimeConv(self.description.time), index, Body::AuxtraceInfo { trace_type, words }]
             .iter()
             .try_for_each(|body| writer.record(body, &SampleId::default()))
@@ -67,7 +69,9 @@ impl TraceWriter {
             let id = record.sample_id().map_err(io::Error::other)?;
             let event = match record.kind {
                 kind::AUX | kind::ITRACE_START | kind::AUX_OUTPUT_HW_ID => {
-                    trace_id(id.cpu.unwrap_or(0))
+                    let is_per_thread = self.description.plan.is_per_thread;
+                    let owner = if is_per_thread { id.tid.map(|tid| tid as u32) } else { id.cpu };
+                    trace_id(owner.unwrap_or(0))
                 }
                 _ => SIDEBAND_ID,
             };
@@ -92,12 +96,13 @@ impl TraceWriter {
     ) -> io::Result<()> {
         self.write_records(writer, &Records::default())?;
         for chunk in harvest.chunks.iter().filter(|chunk| !chunk.bytes.is_empty()) {
+            let IdIndexEntry { index, cpu, tid, .. } = self.entry(chunk.owner);
             let record = Auxtrace {
                 offset: chunk.offset,
                 reference: harvest.reference,
-                index: self.index(chunk.cpu),
-                tid: -1,
-                cpu: chunk.cpu as i32,
+                index: index as u32,
+                tid,
+                cpu,
                 ..Auxtrace::default()
             };
             writer.auxtrace(record, &chunk.bytes)?;

@@ -84,7 +84,8 @@ impl Records {
 /// A stretch of one AUX ring's stream.
 #[derive(Clone)]
 pub struct Chunk {
-    pub cpu: u32,
+    /// The CPU that has the ring, or with rings per thread, the thread.
+    pub owner: u32,
     pub offset: u64,
     pub bytes: Arc<Vec<u8>>,
     /// The ring was full, so tracing stopped after these bytes.
@@ -118,6 +119,8 @@ pub struct Description {
     pub plan: Plan,
     /// The CPUs that are traced.
     pub cpus: Vec<u32>,
+    /// With rings per thread, the threads that have one, in order.
+    pub threads: Vec<u32>,
     /// The CPUs that are online, and have their sideband recorded.
     pub online: Vec<u32>,
     pub time: TimeConv,
@@ -129,13 +132,16 @@ pub struct Description {
 }
 
 impl Description {
+    /// The [owners](Chunk::owner) of the rings, in order.
+    pub fn owners(&self) -> &[u32] {
+        if self.plan.is_per_thread { &self.threads } else { &self.cpus }
+    }
+
     /// The type and the words of perf's `AUXTRACE_INFO`.
     pub fn info(&self) -> (u32, Vec<u64>) {
         let Self { plan, is_snapshot, .. } = self;
         match &plan.hardware {
-            Hardware::Intel(intel) => {
-                (1, intel.info(&plan.pmu, &self.time, *is_snapshot, &self.filter))
-            }
+            Hardware::Intel(intel) => (1, intel.info(plan, &self.time, *is_snapshot, &self.filter)),
             Hardware::CoreSight(coresight) => (3, coresight.info(plan, &self.cpus, *is_snapshot)),
         }
     }

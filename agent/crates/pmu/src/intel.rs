@@ -5,7 +5,7 @@ use std::fs;
 use runlag_perfdata::TimeConv;
 
 use crate::plan::Terms;
-use crate::{Error, Pmu};
+use crate::{Error, Plan};
 
 /// An MTC every 8 ticks of the crystal, and a PSB every 16 KiB.
 const PERIOD: u32 = 3;
@@ -92,19 +92,19 @@ impl Intel {
     /// The words of perf's `AUXTRACE_INFO`.
     pub(crate) fn info(
         &self,
-        pmu: &Pmu,
+        plan: &Plan,
         time: &TimeConv,
         is_snapshot: bool,
         filter: &str,
     ) -> Vec<u64> {
         const CPU_WIDE_SWITCHES: u64 = 3;
-        const PER_CPU: u64 = 1;
+        let (pmu, per_cpu) = (&plan.pmu, u64::from(!plan.is_per_thread));
         let [tsc, noretcomp, mtc, period, cyc] =
             ["tsc", "noretcomp", "mtc", "mtc_period", "cyc"].map(|term| pmu.mask(term));
         let (ticks, per) = self.tsc_per_crystal;
         let mut words =
             vec![pmu.number.into(), time.shift, time.mult, time.zero, 1, tsc, noretcomp];
-        words.extend([CPU_WIDE_SWITCHES, is_snapshot.into(), PER_CPU, mtc, period]);
+        words.extend([per_cpu * CPU_WIDE_SWITCHES, is_snapshot.into(), per_cpu, mtc, period]);
         words.extend([
             ticks.into(),
             per.into(),

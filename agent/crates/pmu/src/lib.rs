@@ -5,7 +5,7 @@
 //! ```
 //!
 //! A [`Harvest`] has what a round of `perf record` would have: the kernel's records, and the bytes
-//! of each CPU's AUX ring. A [`Census`] adds records for the processes that were there before.
+//! of each AUX ring. A [`Census`] adds records for the processes that were there before.
 
 mod census;
 mod clock;
@@ -15,6 +15,7 @@ mod event;
 mod file;
 mod filter;
 mod harvest;
+mod held;
 mod intel;
 mod plan;
 mod ring;
@@ -29,9 +30,10 @@ pub use error::Error;
 pub use file::TraceWriter;
 pub use filter::Filter;
 pub use harvest::{Chunk, Description, Harvest, Records};
+pub use held::spawn_held;
 pub use intel::Intel;
 pub use plan::{Hardware, Plan};
-pub use scope::{Scope, online_cpus};
+pub use scope::{Scope, online_cpus, threads_of};
 pub use session::{Session, Setup};
 pub use spec::Spec;
 pub use sysfs::{DEVICES, Kind, Pmu};

@@ -19,6 +19,8 @@ pub struct Plan {
     pub pmu: Pmu,
     pub attr: Attr,
     pub hardware: Hardware,
+    /// Whether each thread has a ring that follows it, instead of each CPU having one.
+    pub is_per_thread: bool,
 }
 
 /// The configuration as it takes shape.
@@ -66,6 +68,10 @@ impl Terms<'_> {
 impl Plan {
     /// Takes the first of `specs` whose PMU is in `devices`, or with none [`Spec::usual`].
     pub fn new(devices: &Path, specs: &[Spec]) -> Result<Self, Error> {
+        Self::with(devices, specs, false)
+    }
+
+    pub fn with(devices: &Path, specs: &[Spec], is_per_thread: bool) -> Result<Self, Error> {
         let usual = Kind::ALL.map(Spec::usual);
         let specs = if specs.is_empty() { &usual } else { specs };
         let pmu = Pmu::find(devices, &Vec::from_iter(specs.iter().map(|spec| spec.kind)))?;
@@ -76,9 +82,11 @@ impl Plan {
         let hardware = match (pmu.kind, &spec.sink) {
             (Kind::IntelPt, None) => Hardware::Intel(Intel::configure(&mut terms)?),
             (Kind::IntelPt, Some(_)) => return Err(Error::Term("only cs_etm has sinks".into())),
-            (Kind::CoreSight, sink) => {
-                Hardware::CoreSight(CoreSight::configure(&mut terms, sink.as_deref())?)
-            }
+            (Kind::CoreSight, sink) => Hardware::CoreSight(CoreSight::configure(
+                &mut terms,
+                sink.as_deref(),
+                is_per_thread,
+            )?),
         };
         let mut attr = harvest::attr(&spec.to_string(), pmu.number, 0);
         [attr.config, attr.config1, attr.config2, attr.config3] = terms.words;
@@ -87,7 +95,7 @@ impl Plan {
         attr.flags.set(AttrFlags::EXCLUDE_HV, !spec.traces('h'));
         let can_exclude_guests = pmu.kind == Kind::CoreSight || Intel::kvm_separates_guests();
         attr.flags.set(AttrFlags::EXCLUDE_GUEST, can_exclude_guests);
-        Ok(Self { pmu, attr, hardware })
+        Ok(Self { pmu, attr, hardware, is_per_thread })
     }
 
     pub fn term(&self, term: &str) -> u64 {

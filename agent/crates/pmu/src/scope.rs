@@ -16,6 +16,8 @@ pub enum Scope {
     Cgroup(PathBuf),
     /// The programs that the calling thread starts from now on.
     Children,
+    /// A process that is about to exec, from then on. See [`spawn_held`](crate::spawn_held).
+    Held(u32),
 }
 
 impl Scope {
@@ -33,7 +35,7 @@ impl Scope {
         let folder = root.join(path.strip_prefix(root).or(path.strip_prefix("/")).unwrap_or(path));
         // Under cgroup v2 the controller is implicit, but only once some other has been enabled.
         let (file, cpu) = (fs::File::open(&folder).ok()?, *online_cpus().first()?);
-        let probe = Event::open(&harvest::dummy_attr(), 0, Target::Cgroup(&file), cpu);
+        let probe = Event::open(&harvest::dummy_attr(), 0, Target::Cgroup(&file), Some(cpu));
         let is_unknown = probe.is_err_and(|error| {
             matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EBADF | libc::EINVAL))
         });
@@ -56,6 +58,6 @@ pub(crate) fn ids_in(folder: impl AsRef<Path>) -> Vec<u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
-pub(crate) fn threads_of(pid: u32) -> Vec<u32> {
+pub fn threads_of(pid: u32) -> Vec<u32> {
     ids_in(format!("/proc/{pid}/task"))
 }

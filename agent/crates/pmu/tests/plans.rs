@@ -26,6 +26,10 @@ const ETE: &str = "cpu0/trcidr/trcidr1=0x4100fff0 cpu0/trcidr/trcidr2=0xc0001088
 
 /// Each part has `FILE=TEXT` words; later ones replace earlier ones.
 fn plan(parts: &[&str], event: &str) -> Result<Plan, String> {
+    plan_with(parts, event, false)
+}
+
+fn plan_with(parts: &[&str], event: &str, is_per_thread: bool) -> Result<Plan, String> {
     let (devices, spec) = (tempfile::tempdir().unwrap(), event.parse::<Spec>()?);
     let name = if parts[0] == PT { "intel_pt" } else { "cs_etm" };
     for (file, text) in
@@ -35,14 +39,23 @@ fn plan(parts: &[&str], event: &str) -> Result<Plan, String> {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, format!("{text}\n")).unwrap();
     }
-    Plan::new(devices.path(), &[spec]).map_err(|error| error.to_string())
+    Plan::with(devices.path(), &[spec], is_per_thread).map_err(|error| error.to_string())
 }
 
 fn info(plan: Plan) -> Vec<u64> {
     let (cpus, online, time, filter) = (vec![0], vec![0], TimeConv::default(), String::new());
-    Description { plan, cpus, online, time, is_selective: false, is_snapshot: false, filter }
-        .info()
-        .1
+    Description {
+        plan,
+        cpus,
+        threads: Vec::new(),
+        online,
+        time,
+        is_selective: false,
+        is_snapshot: false,
+        filter,
+    }
+    .info()
+    .1
 }
 
 #[test]
@@ -81,6 +94,25 @@ fn coresight_gets_what_each_protocol_and_kernel_has() {
         let plan = plan(&[&[CS], parts].concat(), event).unwrap();
         assert_eq!((plan.attr.config, info(plan)[6]), (config, control), "{event} {parts:?}");
     }
+}
+
+#[test]
+fn per_thread_there_are_timestamps_and_no_context_ids_unless_asked_for() {
+    for (parts, event, config, control) in [
+        (&[ETM4][..], "cs_etm//", 1 << 28, 1 << 11),
+        (&[ETM4, WIDE], "cs_etm//", 9 << 4, 1 << 11),
+        (&[ETM4, ETE], "cs_etm//", 1 << 28, 1 << 11),
+        (&[ETM4, ETE, WIDE, EL2], "cs_etm//", 9 << 4, 1 << 11),
+        (&[ETM4, WIDE], "cs_etm/timestamp=0,contextid/", 1 << 14, 1 << 6),
+        (&[ETM3], "cs_etm//", 1 << 28, 1 << 28),
+        (&[PTM, WIDE], "cs_etm//", 1 << 4, 1 << 28),
+    ] {
+        let plan = plan_with(&[&[CS], parts].concat(), event, true).unwrap();
+        assert_eq!((plan.attr.config, info(plan)[6]), (config, control), "{event} {parts:?}");
+    }
+    // PT's terms stay, and the file says that it has neither switches to go by nor rings per CPU.
+    let plan = plan_with(&[PT], "intel_pt//", true).unwrap();
+    assert_eq!((plan.attr.config, &info(plan)[7..10]), (0x300_e601, &[0; 3][..]));
 }
 
 #[test]

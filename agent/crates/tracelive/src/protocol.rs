@@ -60,9 +60,9 @@ impl Protocol {
             Self::Pt(config) => {
                 let work = |chunks: &[Chunk]| {
                     let (config, reference) = (config.clone(), harvest.reference);
-                    (chunks[0].cpu, Work::Pt { config, reference, chunks: chunks.to_vec() })
+                    (chunks[0].owner, Work::Pt { config, reference, chunks: chunks.to_vec() })
                 };
-                Ok(harvest.chunks.chunk_by(|one, next| one.cpu == next.cpu).map(work).collect())
+                Ok(harvest.chunks.chunk_by(|one, next| one.owner == next.owner).map(work).collect())
             }
             Self::CoreSight(recording) => divide_coresight(recording, harvest),
         }
@@ -93,7 +93,7 @@ fn divide_coresight(
         }
     }
     let place = |(index, chunk): (usize, &Chunk)| Auxtrace {
-        owner: Owner::Cpu(chunk.cpu),
+        owner: Owner::Cpu(chunk.owner),
         offset: chunk.offset,
         size: chunk.bytes.len() as u64,
         file_offset: (index as u64) << u32::BITS,

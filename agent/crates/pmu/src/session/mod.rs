@@ -2,6 +2,7 @@
 
 mod cpu;
 mod open;
+mod trace;
 
 use std::fs;
 use std::os::fd::BorrowedFd;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::cpu::Cpu;
+use self::trace::Trace;
 use crate::{Description, Error, Harvest, Kind, Scope, clock, online_cpus};
 
 /// Looking for CPUs that have come and gone interrupts each, so it is done no more often than this.
@@ -23,7 +25,7 @@ pub struct Setup {
     pub cpus: Option<Vec<u32>>,
     /// Address filters in perf's syntax.
     pub filter: String,
-    /// For each CPU; rounded up to a power of two.
+    /// For each ring; rounded up to a power of two.
     pub aux_bytes: usize,
     /// Whether new trace replaces old, to be read only by [`Session::snapshot`].
     pub overwrites: bool,
@@ -32,6 +34,7 @@ pub struct Setup {
 pub struct Session {
     description: Description,
     cpus: Vec<Cpu>,
+    traces: Vec<Trace>,
     setup: Setup,
     cgroup_inode: Option<u64>,
     now: fn() -> u64,
@@ -47,7 +50,7 @@ impl Session {
 
     /// Whether all the chosen processes have ended.
     pub fn has_ended(&self) -> bool {
-        self.cpus.iter().filter_map(|cpu| cpu.trace.as_ref()).all(|trace| trace.live().is_none())
+        self.traces.iter().all(|trace| trace.live().is_none())
     }
 
     fn perf_time(&self) -> u64 {
@@ -58,21 +61,21 @@ impl Session {
     pub fn resume(&mut self) -> Result<(), Error> {
         if self.traced_since.is_none() {
             self.traced_since = Some(self.perf_time());
-            self.cpus.iter().try_for_each(|cpu| cpu.set_tracing(true))?;
+            self.traces.iter().try_for_each(|trace| trace.set_tracing(true))?;
         }
         Ok(())
     }
 
     /// Waits until a ring is filling up, `other` can be read, or the time has passed.
     pub fn wait(&mut self, timeout: Duration, other: Option<BorrowedFd>) {
-        let traces = self.cpus.iter().filter_map(|cpu| cpu.trace.as_ref()?.live());
+        let traces = self.traces.iter().filter_map(Trace::live);
         let events = traces.chain(self.cpus.iter().map(|cpu| &cpu.sideband));
         let mut fds: Vec<_> = events.map(|event| PollFd::new(&event.0, PollFlags::IN)).collect();
         fds.extend(other.map(|other| PollFd::from_borrowed_fd(other, PollFlags::IN)));
         // An interrupted wait is as good as a short one.
         let _ = poll(&mut fds, Timespec::try_from(timeout).ok().as_ref());
         let hung_up: Vec<_> = fds.iter().map(|fd| fd.revents().contains(PollFlags::HUP)).collect();
-        let traces = self.cpus.iter_mut().filter_map(|cpu| cpu.trace.as_mut());
+        let traces = self.traces.iter_mut();
         for (trace, has_hung_up) in traces.filter(|trace| trace.live().is_some()).zip(hung_up) {
             trace.ended += usize::from(has_hung_up);
         }
@@ -89,7 +92,11 @@ impl Session {
         if is_tracing && !self.setup.overwrites {
             // To learn which threads are running.
             self.cpus.iter_mut().for_each(|cpu| cpu.take_sideband(&mut harvest));
-            self.cpus.iter().try_for_each(Cpu::flush)?;
+            self.traces.iter().try_for_each(|trace| {
+                let is_near =
+                    |cpu: &&Cpu| self.description.plan.is_per_thread || cpu.number == trace.owner;
+                trace.flush(|tid| self.cpus.iter().filter(is_near).any(|cpu| cpu.may_run(tid)))
+            })?;
         }
         self.collect(harvest)
     }
@@ -97,7 +104,7 @@ impl Session {
     /// Stops tracing until [`resume`](Self::resume), and harvests. The sideband goes on.
     pub fn pause(&mut self) -> Result<Harvest, Error> {
         if self.traced_since.is_some() {
-            self.cpus.iter().try_for_each(|cpu| cpu.set_tracing(false))?;
+            self.traces.iter().try_for_each(|trace| trace.set_tracing(false))?;
         }
         let harvest = Harvest { ends_in_pause: true, ..self.begin_harvest() };
         self.traced_since = None;
@@ -110,10 +117,10 @@ impl Session {
         let (shares_sink, head_wraps) = (plan.shares_sink(), plan.pmu.kind == Kind::IntelPt);
         let mut harvest = self.begin_harvest();
         let chosen =
-            || self.cpus.iter().filter(|it| shares_sink || cpu.is_none_or(|cpu| it.number == cpu));
-        chosen().try_for_each(|cpu| cpu.set_tracing(false))?;
-        harvest.chunks.extend(chosen().filter_map(|cpu| cpu.copy_ring(head_wraps)));
-        chosen().try_for_each(|cpu| cpu.set_tracing(true))?;
+            || self.traces.iter().filter(|it| shares_sink || cpu.is_none_or(|cpu| it.owner == cpu));
+        chosen().try_for_each(|trace| trace.set_tracing(false))?;
+        harvest.chunks.extend(chosen().map(|trace| trace.copy_ring(head_wraps)));
+        chosen().try_for_each(|trace| trace.set_tracing(true))?;
         self.collect(harvest)
     }
 
@@ -133,13 +140,13 @@ impl Session {
 
     /// The sideband is read last, so that it covers all the trace.
     fn collect(&mut self, mut harvest: Harvest) -> Result<Harvest, Error> {
-        for cpu in &mut self.cpus {
-            let stopped_at = cpu.take_trace(&mut harvest, self.setup.overwrites)?;
+        for trace in &mut self.traces {
+            let stopped_at = trace.take(&mut harvest, self.setup.overwrites)?;
             if let Some((stopped_at, since)) = stopped_at.zip(self.traced_since) {
                 let missed = harvest.until.saturating_sub(stopped_at.max(since));
                 harvest.traced_ns = harvest.traced_ns.saturating_sub(missed);
                 // The kernel's own disabling may still be on its way, or have hit only one thread.
-                cpu.set_tracing(false).and_then(|()| cpu.set_tracing(true))?;
+                trace.set_tracing(false).and_then(|()| trace.set_tracing(true))?;
             }
         }
         harvest.sideband_until = self.perf_time();

@@ -6,7 +6,8 @@ use std::io;
 use runlag_perfdata::{Attr, AttrFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::cpu::{Cpu, Trace};
+use super::cpu::Cpu;
+use super::trace::Trace;
 use super::{Session, Setup, cgroup_inode};
 use crate::event::{Event, Target};
 use crate::ring::Ring;
@@ -25,7 +26,8 @@ impl Session {
         if traced.is_empty() {
             return Err(Error::NoCpu);
         }
-        let is_per_task = matches!(setup.scope, Scope::Processes(_) | Scope::Children);
+        let awaits_exec = matches!(setup.scope, Scope::Children | Scope::Held(_));
+        let is_per_task = awaits_exec || matches!(setup.scope, Scope::Processes(_));
         let filter = filter::resolve(&setup.filter, plan, is_per_task)?;
         // Images and threads each take descriptors.
         let most = getrlimit(Resource::Nofile).maximum;
@@ -35,21 +37,32 @@ impl Session {
         let record_bytes = (aux_bytes / 8).clamp(64 << 10, 512 << 10);
         let sideband = harvest::sideband_attr(plan);
         let cpus = online.iter().map(|&cpu| open_sideband(&sideband, cpu, record_bytes));
-        let mut cpus = cpus.collect::<Result<Vec<_>, _>>()?;
+        let cpus = cpus.collect::<Result<Vec<_>, _>>()?;
         let time = cpus[0].sideband_ring.time_conversion().ok_or(Error::NoClock)?;
 
         let mut attr = plan.attr.clone();
-        attr.flags.set(AttrFlags::INHERIT, is_per_task);
-        attr.flags.set(AttrFlags::ENABLE_ON_EXEC, setup.scope == Scope::Children);
-        let opener = Opener { attr, filter: &filter, aux_bytes, record_bytes, setup };
-        let cgroup_inode = cgroup_inode(&setup.scope);
-        opener.open_all(&mut Vec::from_iter(
-            cpus.iter_mut().filter(|it| traced.contains(&it.number)),
-        ))?;
+        // The kernel maps no ring for an event that both follows a thread and is inherited.
+        attr.flags.set(AttrFlags::INHERIT, is_per_task && !plan.is_per_thread);
+        attr.flags.set(AttrFlags::ENABLE_ON_EXEC, awaits_exec);
+        let (traces, cgroup_inode) = (Vec::new(), cgroup_inode(&setup.scope));
+        let mut opener = Opener {
+            attr,
+            filter: &filter,
+            aux_bytes,
+            record_bytes,
+            setup,
+            plan,
+            cpus: &traced,
+            traces,
+        };
+        opener.open_all()?;
+        let mut traces = opener.traces;
+        traces.sort_by_key(|trace| trace.owner);
 
         let description = Description {
             plan: plan.clone(),
             cpus: traced,
+            threads: traces.iter().filter(|_| plan.is_per_thread).map(|it| it.owner).collect(),
             online,
             time,
             is_selective: setup.scope != Scope::Host,
@@ -57,18 +70,25 @@ impl Session {
             filter,
         };
         let setup = setup.clone();
-        let mut session =
-            Self { description, cpus, setup, cgroup_inode, now, traced_since: None, checked_at: 0 };
+        let mut session = Self {
+            description,
+            cpus,
+            traces,
+            setup,
+            cgroup_inode,
+            now,
+            traced_since: None,
+            checked_at: 0,
+        };
         session.checked_at = session.perf_time();
         // The exec starts those, and the caller itself is to stay untraced.
-        session.traced_since =
-            (session.setup.scope == Scope::Children).then_some(session.checked_at);
+        session.traced_since = awaits_exec.then_some(session.checked_at);
         Ok(session)
     }
 }
 
 fn open_sideband(attr: &Attr, cpu: u32, bytes: usize) -> Result<Cpu, Error> {
-    let open = |attr| Event::open(attr, 0, Target::Everything, cpu);
+    let open = |attr| Event::open(attr, 0, Target::Everything, Some(cpu));
     // Mapping records can carry build ids from Linux 5.12 on.
     let older = Attr { flags: attr.flags - AttrFlags::BUILD_ID, ..attr.clone() };
     let event = open(attr).or_else(|_| open(&older)).map_err(Error::kernel("open a perf event"))?;
@@ -83,47 +103,65 @@ struct Opener<'a> {
     aux_bytes: usize,
     record_bytes: usize,
     setup: &'a Setup,
+    plan: &'a Plan,
+    cpus: &'a [u32],
+    traces: Vec<Trace>,
 }
 
 impl Opener<'_> {
-    fn open_all(&self, cpus: &mut [&mut Cpu]) -> Result<(), Error> {
-        let mut open = |target| cpus.iter_mut().try_for_each(|cpu| self.open(cpu, target));
-        match &self.setup.scope {
-            Scope::Host => open(Target::Everything),
-            Scope::Children => open(Target::Thread(0)),
+    fn open_all(&mut self) -> Result<(), Error> {
+        let setup = self.setup;
+        match &setup.scope {
+            Scope::Host => self.open(Target::Everything),
+            Scope::Children => self.open(Target::Thread(0)),
+            Scope::Held(pid) => self.open(Target::Thread(*pid)),
             Scope::Cgroup(folder) => {
                 let folder = File::open(folder).map_err(Error::kernel("open the cgroup"))?;
-                cpus.iter_mut().try_for_each(|cpu| self.open(cpu, Target::Cgroup(&folder)))
+                self.open(Target::Cgroup(&folder))
             }
             Scope::Processes(pids) => pids.iter().try_for_each(|&pid| {
                 let (threads, mut is_there) = (threads_of(pid), false);
                 for &tid in &threads {
-                    match open(Target::Thread(tid)) {
+                    match self.open(Target::Thread(tid)) {
                         Err(Error::Kernel { error, .. }) if is_gone(&error) => {}
                         outcome => is_there = outcome.map(|()| true)?,
                     }
                 }
                 // Those that began meanwhile. The ones that have inherited the event refuse.
                 for tid in threads_of(pid).into_iter().filter(|tid| !threads.contains(tid)) {
-                    let _ = open(Target::Thread(tid));
+                    let _ = self.open(Target::Thread(tid));
                 }
                 if is_there { Ok(()) } else { Err(Error::NoProcess(pid)) }
             }),
         }
     }
 
-    /// All events of a CPU write to the rings of its first.
-    fn open(&self, cpu: &mut Cpu, target: Target) -> Result<(), Error> {
+    fn open(&mut self, target: Target) -> Result<(), Error> {
+        if !self.plan.is_per_thread {
+            return self.cpus.iter().try_for_each(|&cpu| self.open_for(cpu, target, Some(cpu)));
+        }
+        match target {
+            // The sink would hand both threads' trace to whichever stopped last.
+            _ if self.plan.shares_sink() && !self.traces.is_empty() => {
+                Err(Error::PerThread("a shared sink takes only one thread, and there are several"))
+            }
+            Target::Thread(tid @ 1..) => self.open_for(tid, target, None),
+            _ => Err(Error::PerThread("it needs a command or chosen processes")),
+        }
+    }
+
+    /// All events of an owner write to the rings of its first.
+    fn open_for(&mut self, owner: u32, target: Target, cpu: Option<u32>) -> Result<(), Error> {
         let Self { aux_bytes, setup, .. } = *self;
         // An overwriting ring has nothing to wake its reader for.
         let watermark = if setup.overwrites { 0 } else { (aux_bytes / 4) as u32 };
-        let event = Event::open(&self.attr, watermark, target, cpu.number)
+        let event = Event::open(&self.attr, watermark, target, cpu)
             .map_err(Error::kernel("open the trace event"))?;
         if !self.filter.is_empty() {
             event.set_filter(self.filter).map_err(Error::kernel("set the address filter"))?;
         }
         let tid = if let Target::Thread(tid) = target { Some(tid) } else { None };
-        if let Some(trace) = &mut cpu.trace {
+        if let Some(trace) = self.traces.iter_mut().find(|trace| trace.owner == owner) {
             event.write_to(&trace.events[0].1).map_err(Error::kernel("share a ring"))?;
             trace.events.push((tid, event));
             return Ok(());
@@ -131,7 +169,7 @@ impl Opener<'_> {
         let mut ring = Ring::map(&event, self.record_bytes).map_err(Error::kernel("map a ring"))?;
         ring.map_aux(&event, aux_bytes, setup.overwrites)
             .map_err(Error::kernel("map the AUX ring"))?;
-        cpu.trace = Some(Trace::new(vec![(tid, event)], ring, aux_bytes as u64));
+        self.traces.push(Trace::new(owner, (tid, event), ring, aux_bytes as u64));
         Ok(())
     }
 }
