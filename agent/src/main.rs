@@ -16,6 +16,7 @@ mod perfetto;
 mod pods;
 mod sched;
 mod settings;
+mod tier;
 mod top;
 mod trace;
 mod workload;

@@ -18,6 +18,7 @@ mod scene;
 mod soak;
 mod startup;
 mod tail;
+mod tiers;
 mod timehist;
 mod tls;
 mod top;

@@ -11,6 +11,9 @@ use crate::build::{self, Built};
 
 pub const LIVE: &str = include_str!("live.sh");
 
+/// The tests that depend on the kernel.
+const EVERYWHERE: &str = "kernel:: cgroups:: quota mid_wait";
+
 /// With two idle probes on each tracepoint, attaching patches no code that another CPU is running,
 /// which QEMU does not always get right.
 const KEEP_TRACEPOINTS: &str = "for name in a b; do
@@ -84,10 +87,11 @@ pub fn boot(kernel: Kernel, built: &Built, options: &Options) -> Result<()> {
 fn scripts(kernel: Kernel, options: &Options) -> Vec<String> {
     let (_, tests) = options.split();
     let is_whole = kernel == Kernel::V6_12;
+    let tiers = if options.scope.full || kernel == Kernel::V5_10 { "tier" } else { "" };
     let chosen = match tests[..] {
         [] if is_whole => String::new(),
-        [] if kernel.is_arm64 => "kernel:: cgroups:: quota mid_wait hwtrace::calls".into(),
-        [] => "kernel:: cgroups:: quota mid_wait".into(),
+        [] if kernel.is_arm64 => format!("{EVERYWHERE} {tiers} hwtrace::calls"),
+        [] => format!("{EVERYWHERE} {tiers}"),
         _ => tests.iter().map(|test| format!("'{}' ", test.replace('\'', ""))).collect(),
     };
     let (name, skip) = (kernel.name, if options.scope.full { "" } else { "--skip slow_" });

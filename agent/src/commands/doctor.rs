@@ -4,13 +4,14 @@ use std::fs;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use runlag_capture::{Capture, Settings, host};
 use serde::Serialize;
 
 use crate::hwtrace::{features, self_test};
 use crate::live::protocol::{Call, Opening, Request, Span};
 use crate::live::{self, Source};
+use crate::tier::Standing;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,8 +56,15 @@ pub fn run(args: &Args) -> Result<()> {
     if args.self_test_workload {
         return self_test::be_workload();
     }
-    let privileges =
-        required(host::check_privileges().map(|()| "CAP_BPF and CAP_PERFMON are held"));
+    let agent = or_warning(agent(&args.source));
+    let has_agent = agent.0 == Status::Ok;
+    let agent_tier = has_agent.then(|| ("agent_tier", or_warning(agent_tier(&args.source))));
+    let privileges = match host::check_privileges() {
+        Err(runlag_capture::Error::Privileges(missing)) if has_agent => {
+            (Status::Warn, format!("this process lacks {missing}, and so relies on the agent"))
+        }
+        outcome => required(outcome.map(|()| "CAP_BPF and CAP_PERFMON are held")),
+    };
     let btf = required(host::check_btf().map(|()| host::BTF_PATH));
     let tracing = match (privileges.0, btf.0) {
         (Status::Ok, Status::Ok) => required(trace_briefly()),
@@ -65,13 +73,15 @@ pub fn run(args: &Args) -> Result<()> {
     let checks = [
         ("kernel", kernel()),
         ("privileges", privileges),
+        ("tier", tier(&Standing::of_this_process()?)),
         ("btf", btf),
         ("ebpf", tracing),
         ("cpus", required(cpus())),
         ("cgroups", required(cgroups())),
         ("clock", clock()),
         ("pid_namespace", pid_namespace()),
-        ("agent", agent(&args.source).unwrap_or_else(|error| (Status::Warn, format!("{error:#}")))),
+        ("kernel_names", or_warning(kernel_names())),
+        ("agent", agent),
     ];
     let features = features::check(&args.hw_trace_event).into_iter();
     let features = features.map(|(check, outcome)| match outcome {
@@ -79,7 +89,8 @@ pub fn run(args: &Args) -> Result<()> {
         Err(detail) => (check, (Status::Warn, detail)),
     });
     let test = || ("self_test", required(self_test::run(&args.source, &args.hw_trace_event)));
-    let checks = checks.into_iter().chain(features).chain(args.self_test.then(test));
+    let checks =
+        checks.into_iter().chain(agent_tier).chain(features).chain(args.self_test.then(test));
     let checks =
         Vec::from_iter(checks.map(|(check, (status, detail))| Check { check, status, detail }));
 
@@ -110,6 +121,30 @@ fn required(outcome: Result<impl Into<String>, impl Into<anyhow::Error>>) -> Fin
         Ok(detail) => (Status::Ok, detail.into()),
         Err(error) => (Status::Fail, format!("{:#}", error.into())),
     }
+}
+
+fn or_warning(outcome: Result<Finding>) -> Finding {
+    outcome.unwrap_or_else(|error| (Status::Warn, format!("{error:#}")))
+}
+
+fn tier(standing: &Standing) -> Finding {
+    (if standing.falls_short() { Status::Warn } else { Status::Ok }, standing.to_string())
+}
+
+fn agent_tier(source: &Source) -> Result<Finding> {
+    let agent = live::connect(&source.socket)?.context("the agent stopped")?;
+    Ok(tier(&live::call(agent, &Call::Tier)?.0))
+}
+
+fn kernel_names() -> Result<Finding> {
+    const SETTING: &str = "/proc/sys/kernel/kptr_restrict";
+    let level = fs::read_to_string(SETTING).context(SETTING)?;
+    ensure!(
+        level.trim() != "2",
+        "kernel.kptr_restrict is 2, which hides the kernel's functions from every tier; 1 shows \
+         them to CAP_SYSLOG"
+    );
+    Ok((Status::Ok, "the stacks tier can name the kernel's functions".into()))
 }
 
 fn kernel() -> Finding {

@@ -10,6 +10,7 @@ mod explain;
 mod export;
 mod incidents;
 mod latency;
+mod manual;
 mod record;
 mod tail;
 mod timehist;
@@ -43,6 +44,14 @@ pub enum Command {
     Export(export::Args),
     /// Check what this host supports, and how to fix what is missing
     Doctor(doctor::Args),
+    /// Print a script that completes runlag's commands and flags in a shell
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { folder: std::path::PathBuf },
 }
 
 impl Command {
@@ -61,6 +70,8 @@ impl Command {
             Self::Top(args) => top::run(args),
             Self::Catch(args) => catch::run(&args),
             Self::Doctor(args) => doctor::run(&args),
+            Self::Completions { shell } => manual::print_completions(shell),
+            Self::Manual { folder } => manual::write_pages(&folder),
         }
     }
 }

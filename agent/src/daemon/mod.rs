@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use runlag_capture::{Capture, host};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
@@ -52,6 +52,7 @@ async fn serve(settings: &Settings) -> Result<()> {
     let socket = socket::Socket::bind(&settings.socket)?;
 
     let capture = Arc::new(Capture::attach(&settings.capture())?);
+    crate::tier::settle(&capture, settings)?;
     let pods = Pods::start(&settings.kubernetes)?;
     let tracer = Arc::new(Tracer::for_agent(&capture, settings)?);
     let watch = Watch::start(&capture, &tracer, &pods, settings)?;
@@ -64,6 +65,7 @@ async fn serve(settings: &Settings) -> Result<()> {
         port.local_addr()?,
         settings.socket.display()
     );
+    sd_notify::notify(&[sd_notify::NotifyState::Ready]).context("cannot reach systemd")?;
     tokio::select! {
         () = http::serve(port, tls, exporter.clone(), &host.service) => {}
         () = socket.serve(&host) => {}

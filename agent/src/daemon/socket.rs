@@ -98,6 +98,7 @@ fn converse(mut client: Client, host: &Host) -> io::Result<()> {
         Ok(Call::Trace(request)) => crate::hwtrace::serve(client, request, host),
         Ok(Call::Stories(query)) => reply(&mut client, host.desk.answer(query)),
         Ok(Call::Overview) => reply(&mut client, Ok(Overview::of(&host.capture, &host.pods))),
+        Ok(Call::Tier) => reply(&mut client, crate::tier::of_agent()),
         Ok(Call::FindPods(patterns)) => reply(&mut client, host.pods.find(&patterns)),
         Ok(Call::Keep(story)) => {
             let uid = client.uid()?;

@@ -70,6 +70,7 @@ fn plan(events: &[Spec]) -> Result<Plan> {
 }
 
 fn plan_with(events: &[Spec], is_per_thread: bool) -> Result<Plan> {
+    crate::tier::allow_trace()?;
     let plan = Plan::with(Path::new(DEVICES), events, is_per_thread)?;
     ensure!(
         host::pid_namespace() == host::HOST_PID_NAMESPACE,

@@ -83,11 +83,6 @@ impl Watch {
             }
             archive => Some(archive.context(trouble)?),
         };
-        if settings.sample_rate > 0
-            && let Err(error) = capture.sample_stacks(settings.sample_rate)
-        {
-            log::warn!("{:#}; delays are explained without functions", anyhow::Error::new(error));
-        }
         let desk = Arc::new(Desk {
             capture: capture.clone(),
             tracer: tracer.clone(),

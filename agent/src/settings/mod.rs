@@ -34,6 +34,10 @@ pub struct Settings {
     #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
     pub socket: PathBuf,
 
+    /// Give up every privilege beyond this tier, once started [default: keep all]
+    #[arg(long, value_name = "TIER")]
+    pub tier: Option<crate::tier::Tier>,
+
     /// Where incidents and each cgroup's history are kept
     #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
     pub state_dir: PathBuf,

@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod binary;
 pub mod cgroup;
+pub mod credentials;
 pub mod ebpf_sources;
 pub mod guest;
 pub mod metrics;

@@ -6,6 +6,7 @@ mod faults;
 mod files;
 mod modes;
 mod per_thread;
+mod tier;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};

@@ -12,8 +12,8 @@ pub enum Error {
 
     #[error(
         "the kernel refused eBPF despite this process's capabilities ({0}); they must be held in \
-         the host's user namespace, seccomp and lockdown must allow bpf(2), and on Linux 5.10 \
-         `ulimit -l` must be unlimited"
+         the host's user namespace, seccomp and lockdown must allow bpf(2), and Linux 5.10 takes \
+         CAP_SYS_RESOURCE or an unlimited `ulimit -l`"
     )]
     Refused(String),
 

@@ -1,8 +1,10 @@
 //! Facts about this host that decide how the programs are loaded.
 
-use std::fs;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
 
+use perf_event_open_sys::{bindings, perf_event_open};
 use rustix::thread::CapabilitySet;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -30,6 +32,25 @@ pub fn check_privileges() -> Result<(), Error> {
     if missing.is_empty() { Ok(()) } else { Err(Error::Privileges(missing.join(", "))) }
 }
 
+/// Opens the most harmless of perf events, which only a ban on all of them refuses.
+pub fn try_perf_event() -> io::Result<()> {
+    let mut attr = bindings::perf_event_attr {
+        type_: bindings::PERF_TYPE_SOFTWARE,
+        size: size_of::<bindings::perf_event_attr>() as u32,
+        config: bindings::PERF_COUNT_SW_DUMMY.into(),
+        ..Default::default()
+    };
+    attr.set_disabled(1);
+    attr.set_exclude_kernel(1);
+    // SAFETY: `attr` is as long as its `size` says.
+    match unsafe { perf_event_open(&mut attr, 0, -1, -1, bindings::PERF_FLAG_FD_CLOEXEC.into()) } {
+        ..0 => return Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        event => drop(unsafe { OwnedFd::from_raw_fd(event) }),
+    }
+    Ok(())
+}
+
 pub fn check_btf() -> Result<(), Error> {
     fs::File::open(BTF_PATH).map(drop).map_err(|error| Error::NoBtf(error.to_string()))
 }
@@ -46,7 +67,7 @@ impl Cpus {
         let count = |path| {
             let list = read(path)?;
             let last = list.trim().rsplit([',', '-']).next().unwrap_or_default();
-            let invalid = |error| Error::Host { path, error: std::io::Error::other(error) };
+            let invalid = |error| Error::Host { path, error: io::Error::other(error) };
             Ok::<_, Error>(last.parse::<u32>().map_err(invalid)? + 1)
         };
         Ok(Self {

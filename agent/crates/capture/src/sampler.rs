@@ -1,5 +1,6 @@
 //! The stack sampler: a timer on each CPU, and the rings that it fills.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{Ordering, fence};
 
@@ -28,36 +29,44 @@ pub struct StackSample {
 
 #[derive(Default)]
 pub(crate) struct Timers {
-    cpus: Vec<u32>,
-    links: Vec<PerfEventLink>,
+    by_cpu: BTreeMap<u32, PerfEventLink>,
+    has_missed_a_cpu: bool,
 }
 
 impl Capture {
     /// Samples each online CPU so many times a second. Call it again to follow CPU hot-plug.
     pub fn sample_stacks(&self, hertz: u32) -> Result<(), Error> {
-        let online =
+        let mut online =
             aya::util::online_cpus().map_err(|(path, error)| Error::Host { path, error })?;
         let mut timers = lock(&self.timers);
-        if timers.cpus == online {
+        // The others stay, as the privilege to open them again may have been given up.
+        timers.by_cpu.retain(|cpu, _| online.contains(cpu));
+        online.retain(|cpu| !timers.by_cpu.contains_key(cpu));
+        if online.is_empty() {
             return Ok(());
         }
-        *timers = Timers::default();
         let mut programs = lock(&self.programs);
         let sampler = program::<PerfEvent>(&mut programs, "sample_stacks")?;
         if sampler.fd().is_err() {
             sampler.load().during("load the stack sampler")?;
         }
-        for &cpu in &online {
+        for cpu in online {
             let link = sampler.attach(
                 PerfEventConfig::Software(SoftwareEvent::CpuClock),
                 PerfEventScope::AllProcessesOneCpu { cpu },
                 SamplePolicy::Period(1_000_000_000 / u64::from(hertz)),
                 false,
             );
-            let link = link.and_then(|link| sampler.take_link(link));
-            timers.links.push(link.map_err(|error| Error::Sampler(error.into()))?);
+            match link.and_then(|link| sampler.take_link(link)) {
+                Ok(link) => drop(timers.by_cpu.insert(cpu, link)),
+                Err(error) if timers.by_cpu.is_empty() => return Err(Error::Sampler(error.into())),
+                Err(_) if timers.has_missed_a_cpu => {}
+                Err(error) => {
+                    log::warn!("cannot sample stacks on CPU {cpu} ({error}); a restart may help");
+                    timers.has_missed_a_cpu = true;
+                }
+            }
         }
-        timers.cpus = online;
         Ok(())
     }
 

@@ -1,0 +1,166 @@
+//! Tiers of privilege: what each needs, and which one a process has.
+
+mod settle;
+
+use std::{fmt, io};
+
+use runlag_capture::host;
+use rustix::thread::CapabilitySet as Caps;
+use serde::{Deserialize, Serialize};
+
+pub use settle::{allow_trace, of_agent, settle};
+
+/// Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Tier {
+    /// Metrics, events, and incidents that name tasks
+    Metrics,
+    /// Also the functions that blockers were running
+    Stacks,
+    /// Also hardware trace
+    Trace,
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+struct Need {
+    tier: Tier,
+    capability: Caps,
+    /// A wider capability that the kernel takes in its place.
+    substitute: Caps,
+    purpose: &'static str,
+}
+
+const NEEDS: [Need; 7] = {
+    const fn need(tier: Tier, capability: Caps, substitute: Caps, purpose: &'static str) -> Need {
+        Need { tier, capability, substitute, purpose }
+    }
+    [
+        need(Tier::Metrics, Caps::BPF, Caps::SYS_ADMIN, "eBPF"),
+        need(Tier::Metrics, Caps::PERFMON, Caps::SYS_ADMIN, "tracepoints"),
+        need(Tier::Stacks, Caps::SYS_PTRACE, Caps::empty(), "other users' processes"),
+        need(Tier::Stacks, Caps::DAC_READ_SEARCH, Caps::DAC_OVERRIDE, "private programs"),
+        need(Tier::Stacks, Caps::CHECKPOINT_RESTORE, Caps::SYS_ADMIN, "deleted programs"),
+        need(Tier::Stacks, Caps::SYSLOG, Caps::empty(), "the kernel's functions"),
+        need(Tier::Trace, Caps::IPC_LOCK, Caps::empty(), "the trace's rings"),
+    ]
+};
+
+impl Tier {
+    /// Those of the capabilities `held` that this tier uses.
+    fn uses(self, held: Caps) -> Caps {
+        let needs = NEEDS.iter().filter(|need| need.tier <= self);
+        let used = needs
+            .map(|it| if held.contains(it.capability) { it.capability } else { it.substitute });
+        // Only for decoding the kernel's own code.
+        let optional = (self == Self::Trace).then_some(Caps::SYS_RAWIO);
+        held & used.chain(optional).collect()
+    }
+}
+
+/// What keeps a process from each tier.
+#[derive(Serialize, Deserialize)]
+pub struct Standing {
+    /// As `--tier` set it.
+    ceiling: Option<Tier>,
+    lacks: Vec<(Tier, String)>,
+}
+
+impl Standing {
+    pub fn of_this_process() -> io::Result<Self> {
+        let mut standing = Self::new(rustix::thread::capabilities(None)?.effective, None);
+        standing.require_perf_events(Tier::Stacks);
+        standing.require_host_pids();
+        Ok(standing)
+    }
+
+    fn new(held: Caps, ceiling: Option<Tier>) -> Self {
+        let unmet = NEEDS.iter().filter(|it| !held.intersects(it.capability | it.substitute));
+        let lacks = unmet.map(|need| {
+            let name = String::from_iter(need.capability.iter_names().map(|(name, _)| name));
+            (need.tier, format!("CAP_{name} ({})", need.purpose))
+        });
+        let barred = [Tier::Stacks, Tier::Trace].into_iter();
+        let barred = barred.filter(|&tier| ceiling.is_some_and(|ceiling| tier > ceiling)).take(1);
+        let barred = barred.map(|tier| (tier, format!("--tier {tier}")));
+        Self { ceiling, lacks: barred.chain(lacks).collect() }
+    }
+
+    /// Asks the kernel, as only some take a `perf_event_paranoid` above 2 for a ban.
+    fn require_perf_events(&mut self, tier: Tier) {
+        let Err(error) = host::try_perf_event() else { return };
+        let lack = match error.raw_os_error().map(rustix::io::Errno::from_raw_os_error) {
+            Some(rustix::io::Errno::ACCESS) => {
+                "kernel.perf_event_paranoid of 2 or less, or CAP_SYS_ADMIN (perf events)".into()
+            }
+            _ => format!("perf_event_open(2), which fails: {error}"),
+        };
+        self.lacks.push((tier, lack));
+    }
+
+    fn require_host_pids(&mut self) {
+        if host::pid_namespace() != host::HOST_PID_NAMESPACE {
+            self.lacks.push((Tier::Stacks, "the host's pid namespace".into()));
+        }
+    }
+
+    /// The highest tier for which nothing is lacking.
+    pub fn tier(&self) -> Option<Tier> {
+        let tiers = [Tier::Metrics, Tier::Stacks, Tier::Trace].into_iter();
+        tiers.take_while(|tier| self.lacks.iter().all(|(wanting, _)| wanting != tier)).last()
+    }
+
+    /// Whether this is less than was asked for. Unasked, the agent means to name functions.
+    pub fn falls_short(&self) -> bool {
+        self.tier() < self.ceiling.or(Some(Tier::Stacks))
+    }
+}
+
+/// The tier, and what is lacking for the next, or for the one that was asked for.
+impl fmt::Display for Standing {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let tier = self.tier();
+        formatter.write_str(&tier.map_or("none".into(), |tier| tier.to_string()))?;
+        let next = match tier {
+            None => Tier::Metrics,
+            Some(Tier::Metrics) if self.ceiling != Some(Tier::Trace) => Tier::Stacks,
+            Some(Tier::Metrics | Tier::Stacks) => Tier::Trace,
+            Some(Tier::Trace) => return Ok(()),
+        };
+        let lacks = self.lacks.iter().filter(|(tier, _)| *tier <= next);
+        let lacks = Vec::from_iter(lacks.map(|(_, lack)| lack.as_str()));
+        write!(formatter, "; {next} needs {}", lacks.join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tier_is_named_with_what_the_next_one_needs() {
+        let told = |held, ceiling| Standing::new(held, ceiling).to_string();
+        let all = Caps::all();
+        assert_eq!(told(Caps::BPF, None), "none; metrics needs CAP_PERFMON (tracepoints)");
+        assert_eq!(
+            told(all - Caps::SYSLOG - Caps::IPC_LOCK, None),
+            "metrics; stacks needs CAP_SYSLOG (the kernel's functions)"
+        );
+        assert_eq!(
+            told(all - Caps::SYSLOG - Caps::IPC_LOCK, Some(Tier::Trace)),
+            "metrics; trace needs CAP_SYSLOG (the kernel's functions), CAP_IPC_LOCK (the trace's rings)"
+        );
+        assert_eq!(told(all, Some(Tier::Stacks)), "stacks; trace needs --tier trace");
+        assert_eq!(told(all, None), "trace");
+    }
+
+    #[test]
+    fn a_wider_capability_is_kept_only_in_place_of_a_missing_one() {
+        assert_eq!(Tier::Metrics.uses(Caps::all()), Caps::BPF | Caps::PERFMON);
+        assert_eq!(Tier::Metrics.uses(Caps::SYS_ADMIN | Caps::CHOWN), Caps::SYS_ADMIN);
+    }
+}

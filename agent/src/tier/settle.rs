@@ -1,0 +1,66 @@
+//! The agent settles into its tier, and gives up every other privilege for good.
+
+use std::sync::OnceLock;
+use std::{fs, io};
+
+use anyhow::{Context, Result, bail, ensure};
+use runlag_capture::{Capture, host};
+use rustix::thread::{CapabilitySet as Caps, CapabilitySets, capabilities, set_capabilities};
+
+use super::{Standing, Tier};
+use crate::settings::Settings;
+
+static AGENT: OnceLock<Standing> = OnceLock::new();
+
+/// Starts the stack sampler, the last step that may take more privilege than the tier keeps.
+///
+/// Capabilities belong to a thread, so this must come before any other starts.
+pub fn settle(capture: &Capture, settings: &Settings) -> Result<()> {
+    let held = capabilities(None)?.effective;
+    let mut standing = Standing::new(held, settings.tier);
+    standing.require_perf_events(Tier::Stacks);
+    standing.require_host_pids();
+    if settings.sample_rate > 0
+        && host::try_perf_event().is_ok()
+        && let Err(error) = capture.sample_stacks(settings.sample_rate)
+    {
+        let lack = format!("a working sampler ({:#})", anyhow::Error::new(error));
+        standing.lacks.push((Tier::Stacks, lack));
+    }
+    if let Some(tier) = settings.tier {
+        ensure!(fs::read_dir("/proc/self/task")?.count() == 1, "a thread would outlive --tier");
+        confine(tier, held).context("cannot give up the privileges beyond --tier")?;
+    }
+    let level = if standing.falls_short() { log::Level::Warn } else { log::Level::Info };
+    log::log!(level, "tier {}", AGENT.get_or_init(|| standing));
+    Ok(())
+}
+
+fn confine(tier: Tier, held: Caps) -> io::Result<()> {
+    let hold = |effective, permitted| {
+        set_capabilities(None, CapabilitySets { effective, permitted, inheritable: Caps::empty() })
+    };
+    let mut kept = tier.uses(held);
+    hold(kept, held)?;
+    // Tracing opens its events on demand, long after the start.
+    if tier == Tier::Trace && host::try_perf_event().is_err() {
+        kept |= held & Caps::SYS_ADMIN;
+    }
+    hold(kept, kept)?;
+    // Or root would have them all again after an exec.
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+pub fn of_agent() -> Result<&'static Standing> {
+    AGENT.get().context("the agent is still starting")
+}
+
+/// CAP_PERFMON alone can start the trace hardware, so capabilities do not hold a lower tier back.
+pub fn allow_trace() -> Result<()> {
+    match AGENT.get().and_then(|standing| standing.ceiling) {
+        Some(tier) if tier < Tier::Trace => {
+            bail!("the agent runs with --tier {tier}, and hardware trace needs --tier trace")
+        }
+        _ => Ok(()),
+    }
+}
