@@ -12,6 +12,7 @@ mod explain;
 mod hwtrace;
 mod kernel;
 mod limits;
+mod many_cpus;
 mod prometheus;
 mod scale;
 mod scene;

@@ -19,6 +19,14 @@ pub enum Architecture {
 }
 
 impl Architecture {
+    /// As Debian and container images call it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Amd64 => "amd64",
+            Self::Arm64 => "arm64",
+        }
+    }
+
     /// As the kernel and the compilers call it.
     pub fn machine(self) -> &'static str {
         match self {

@@ -1,6 +1,7 @@
 //! Builds, runs and tests runlag, installing what each task needs.
 
 mod build;
+mod dist;
 mod ebpf;
 mod rust;
 mod soak;
@@ -29,6 +30,8 @@ enum Task {
     Test(vm::Scope),
     /// Run the live tests in guests
     Vm(vm::Options),
+    /// Build the static binaries, the Debian packages and the container image
+    Dist(dist::Options),
     /// Rebuild the committed eBPF object
     Ebpf {
         /// Change nothing: lint the source, and compare what it builds with the object
@@ -58,6 +61,7 @@ fn main() -> Result<()> {
         }
         Task::Test(scope) => test::run(&sh, scope),
         Task::Vm(options) => vm::run(&sh, &options),
+        Task::Dist(options) => dist::run(&sh, &options),
         Task::Ebpf { check: true } => ebpf::check(&sh),
         Task::Ebpf { check: false } => ebpf::update(&sh),
         Task::Soak { duration } => soak::run(&sh, &duration),

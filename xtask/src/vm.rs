@@ -68,9 +68,10 @@ pub fn boot(kernel: Kernel, built: &Built, options: &Options) -> Result<()> {
         guest = perf.into_iter().fold(guest.with_replay_pmu()?, Guest::program);
     }
     let start = Instant::now();
-    let guest = guest.timeout(Duration::from_secs(1500));
+    guest = guest.timeout(Duration::from_secs(1500));
     let under_test = format!("export {}='{}'", binary::VARIABLE, built.runlag.display());
-    for script in scripts(kernel, options) {
+    for (cpus, script) in scripts(kernel, options) {
+        guest = guest.cpus(cpus);
         match guest.run(&format!("{under_test}\n{script}")) {
             Ok(finished) => println!("{}", finished.console),
             Err(error) => {
@@ -83,8 +84,8 @@ pub fn boot(kernel: Kernel, built: &Built, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// One for each boot: the cpu controller cannot move to cgroup v1 while dying v2 cgroups hold it.
-fn scripts(kernel: Kernel, options: &Options) -> Vec<String> {
+/// The CPUs and the script of each boot. The cpu controller cannot move to cgroup v1 while dying v2 cgroups hold it.
+fn scripts(kernel: Kernel, options: &Options) -> Vec<(u32, String)> {
     let (_, tests) = options.split();
     let is_whole = kernel == Kernel::V6_12;
     let tiers = if options.scope.full || kernel == Kernel::V5_10 { "tier" } else { "" };
@@ -101,13 +102,19 @@ fn scripts(kernel: Kernel, options: &Options) -> Vec<String> {
          run() {{ live /opt/bin/live-* --skip host_only {skip} \"$@\"; killall -q runlag || true; }}
          mkdir /v1 /v2; mount -t cgroup2 none /v2\n"
     );
-    let mut scripts = vec![format!("{start}echo 'guest {name}, cgroup v2'; run {chosen}")];
-    if tests.is_empty() || tests.iter().any(|test| test.starts_with("cgroups")) {
+    let mut scripts = Vec::new();
+    let wants = |module| tests.is_empty() || tests.iter().any(|test| test.starts_with(module));
+    if tests != ["many_cpus"] {
+        let run = format!("echo 'guest {name}, cgroup v2'; run --skip many_cpus {chosen}");
+        scripts.push((2, format!("{start}{run}")));
+    }
+    if wants("cgroups") {
+        let run = format!("echo 'guest {name}, hybrid'; mount -t cgroup -o cpu none /v1");
         let v1 = if is_whole { "echo cgroup v1; umount /v2; run cgroups::" } else { "" };
-        scripts.push(format!(
-            "{start}echo 'guest {name}, hybrid'; mount -t cgroup -o cpu none /v1; run cgroups:: quota
-             {v1}"
-        ));
+        scripts.push((2, format!("{start}{run}; run cgroups:: quota\n{v1}")));
+    }
+    if is_whole && options.scope.full && wants("many_cpus") {
+        scripts.push((64, format!("{start}echo 'guest {name}, 64 CPUs'; run many_cpus")));
     }
     scripts
 }

@@ -64,7 +64,7 @@ impl<'a> Archive<'a> {
     }
 }
 
-fn mirror(sh: &Shell, label: &str) -> Result<String> {
+pub(super) fn mirror(sh: &Shell, label: &str) -> Result<String> {
     let filter = format!("Label: {label}");
     let configured = || -> Result<Option<String>> {
         let uris = cmd!(sh, "apt-get indextargets --format '$(REPO_URI)' {filter}").read()?;

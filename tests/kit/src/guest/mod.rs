@@ -3,6 +3,7 @@
 pub mod debian;
 mod kernel;
 mod replay;
+mod systemd;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -24,6 +25,8 @@ pub struct Guest {
     programs: Vec<PathBuf>,
     /// perf records PT only on an Intel CPU.
     is_intel: bool,
+    /// An archive of the root file system to switch to.
+    debian: Option<PathBuf>,
 }
 
 /// What a script that succeeded left behind.
@@ -41,6 +44,7 @@ impl Guest {
             timeout: Duration::from_secs(600),
             programs: Vec::new(),
             is_intel: false,
+            debian: None,
         }
     }
 
@@ -101,7 +105,9 @@ impl Guest {
         let copy_in = |file: &Path| cmd!(sh, "cp -L --parents {file} .").quiet().run();
         sh.copy_file(boot_files.join("busybox"), sh.create_dir("bin")?)?;
         sh.write_file("init", include_str!("init.sh"))?;
+        sh.write_file("session", include_str!("session.sh"))?;
         sh.write_file("script", script)?;
+        self.debian.iter().try_for_each(|archive| sh.copy_file(archive, "debian.tar"))?;
         sh.create_dir("opt/bin")?;
         for program in &self.programs {
             copy_in(program)?;
@@ -129,16 +135,19 @@ impl Guest {
                 "console=ttyS0 files_port=/dev/ttyS1 tsc=reliable no_timer_check",
             )
         };
+        // Taking turns, a CPU that spins gives way to the one that it waits for.
+        let accelerator = if self.cpus > 8 { "tcg,thread=single" } else { "tcg" };
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", &self.timeout.as_secs().to_string()])
             .args(machine.split_whitespace())
-            .args("-accel tcg -m 3G -nodefaults -nic none -display none -no-reboot".split(' '))
+            .args(["-accel", accelerator])
+.args("-m 3G -nodefaults -nic none -display none -no-reboot".split(' '))
             .args("-serial stdio -chardev file,id=files,path=files -initrd initramfs".split(' '))
             .args(self.is_intel.then_some(["-cpu", "qemu64,vendor=GenuineIntel"]).iter().flatten())
             .args(["-smp", &self.cpus.to_string()])
             .args([
                 "-append",
-                &format!("{ports} quiet panic=-1 oops=panic mitigations=off preempt=full cryptomgr.notests"),
+                &format!("{ports} systemd.mask=getty.target quiet panic=-1 oops=panic mitigations=off preempt=full cryptomgr.notests"),
             ])
             .arg("-kernel")
             .arg(boot_files.join("vmlinuz"))

@@ -1,0 +1,25 @@
+//! A guest with a real Debian 12, in memory, in which systemd runs the script as a service.
+
+use anyhow::Result;
+
+use super::{Guest, debian};
+use crate::tools;
+
+impl Guest {
+    /// Only for x86-64. Programs are in /opt/bin alone, and use Debian's libraries.
+    pub fn with_systemd(self) -> Result<Self> {
+        tools::apt_install(&["mmdebstrap"])?;
+        let folder = tools::cached("debian-12-systemd", |sh| {
+            let mirror = debian::mirror(sh, "Debian")?;
+            let slim = ["doc", "info", "locale", "zoneinfo"]
+                .map(|part| format!("--dpkgopt=path-exclude=/usr/share/{part}/*"));
+            Ok(tools::as_root(sh, "mmdebstrap")?
+                .args(["--quiet", "--variant=essential", "--include=systemd,busybox"])
+                .args(slim)
+                .args(["--customize-hook", "rm $1/etc/dpkg/dpkg.cfg.d/99mmdebstrap"])
+                .args(["bookworm", "debian.tar", &mirror])
+                .run()?)
+        })?;
+        Ok(Self { debian: Some(folder.join("debian.tar")), ..self })
+    }
+}
