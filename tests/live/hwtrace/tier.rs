@@ -1,8 +1,10 @@
 //! The `trace` tier: an agent that is not root times another user's calls.
 
+use runlag_testkit::credentials::as_user;
 use rustix::thread::CapabilitySet as Caps;
 
 use super::*;
+use crate::scene::RUNLAG;
 use crate::tiers::{STACKS, Sysctl, USER, assert_holds, assert_lacks, start_as};
 
 const TRACE: Caps = STACKS.union(Caps::IPC_LOCK);
@@ -58,4 +60,18 @@ fn guest_only_slow_the_rings_need_ipc_lock_and_the_code_sys_ptrace() -> Result<(
     assert!(errors(&metrics, "no_code") > 0.0, "{:?}", metrics.0);
     assert_eq!(timed(&metrics, "compute"), 0.0);
     assert_lacks(&agent, "trace needs CAP_SYS_PTRACE")
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_slow_doctor_finds_the_tier_and_that_the_kernels_code_needs_sys_rawio() -> Result<()> {
+    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+    let _allowed = Sysctl::set("perf_event_paranoid", "2")?;
+    let doctor = || stdout(Command::new(RUNLAG).args(["doctor", "--socket", "/none"]));
+    for (held, kernel_code) in [(TRACE, "warn"), (TRACE | Caps::SYS_RAWIO, "ok  ")] {
+        let report = as_user(USER, held, doctor)?;
+        assert!(report.contains("ok    tier           trace\n"), "{report}");
+        assert!(report.contains(&format!("{kernel_code}  trace_kernel")), "{report}");
+    }
+    Ok(())
 }
