@@ -11,6 +11,7 @@ mod cgroups;
 mod explain;
 mod hwtrace;
 mod kernel;
+mod kubernetes;
 mod limits;
 mod many_cpus;
 mod prometheus;

@@ -6,6 +6,7 @@ pub mod cgroup;
 pub mod credentials;
 pub mod ebpf_sources;
 pub mod guest;
+pub mod kubernetes;
 pub mod metrics;
 pub mod paths;
 pub mod relay;

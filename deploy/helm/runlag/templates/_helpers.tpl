@@ -1,0 +1,62 @@
+{{- define "runlag.name" -}}
+{{ contains "runlag" .Release.Name | ternary .Release.Name (printf "%s-runlag" .Release.Name) }}
+{{- end }}
+
+{{- define "runlag.selector" -}}
+app.kubernetes.io/name: runlag
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "runlag.labels" -}}
+{{ include "runlag.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "runlag.metadata" -}}
+name: {{ include "runlag.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "runlag.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "runlag.capabilities" -}}
+{{- $needed := list "BPF" "PERFMON" }}
+{{- if ne .Values.tier "metrics" }}
+{{- $needed = concat $needed (list "SYS_PTRACE" "DAC_READ_SEARCH" "CHECKPOINT_RESTORE" "SYSLOG") }}
+{{- end }}
+{{- if eq .Values.tier "trace" }}
+{{- $needed = append $needed "IPC_LOCK" }}
+{{- end }}
+{{- concat $needed .Values.extraCapabilities | uniq | toJson }}
+{{- end }}
+
+{{/* The agent's flags. A setting that the chart makes itself is refused here, not on every node. */}}
+{{- define "runlag.args" -}}
+{{- $flags := dict "tier" .Values.tier "store-size" .Values.store.size }}
+{{- $_ := set $flags "listen" (printf "$(POD_IP):%d" (int .Values.port)) }}
+{{- if .Values.podNames }}
+{{- $_ := set $flags "node-name" "$(NODE_NAME)" }}
+{{- end }}
+{{- if .Values.tls.secretName }}
+{{- $_ := merge $flags (dict "tls-cert" "/run/tls/tls.crt" "tls-key" "/run/tls/tls.key") }}
+{{- end }}
+{{- if .Values.tls.verifyClients }}
+{{- $_ := required "tls.verifyClients needs tls.secretName" .Values.tls.secretName }}
+{{- $_ := set $flags "tls-client-ca" "/run/tls/ca.crt" }}
+{{- end }}
+{{- range $key, $value := .Values.settings }}
+{{- $name := replace "_" "-" $key }}
+{{- if or (hasKey $flags $name) (has $name (list "state-dir" "socket")) }}
+{{- fail (printf "settings.%s is set by the chart, or twice; see values.yaml" $key) }}
+{{- end }}
+{{- $isBounds := and (hasSuffix "buckets" $name) (kindIs "slice" $value) }}
+{{- $_ := set $flags $name ($isBounds | ternary (join "," $value) $value) }}
+{{- end -}}
+- agent
+{{- range $name, $value := $flags }}
+{{- range (kindIs "slice" $value | ternary $value (list $value)) }}
+- {{ printf "--%s=%s" $name (kindIs "string" . | ternary . (toJson .)) | quote }}
+{{- end }}
+{{- end }}
+{{- end }}

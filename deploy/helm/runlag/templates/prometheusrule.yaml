@@ -1,0 +1,9 @@
+{{- if .Values.prometheusRule.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "runlag.metadata" . | nindent 2 }}
+    {{- with .Values.prometheusRule.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  {{- .Files.Get "files/rules.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- end }}

@@ -1,0 +1,74 @@
+image:
+  # Where you pushed the image that `cargo xtask dist` builds.
+  repository: ""
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# metrics: metrics, incidents and who blocked whom.
+# stacks:  also the blockers' functions. Uses the host's pid namespace.
+# trace:   also hardware trace.
+tier: metrics
+# SYS_ADMIN for stacks and trace where kernel.perf_event_paranoid is above 2, as on Debian and
+# Ubuntu. SYS_RESOURCE on Linux 5.10.
+extraCapabilities: []
+seccompProfile:
+  type: RuntimeDefault
+
+# Any of the agent's settings, such as `incident-threshold: 20ms`.
+settings: {}
+
+port: 17865
+
+tls:
+  # A Secret with tls.crt and tls.key. If empty, the port serves plain HTTP.
+  secretName: ""
+  # Serves /metrics only to clients whose certificate comes from that Secret's ca.crt.
+  verifyClients: false
+
+# Names pods through the API server, and needs the right to list and watch them.
+podNames: true
+
+# Incidents and history stay on the node across restarts.
+store:
+  hostPath: /var/lib/runlag
+  size: 256MiB
+
+# The kernel's maps count as the container's memory: about 30 MiB and 5.6 MiB a CPU up to 64 CPUs,
+# and about 500 MiB at 256.
+resources:
+  requests: { cpu: 20m, memory: 128Mi }
+  limits: { cpu: "1", memory: 768Mi }
+
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+affinity: {}
+priorityClassName: ""
+podAnnotations: {}
+podLabels: {}
+maxUnavailable: 10%
+
+networkPolicy:
+  enabled: false
+  # Who may scrape.
+  from:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: monitoring
+  # The API server's ports, before and after the Service's translation.
+  apiServerPorts: [443, 6443]
+
+# These two need the Prometheus Operator.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+  # With TLS: ca and serverName, and for verifyClients also cert and keySecret.
+  tlsConfig: {}
+  metricRelabelings: []
+prometheusRule:
+  enabled: false
+  labels: {}
