@@ -37,7 +37,7 @@ pub use replay::{Context, Replay, Sink, Totals};
 pub use sideband::{Mapping, Place, Sideband, Space, Thread};
 pub use stack::Call;
 pub use stream::{Clock, Piece, Source, Storage, Stream};
-pub use walker::{Block, Cause, Detail, ParkedWalker, Position, Walker};
+pub use walker::{Block, Cause, Detail, Learnt, ParkedWalker, Position, Walker};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use runlag_hwtrace::{Gap, ParkedWalker, Replay, Sideband, Sink, Source};
+use runlag_hwtrace::{Gap, Learnt, Replay, Sink, Source};
 use runlag_pmu::{Description, Harvest, Records};
 
 use crate::judge::{Judge, Notes};
@@ -15,7 +15,7 @@ use crate::protocol::Protocol;
 use crate::world::World;
 use crate::{Call, Files, Name, Patterns, Waits, thread_time};
 
-/// In all walkers together, which is about 100 MiB.
+/// In all threads together, which is about 100 MiB.
 const MOST_BLOCKS: usize = 1 << 20;
 /// Less trace than this is not worth another thread.
 const BYTES_PER_THREAD: u64 = 128 << 10;
@@ -61,7 +61,8 @@ pub struct Decoding {
     world: World,
     notes: Notes,
     threads: usize,
-    spare_walkers: Vec<ParkedWalker>,
+    /// One for each thread that has been needed. The last is the caller's.
+    learnt: Vec<Learnt>,
     run: Option<Run>,
 }
 
@@ -73,7 +74,7 @@ impl Decoding {
                 functions.matches(&Name::new(Some(image), entry))
             });
         }
-        Self { world, notes: Notes::default(), threads, spare_walkers: Vec::new(), run: None }
+        Self { world, notes: Notes::default(), threads, learnt: Vec::new(), run: None }
     }
 
     pub fn files(&self) -> &Files {
@@ -142,9 +143,14 @@ impl Decoding {
         let departed = self.world.departed(harvest.until);
         let sideband = &self.world.sideband;
         if harvest.ends_in_pause {
-            run.lanes.iter_mut().for_each(|lane| lane.interrupt(sideband));
+            let learnt = self.learnt.pop().unwrap_or_default();
+            self.learnt
+                .push(run.lanes.iter_mut().fold(learnt, |it, lane| lane.interrupt(sideband, it)));
         }
-        trim_walkers(&mut run.lanes, sideband);
+        while self.learnt.iter().map(Learnt::blocks).sum::<usize>() > MOST_BLOCKS {
+            self.learnt.sort_by_key(Learnt::blocks);
+            self.learnt.pop();
+        }
 
         run.clock_offset = harvest.clock_offset;
         let (notes, clock_offset) = (&mut self.notes, run.clock_offset);
@@ -194,7 +200,6 @@ impl Decoding {
         let mut replay = replay.moved(sideband);
         play(&mut replay, &mut lanes, end, &mut judge);
         replay.finish(&mut judge);
-        self.spare_walkers.extend(lanes.into_iter().filter_map(|lane| lane.walker));
     }
 
     fn decode(
@@ -207,7 +212,6 @@ impl Decoding {
         let mut jobs = Vec::new();
         for lane in lanes {
             if let Some(index) = work.iter().position(|(cpu, _)| lane.source.cpu == Some(*cpu)) {
-                lane.walker = lane.walker.take().or_else(|| self.spare_walkers.pop());
                 jobs.push((lane, work.swap_remove(index).1));
             }
         }
@@ -216,42 +220,38 @@ impl Decoding {
         let threads = self.threads.min(jobs.len()).min((round.bytes / BYTES_PER_THREAD) as usize);
         let (jobs, sideband) = (Mutex::new(jobs), &self.world.sideband);
         let next = || jobs.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        let labour = || {
-            let mut allowance = Allowance::new(time);
+        let labour = |learnt: Option<Learnt>| {
+            let (mut allowance, mut learnt) = (Allowance::new(time), learnt.unwrap_or_default());
             while let Some((lane, work)) = next() {
-                lane.decode(sideband, work, &mut allowance);
+                learnt = lane.decode(sideband, learnt, work, &mut allowance);
             }
-            allowance
+            (allowance, learnt)
         };
         let spent = std::thread::scope(|scope| {
+            let own = self.learnt.pop();
             let spawn = |_| {
-                std::thread::Builder::new().spawn_scoped(scope, || (labour(), thread_time())).ok()
+                let learnt = self.learnt.pop();
+                std::thread::Builder::new()
+                    .spawn_scoped(scope, || (labour(learnt), thread_time()))
+                    .ok()
             };
             let helpers: Vec<_> = (1..threads).filter_map(spawn).collect();
-            let mut spent = vec![labour()];
-            for helper in helpers {
-                let (allowance, time) =
+            let (allowance, own) = labour(own);
+            let mut spent = vec![allowance];
+            for helper in helpers.into_iter().rev() {
+                let ((allowance, learnt), time) =
                     helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
                 round.helpers_time += time;
                 spent.push(allowance);
+                self.learnt.push(learnt);
             }
+            self.learnt.push(own);
             spent
         });
         if spent.iter().any(|allowance| allowance.has_dropped) {
             round.dropped_bytes =
                 round.bytes.saturating_sub(spent.iter().map(|it| it.decoded_bytes).sum());
         }
-    }
-}
-
-/// If the walkers know too much between them, the one that knows most starts afresh.
-fn trim_walkers(lanes: &mut [Lane], sideband: &Sideband) {
-    let blocks = |lane: &Lane| lane.walker.as_ref().map_or(0, ParkedWalker::blocks);
-    while lanes.iter().map(blocks).sum::<usize>() > MOST_BLOCKS
-        && let Some(lane) = lanes.iter_mut().max_by_key(|lane| blocks(lane))
-    {
-        lane.interrupt(sideband);
-        lane.walker = None;
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use runlag_hwtrace::pt::{Config, Decoder};
-use runlag_hwtrace::{Batch, Detail, Gap, ParkedWalker, Sideband, Source, Stream, Walker};
+use runlag_hwtrace::{Batch, Gap, Learnt, ParkedWalker, Sideband, Source, Stream, Walker};
 use runlag_pmu::Chunk;
 
 use crate::thread_time;
@@ -59,7 +59,7 @@ impl Allowance {
 
 pub(crate) struct Lane {
     pub source: Source,
-    pub walker: Option<ParkedWalker>,
+    walker: Option<ParkedWalker>,
     /// `None` where the walker has no flow to carry on with.
     decoder: Option<Decoder<'static>>,
     pub batches: VecDeque<Batch>,
@@ -70,17 +70,30 @@ impl Lane {
         Self { source, walker: None, decoder: None, batches: VecDeque::new() }
     }
 
-    fn with_walker(&mut self, sideband: &Sideband, act: impl FnOnce(&mut Self, &mut Walker)) {
-        let mut walker = match self.walker.take() {
-            Some(parked) => parked.resume(sideband, &self.source),
-            None => Walker::new(sideband, Detail::Profile, false),
-        };
+    fn with_walker(
+        &mut self,
+        sideband: &Sideband,
+        learnt: Learnt,
+        act: impl FnOnce(&mut Self, &mut Walker),
+    ) -> Learnt {
+        let mut walker = Walker::knowing(sideband, learnt);
+        if let Some(parked) = self.walker.take() {
+            parked.resume(&mut walker, &self.source);
+        }
         act(self, &mut walker);
-        self.walker = Some(walker.park());
+        let (parked, learnt) = walker.park();
+        self.walker = Some(parked);
+        learnt
     }
 
-    pub fn decode(&mut self, sideband: &Sideband, work: Work, allowance: &mut Allowance) {
-        self.with_walker(sideband, |lane, walker| {
+    pub fn decode(
+        &mut self,
+        sideband: &Sideband,
+        learnt: Learnt,
+        work: Work,
+        allowance: &mut Allowance,
+    ) -> Learnt {
+        self.with_walker(sideband, learnt, |lane, walker| {
             let is_done = match work {
                 Work::Pt { config, reference, chunks } => chunks
                     .iter()
@@ -90,14 +103,15 @@ impl Lane {
             if !is_done {
                 lane.lose(Gap::Unrecorded, walker);
             }
-        });
+        })
     }
 
     /// The trace does not carry on from here.
-    pub fn interrupt(&mut self, sideband: &Sideband) {
-        if self.walker.is_some() {
-            self.with_walker(sideband, |lane, walker| lane.lose(Gap::Unrecorded, walker));
+    pub fn interrupt(&mut self, sideband: &Sideband, learnt: Learnt) -> Learnt {
+        if self.walker.is_none() {
+            return learnt;
         }
+        self.with_walker(sideband, learnt, |lane, walker| lane.lose(Gap::Unrecorded, walker))
     }
 
     fn feed(

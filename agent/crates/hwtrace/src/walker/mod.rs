@@ -28,13 +28,13 @@ use self::context::Whereabouts;
 pub use self::gaps::Cause;
 use self::leaps::Leaps;
 pub use self::node::Block;
-pub use self::parked::ParkedWalker;
+pub use self::parked::{Learnt, ParkedWalker};
 use self::returns::Returns;
 use self::runs::Runs;
 use self::sprint::Fresh;
 use crate::event::Event;
 use crate::stack::Frame;
-use crate::{Batch, Function, Mode, Profile, Sideband, Source, Space, Taken};
+use crate::{Batch, Mode, Profile, Sideband, Source, Space, Taken};
 
 /// How much a walker tells. Less is faster.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -120,6 +120,11 @@ pub struct Walker<'a> {
 
 impl<'a> Walker<'a> {
     pub fn new(sideband: &'a Sideband, detail: Detail, is_logging: bool) -> Self {
+        Self::with(sideband, Learnt::default(), detail, is_logging)
+    }
+
+    fn with(sideband: &'a Sideband, learnt: Learnt, detail: Detail, is_logging: bool) -> Self {
+        let Learnt { blocks, runs, leaps, hops, profile } = learnt;
         Self {
             at: NOWHERE,
             departure: Departure::Branch(NOWHERE),
@@ -131,18 +136,14 @@ impl<'a> Walker<'a> {
             calls: 0,
             in_transaction: false,
             returns: Returns::EMPTY,
-            runs: Runs::default(),
-            leaps: Leaps::default(),
+            runs,
+            leaps,
             fresh: Fresh::EMPTY,
-            hops: Vec::new(),
-            blocks: Blocks::new(sideband, Space::default()),
+            hops,
+            blocks: blocks.moved(sideband),
             frames: Vec::new(),
             folded: 0,
-            profile: {
-                let mut profile = Profile::default();
-                profile.make_room(Function::UNKNOWN);
-                profile
-            },
+            profile,
             sideband,
             whereabouts: Whereabouts::default(),
             detail,

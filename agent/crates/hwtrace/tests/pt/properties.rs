@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use runlag_hwtrace::pt::{Config, Decoder, Parser};
-use runlag_hwtrace::{Detail, Options, Replay, Totals, Walker};
+use runlag_hwtrace::{Detail, Learnt, Options, Replay, Totals, Walker};
 
 use crate::kit::{Heard, Listener, Scene, detail, packets};
 use crate::machine::{Run, run};
@@ -73,6 +73,35 @@ proptest! {
         let whole = feed(&scene, Detail::Blocks, [&bytes[..]].into_iter());
         prop_assert_eq!(&feed(&scene, Detail::Profile, parts()).1, &whole.1);
         prop_assert_eq!(feed(&scene, Detail::Blocks, parts()), whole);
+    }
+
+    /// As in live decoding, where each round may fall to another thread.
+    #[test]
+    fn a_parked_walker_carries_on_with_what_another_has_learnt(
+        seed: u64,
+        size in 1..90_usize,
+        damage in prop::collection::vec(any::<(Index, u8)>(), 0..3),
+    ) {
+        let run = run(seed, 2000);
+        let (scene, bytes) = (scene(&run), damaged(&run.trace, &damage));
+        let (source, sideband) = (Scene::source(0), &scene.sideband);
+        let mut replay = Replay::new(sideband, std::slice::from_ref(&source), 0..=u64::MAX);
+        let (mut decoder, mut listener) = (Decoder::new(&scene.config, 0, 0), Listener(sideband, Heard::default()));
+        let (mut walker, mut other) = (Walker::knowing(sideband, Learnt::default()), Learnt::default());
+        walker.start(&source);
+        for part in bytes.chunks(size).map(Some).chain([None]) {
+            match part {
+                Some(part) => decoder.feed(part, &mut walker),
+                None => decoder.finish(&mut walker),
+            }
+            replay.load(0, walker.take_batch());
+            replay.play(0, u64::MAX, &mut listener);
+            let (parked, learnt) = walker.park();
+            walker = Walker::knowing(sideband, std::mem::replace(&mut other, learnt));
+            parked.resume(&mut walker, &source);
+        }
+        replay.finish(&mut listener);
+        prop_assert_eq!((listener.1, replay.totals), feed(&scene, Detail::Profile, bytes.chunks(size)));
     }
 
     #[test]
