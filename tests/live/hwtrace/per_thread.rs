@@ -35,7 +35,7 @@ fn assert_decodes(folder: &Path, tids: &[u32]) -> Result<()> {
 }
 
 /// The worker is moved from one CPU to the other all the while.
-fn a_command_is_followed(agent: &Agent) -> Result<()> {
+fn record_a_moving_command(agent: &Agent) -> Result<()> {
     let mover = "until [ -s ids ]; do sleep 0.1; done; read pid _ <ids
         while taskset -p 1 $pid && sleep 0.1 && taskset -p 2 $pid; do sleep 0.1; done";
     let script = format!(
@@ -44,6 +44,11 @@ fn a_command_is_followed(agent: &Agent) -> Result<()> {
     );
     let messages = shell(&agent.folder, &script)?;
     assert!(messages.contains("so 1 went untraced"), "{messages}");
+    Ok(())
+}
+
+fn a_command_is_followed(agent: &Agent) -> Result<()> {
+    record_a_moving_command(agent)?;
     let ids = fs::read_to_string(agent.folder.path().join("ids"))?;
     assert_decodes(agent.folder.path(), &[ids.split(' ').next().context("no pid")?.parse()?])
 }
@@ -64,6 +69,20 @@ fn guest_only_a_command_or_running_threads_get_rings_of_their_own() -> Result<()
     assert_decodes(agent.folder.path(), &[one.tid, other.tid])?;
     drop((one, other));
     a_command_is_followed(&agent)
+}
+
+/// Only this guest has perf, and only the other has code that ETE can describe.
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_slow_perf_reads_the_trbe_trace_of_a_thread_that_has_moved() -> Result<()> {
+    let Some(_pmu) = Pmu::load("model=ete", IS_X86)? else { return Ok(()) };
+    let agent = start(&[])?;
+    record_a_moving_command(&agent)?;
+    // perf prints some buffers twice.
+    let count = |times| shell(&agent.folder, &format!("{times} | sort -u | grep -c ."));
+    let in_perf = count("perf report -D | grep -o 'Updated val = 0x[0-9a-f]*'")?;
+    assert_eq!(count("runlag dump | grep -o 'TIMESTAMP [0-9]*'")?, in_perf);
+    Ok(())
 }
 
 #[test]

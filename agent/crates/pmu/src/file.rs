@@ -4,7 +4,7 @@ use std::io::{self, Seek, Write};
 
 use runlag_perfdata::{Attr, Auxtrace, Body, Header, IdIndexEntry, SampleId, Writer, kind};
 
-use crate::{Description, Harvest, Records, harvest};
+use crate::{CoreSight, Description, Hardware, Harvest, Records, harvest};
 
 /// Event ids are made up, clear of those of the scheduler's events.
 const SIDEBAND_ID: u64 = 1000;
@@ -15,6 +15,8 @@ pub struct TraceWriter {
     description: Description,
     clock_offset: u64,
     has_begun: bool,
+    /// The CPU of the first trace id record.
+    first_announced: Option<u32>,
 }
 
 fn trace_id(owner: u32) -> u64 {
@@ -33,7 +35,7 @@ impl TraceWriter {
         header.set_pmus(&[(plan.pmu.number, plan.pmu.kind.name())]);
         let mut description = description.clone();
         description.time.zero = description.time.zero.wrapping_add(clock_offset);
-        Self { description, clock_offset, has_begun: false }
+        Self { description, clock_offset, has_begun: false, first_announced: None }
     }
 
     /// How perf.data names a ring.
@@ -45,6 +47,17 @@ impl TraceWriter {
             (owner as i32, -1)
         };
         IdIndexEntry { id: trace_id(owner), index, cpu, tid }
+    }
+
+    /// Whether the trace id of `cpu` is better left out. TRBE's trace needs none, and perf refuses a
+    /// thread's ring that has those of several CPUs. The first will do for all units like it.
+    fn is_repeat(&mut self, cpu: u32) -> bool {
+        let Description { plan, threads, .. } = &self.description;
+        let Hardware::CoreSight(CoreSight { units, shares_sink: false }) = &plan.hardware else {
+            return false;
+        };
+        let first = *self.first_announced.get_or_insert(cpu);
+        threads.len() == 1 && cpu != first && units.get(&cpu) == units.get(&first)
     }
 
     fn begin<W: Write + Seek>(&self, writer: &mut Writer<W>) -> io::Result<()> {
@@ -67,6 +80,10 @@ impl TraceWriter {
         let mut body = Vec::new();
         for record in records.iter() {
             let id = record.sample_id().map_err(io::Error::other)?;
+            if record.kind == kind::AUX_OUTPUT_HW_ID && id.cpu.is_some_and(|it| self.is_repeat(it))
+            {
+                continue;
+            }
             let event = match record.kind {
                 kind::AUX | kind::ITRACE_START | kind::AUX_OUTPUT_HW_ID => {
                     let is_per_thread = self.description.plan.is_per_thread;
