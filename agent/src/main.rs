@@ -1,5 +1,6 @@
 //! The `runlag` command.
 
+mod allowance;
 mod catch;
 mod commands;
 mod crypto;

@@ -1,6 +1,5 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io::ErrorKind;
@@ -22,8 +21,9 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use super::pages::Pages;
 use super::tls::Tls;
-use crate::metrics::{Exporter, Service};
+use crate::metrics::Service;
 
 const MAX_CONNECTIONS: usize = 128;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -42,12 +42,7 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
     Ok(TcpListener::from_std(listener)?)
 }
 
-pub async fn serve(
-    port: TcpListener,
-    mut tls: Option<Tls>,
-    exporter: Rc<RefCell<Exporter>>,
-    service: &Service,
-) {
+pub async fn serve(port: TcpListener, mut tls: Option<Tls>, pages: Rc<Pages>, service: &Service) {
     let mut open = VecDeque::<JoinHandle<()>>::new();
     loop {
         let connection = super::accepted(async || port.accept().await).await;
@@ -59,12 +54,12 @@ pub async fn serve(
         }
         let _ = connection.set_nodelay(true);
         let tls = tls.as_mut().map(|tls| (tls.acceptor(), tls.checks_clients()));
-        let exporter = exporter.clone();
+        let pages = pages.clone();
         open.push_back(tokio::task::spawn_local(async move {
             match tls {
-                None => converse(connection, Some(&exporter)).await,
+                None => converse(connection, Some(&pages)).await,
                 Some((acceptor, checks_clients)) => {
-                    converse_over_tls(connection, acceptor, checks_clients, &exporter).await;
+                    converse_over_tls(connection, acceptor, checks_clients, &pages).await;
                 }
             }
         }));
@@ -75,27 +70,27 @@ async fn converse_over_tls(
     connection: TcpStream,
     acceptor: TlsAcceptor,
     checks_clients: bool,
-    exporter: &RefCell<Exporter>,
+    pages: &Pages,
 ) {
     match timeout(REQUEST_TIMEOUT, acceptor.accept(connection)).await {
         Ok(Ok(connection)) => {
             // The handshake has verified any certificate that was shown.
             let is_trusted =
                 !checks_clients || connection.get_ref().1.peer_certificates().is_some();
-            converse(connection, is_trusted.then_some(exporter)).await;
+            converse(connection, is_trusted.then_some(pages)).await;
         }
         Ok(Err(error)) => log::debug!("a TLS handshake failed: {error}"),
         Err(_) => log::debug!("a TLS handshake took too long"),
     }
 }
 
-/// Without an exporter, only health is served.
+/// Without pages, only health is served.
 async fn converse(
     connection: impl AsyncRead + AsyncWrite + Unpin + 'static,
-    exporter: Option<&RefCell<Exporter>>,
+    pages: Option<&Pages>,
 ) {
     let answer =
-        service_fn(|request| std::future::ready(Ok::<_, Infallible>(respond(&request, exporter))));
+        service_fn(|request| async move { Ok::<_, Infallible>(respond(&request, pages).await) });
     let mut conversation = std::pin::pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
@@ -111,16 +106,18 @@ async fn converse(
     }
 }
 
-fn respond(request: &Request<Incoming>, exporter: Option<&RefCell<Exporter>>) -> Response<String> {
+async fn respond(request: &Request<Incoming>, pages: Option<&Pages>) -> Response<String> {
     const TEXT: &str = "text/plain; charset=utf-8";
     const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
     let (status, kind, body) = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
         }
-        "/metrics" => match exporter.map(|exporter| exporter.borrow_mut().page()) {
-            Some(Ok(page)) => (StatusCode::OK, METRICS, page),
-            Some(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
+        "/metrics" => match pages {
+            Some(pages) => match pages.next().await {
+                Ok(page) => (StatusCode::OK, METRICS, page),
+                Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, error + "\n"),
+            },
             None => (StatusCode::FORBIDDEN, TEXT, "a client certificate is needed\n".into()),
         },
         // Nothing is answered until the programs are attached, so an answer means both.

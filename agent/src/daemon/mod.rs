@@ -2,6 +2,7 @@
 
 mod client;
 mod http;
+mod pages;
 mod socket;
 mod tls;
 
@@ -59,6 +60,8 @@ async fn serve(settings: &Settings) -> Result<()> {
     let (desk, service) = (watch.desk.clone(), Service::default());
     let host = Arc::new(Host { capture, desk, tracer, pods, service });
     let exporter = Rc::new(RefCell::new(Exporter::new(host.clone(), settings)));
+    let source = exporter.clone();
+    let pages = pages::Pages::new(move || source.borrow_mut().page().map_err(|it| it.to_string()));
     log::info!(
         "ready: metrics on {}://{}/metrics, events on {}",
         if tls.is_some() { "https" } else { "http" },
@@ -67,7 +70,7 @@ async fn serve(settings: &Settings) -> Result<()> {
     );
     sd_notify::notify(&[sd_notify::NotifyState::Ready]).context("cannot reach systemd")?;
     tokio::select! {
-        () = http::serve(port, tls, exporter.clone(), &host.service) => {}
+        () = http::serve(port, tls, pages.into(), &host.service) => {}
         () = socket.serve(&host) => {}
         () = upkeep(&host.capture, &exporter, &watch) => bail!("the incident thread has died"),
         _ = terminate.recv() => {}

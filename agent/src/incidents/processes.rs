@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,10 @@ use rustc_hash::FxHashMap;
 
 const MAX_PROCESSES: usize = 64;
 const MAX_BINARIES: usize = 32;
+/// Of symbols, while one process's stacks are named. Code in a file past that goes by the file's name.
+const MAX_BYTES: u64 = 256 << 20;
+/// Between processes. The file that was used last stays, whatever its size.
+const KEPT_BYTES: u64 = 32 << 20;
 /// An open program keeps its file system busy, so it is not held for long.
 const LIFE: Duration = Duration::from_secs(20);
 const KERNEL_SYMBOLS_LIFE: Duration = Duration::from_secs(600);
@@ -46,10 +51,33 @@ impl<K: std::hash::Hash + Eq + Copy, V> Cache<K, V> {
 /// would crash the agent.
 enum Held {
     Open(fs::File),
-    Read(Option<Box<Binary>>),
+    /// With the bytes that it takes.
+    Read(Box<Binary>, u64),
+    Unreadable,
 }
 
 type Binaries = Cache<(u64, u64), Option<Held>>;
+
+impl Binaries {
+    /// The bytes of each file that has been read, and when it was last used.
+    fn sizes(&self) -> impl Iterator<Item = (u64, Instant)> {
+        self.0.values().filter_map(|(held, used)| match held {
+            Some(Held::Read(_, bytes)) => Some((*bytes, *used)),
+            _ => None,
+        })
+    }
+
+    fn bytes(&self) -> u64 {
+        self.sizes().map(|(bytes, _)| bytes).sum()
+    }
+
+    fn shrink_to(&mut self, bytes: u64) {
+        while self.bytes() > bytes && self.sizes().count() > 1 {
+            let oldest = self.sizes().map(|(_, used)| used).min();
+            self.0.retain(|_, (_, used)| Some(*used) != oldest);
+        }
+    }
+}
 
 pub struct Processes {
     by_pid: Cache<u32, Process>,
@@ -66,11 +94,13 @@ impl Processes {
     pub fn expire(&mut self) {
         self.by_pid.expire(LIFE);
         self.binaries.expire(LIFE);
+        self.binaries.shrink_to(KEPT_BYTES);
         self.kernel.expire(KERNEL_SYMBOLS_LIFE);
     }
 
     /// Reads a process's mappings. If it has exited, those read before remain.
     pub fn look_at(&mut self, pid: u32, local_pid: u32) {
+        self.binaries.shrink_to(KEPT_BYTES);
         let process = Process::read(local_pid);
         if !process.mappings.is_empty() {
             self.by_pid.0.remove(&pid);
@@ -158,7 +188,9 @@ impl Process {
         let held = binaries.get_or_insert(mapping.file, MAX_BINARIES, || None);
         if held.is_none() {
             *held = match mapping.file.1 {
-                0 => Some(Held::Read(Finder::own_vdso().ok().map(Box::new))),
+                0 => {
+                    Some(Finder::own_vdso().map_or(Held::Unreadable, |it| Held::Read(it.into(), 0)))
+                }
                 _ => self.paths(mapping).iter().find_map(|path| open_regular(path)).map(Held::Open),
             };
         }
@@ -166,13 +198,16 @@ impl Process {
     }
 
     fn binary<'a>(&self, mapping: &Mapping, binaries: &'a mut Binaries) -> Option<&'a Binary> {
+        let room = MAX_BYTES.saturating_sub(binaries.bytes());
         let held = self.held(mapping, binaries)?;
         if let Held::Open(file) = held {
-            *held =
-                Held::Read(Finder::new(None).copy_symbols(file, &mapping.path).ok().map(Box::new));
+            *held = match Finder::new(None).copy_symbols(file, &mapping.path, room) {
+                Ok((binary, bytes)) => Held::Read(binary.into(), bytes),
+                Err(error) if error.kind() == ErrorKind::FileTooLarge => return None,
+                Err(_) => Held::Unreadable,
+            };
         }
-        let Held::Read(binary) = held else { return None };
-        binary.as_deref()
+        if let Held::Read(binary, _) = held { Some(binary) } else { None }
     }
 
     /// Through `map_files`, which reaches deleted files too; or else by name, below the process's
@@ -204,5 +239,20 @@ mod tests {
         processes.look_at(7, std::process::id());
         assert!(processes.user_function(7, landmark()).unwrap().ends_with("tests::landmark"));
         assert_eq!(processes.user_function(7, 8), None);
+    }
+
+    #[test]
+    fn symbols_past_the_limit_are_not_read_until_others_have_made_room() {
+        let mut processes = Processes::new();
+        processes.look_at(7, std::process::id());
+        for inode in 1..=2 {
+            let large = Held::Read(Binary::from_bytes(Vec::new()).into(), MAX_BYTES / 2);
+            processes.binaries.get_or_insert((0, inode), MAX_BINARIES, || Some(large));
+        }
+        assert!(processes.user_function(7, landmark()).unwrap().starts_with("[runlag"));
+        processes.look_at(7, std::process::id());
+        assert!(processes.user_function(7, landmark()).unwrap().ends_with("tests::landmark"));
+        processes.expire();
+        assert!(processes.binaries.bytes() < MAX_BYTES / 2);
     }
 }

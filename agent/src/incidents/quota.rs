@@ -4,47 +4,14 @@
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use rustix::time::{ClockId, clock_gettime};
+
+use crate::allowance::Allowance;
 
 /// After this long without an incident, a cgroup is a newcomer again.
 const MEMORY: Duration = Duration::from_secs(600);
 /// The same thread gets no second incident this soon, unless it is worse.
 const REPEAT: Duration = Duration::from_secs(30);
 const MAX_GROUPS: usize = 4096;
-
-/// Fills at a steady rate, up to a limit.
-pub struct Allowance {
-    left: f64,
-    most: f64,
-    per_second: f64,
-    at: Instant,
-}
-
-impl Allowance {
-    fn new(most: f64, per_second: f64, now: Instant) -> Self {
-        Self { left: most, most, per_second, at: now }
-    }
-
-    fn left(&mut self, now: Instant) -> f64 {
-        self.left = self.most.min(self.left + (now - self.at).as_secs_f64() * self.per_second);
-        self.at = now;
-        self.left
-    }
-
-    fn spend(&mut self, amount: f64) {
-        self.left -= amount;
-    }
-
-    /// Does `work` if any is left, and spends the seconds of CPU time that it took.
-    pub fn attempt<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
-        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        (self.left(Instant::now()) > 0.0).then(|| {
-            let (before, outcome) = (used(), work());
-            self.spend((used() - before).as_secs_f64());
-            outcome
-        })
-    }
-}
 
 /// CPU time for the work that [`Quota`] does not limit: 1% of a core in all. Each kind has its own,
 /// so that one dear symbol table does not stop the others.

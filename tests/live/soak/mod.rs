@@ -24,6 +24,7 @@ const SWITCHES: &str = "runlag_context_switches_total";
 const MIB: f64 = (1 << 20) as f64;
 
 /// How things stand once a round's loads have ended.
+#[derive(Debug)]
 struct Rest {
     /// Without the kernel's maps and the program's code, which are of fixed size.
     heap: f64,
@@ -127,7 +128,9 @@ fn host_only_memory_and_descriptors_stay_flat_and_every_loss_is_counted() -> Res
         let watcher = scope.spawn(|| watch_counters(&agent, &is_over));
         let rounds = scope.spawn(|| {
             while (rests.len() < 3 || started.elapsed() < span) && !watcher.is_finished() {
-                rests.push(round(&agent, &parent, rests.len())?);
+                let rest = round(&agent, &parent, rests.len())?;
+                println!("{rest:.0?}");
+                rests.push(rest);
                 sleep(span.min(ROUND * rests.len() as u32).saturating_sub(started.elapsed()));
             }
             anyhow::Ok(watcher)

@@ -65,9 +65,10 @@ fn unneeded<Elf: FileHeader>(file: &File, needs_code: bool) -> Option<Vec<Range<
     let is_needed = |section: &Elf::SectionHeader| {
         let name = sections.section_name(endian, section).unwrap_or_default();
         let is_code = section.sh_flags(endian).into() & u64::from(SHF_EXECINSTR) != 0;
-        // Stubs are named from their code, so only the main text can be spared.
+        // Stubs are named from their code.
+        let is_stubs = name.starts_with(b".plt") || name == b".iplt";
         section.sh_type(endian) != SHT_PROGBITS
-            || is_code && (needs_code || name != b".text")
+            || is_code && (needs_code || is_stubs)
             || name.starts_with(b".eh_frame")
     };
     let ranges = sections.iter().filter(|it| !is_needed(it)).filter_map(|it| it.file_range(endian));
@@ -78,15 +79,21 @@ impl Finder {
     /// Copies the code and symbols of `file`, which is known as `path`, and says how many bytes that
     /// took. A mapping would let whoever truncates the file kill this process.
     pub fn copy(&self, file: &File, path: &[u8]) -> io::Result<(Binary, u64)> {
-        self.copy_parts(file, path, true)
+        self.copy_parts(file, path, true, MOST_BYTES)
     }
 
-    /// The same, without the bulk of the code.
-    pub fn copy_symbols(&self, file: &File, path: &[u8]) -> io::Result<Binary> {
-        Ok(self.copy_parts(file, path, false)?.0)
+    /// The same without the bulk of the code. Fails with `FileTooLarge` if it takes more than `room`.
+    pub fn copy_symbols(&self, file: &File, path: &[u8], room: u64) -> io::Result<(Binary, u64)> {
+        self.copy_parts(file, path, false, room)
     }
 
-    fn copy_parts(&self, file: &File, path: &[u8], needs_code: bool) -> io::Result<(Binary, u64)> {
+    fn copy_parts(
+        &self,
+        file: &File,
+        path: &[u8],
+        needs_code: bool,
+        room: u64,
+    ) -> io::Result<(Binary, u64)> {
         let len = file.metadata()?.len();
         let skipped = unneeded::<FileHeader64<Endianness>>(file, needs_code);
         let mut skipped = skipped
@@ -99,8 +106,9 @@ impl Finder {
             from = range.end.clamp(from, len);
         }
         let size = parts.iter().map(|part| part.end - part.start).sum();
-        if size > MOST_BYTES {
-            return Err(io::Error::other("it has more than 1 GiB of code and symbols"));
+        if size > room {
+            let reason = format!("it has more than {} MiB of code and symbols", room >> 20);
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, reason));
         }
         // Pages that are never written take no memory.
         let mut bytes =
