@@ -31,7 +31,9 @@ pub fn settle(capture: &Capture, settings: &Settings) -> Result<()> {
         ensure!(fs::read_dir("/proc/self/task")?.count() == 1, "a thread would outlive --tier");
         confine(tier, held).context("cannot give up the privileges beyond --tier")?;
     }
-    let level = if standing.falls_short() { log::Level::Warn } else { log::Level::Info };
+    let wants_more = settings.tier.is_some() || settings.sample_rate > 0;
+    let level =
+        if wants_more && standing.falls_short() { log::Level::Warn } else { log::Level::Info };
     log::log!(level, "tier {}", AGENT.get_or_init(|| standing));
     Ok(())
 }
