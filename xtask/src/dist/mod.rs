@@ -67,6 +67,8 @@ impl Payload {
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    // First, as the C libraries are rebuilt whenever the date below changes.
+    let binaries = binaries(sh, options)?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     // dpkg-deb reads this too. With it set, the same binaries give the same files.
     let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs().to_string();
@@ -74,7 +76,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let (work, out) = (sh.create_temp_dir()?, sh.create_dir(&options.out)?);
 
     let (mut payloads, mut files) = (Vec::new(), Vec::new());
-    for (architecture, binary) in binaries(sh, options)? {
+    for (architecture, binary) in binaries {
         let payload = Payload::new(sh, architecture, &binary, work.path())?;
         let banner = payload.runlag(sh)?.arg("--version").read()?;
         ensure!(banner == format!("runlag {VERSION}"), "{} is {banner}", binary.display());
