@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 /// Even in debt, or a host where starting takes all the credit would never get any trace decoded.
 const LEAST_ALLOWANCE: Duration = Duration::from_millis(5);
 /// The part of a shared budget that tracing keeps, however much the rest of the process takes.
-const OWN_PART: f64 = 0.25;
+const OWN_PART: f64 = 0.1;
 /// The rest's time is forgiven beyond so many seconds' worth, so that one burst is soon forgotten.
 const LONGEST_MEMORY: f64 = 60.0;
 
@@ -155,7 +155,7 @@ mod tests {
 
     #[test]
     fn a_shared_budget_leaves_tracing_what_others_do_not_take_and_never_nothing() {
-        for (others, expected) in [(0.0, 0.01), (0.001, 0.009), (0.006, 0.004), (0.5, 0.0025)] {
+        for (others, expected) in [(0.0, 0.01), (0.001, 0.009), (0.006, 0.004), (0.5, 0.001)] {
             let mut budget = Budget::new();
             budget.set(Share { cores: 0.01, horizon: 4.0, is_shared: true });
             let mut spent = Duration::ZERO;
