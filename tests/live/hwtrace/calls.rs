@@ -164,6 +164,15 @@ fn guest_only_slow_an_address_filter_leaves_one_function() -> Result<()> {
 fn guest_only_slow_the_self_test_passes_with_trace_and_fails_without() -> Result<()> {
     let Some(_pmu) = Pmu::load(NATIVE, IS_X86)? else { return Ok(()) };
     let agent = start(&[])?;
+    let silent = agent.command("doctor").arg("--self-test").output()?;
+    assert!(
+        !silent.status.success() && String::from_utf8(silent.stdout)?.contains("gave no trace")
+    );
+    let libraries = stdout(Command::new(RUNLAG).arg("-V").env("LD_TRACE_LOADED_OBJECTS", "1"))?;
+    if !libraries.contains("libc.so") {
+        let why = "its half with trace, as a static binary cannot preload the stepper";
+        return Ok(writeln!(std::io::stderr(), "the self-test: SKIPPED {why}")?);
+    }
     let report = stdout(
         agent.command("doctor").arg("--self-test").env("LD_PRELOAD", "/opt/bin/stepper.so"),
     )?;
@@ -171,10 +180,6 @@ fn guest_only_slow_the_self_test_passes_with_trace_and_fails_without() -> Result
     {
         assert!(report.contains(expected), "{report}");
     }
-    let silent = agent.command("doctor").arg("--self-test").output()?;
-    assert!(
-        !silent.status.success() && String::from_utf8(silent.stdout)?.contains("gave no trace")
-    );
     Ok(())
 }
 
