@@ -169,13 +169,17 @@ runlag tail --calls --function serve --duration 10s |
     while read time _; do read now _ </proc/uptime; echo $time $now; done >arrivals
 kill $agent $load; wait
 workload 0 0 2000 >/dev/null & load=$!
-for mode in off sample; do
-    rm log; start --hw-trace $mode --hw-trace-function 'churn' --incident-threshold 1h
-    # The first window reads the code, and under emulation takes long to pay for.
-    [ $mode = off ] || sleep 90
-    sleep 5; scrape $mode.before; sleep $([ $mode = off ] && echo 45 || echo 120); scrape $mode.after
+measure() {
+    name=$1 seconds=$2; shift 2
+    rm log; start "$@" --hw-trace-function churn --incident-threshold 1h
+    # Reads the code, which under emulation the first window would take minutes to pay for.
+    runlag tail --calls --function churn --duration 1s >/dev/null 2>&1
+    sleep 15; scrape $name.before; sleep $seconds; scrape $name.after
     kill $agent; wait $agent
-done
+}
+measure off 45
+measure sample 180 --hw-trace sample
+measure ample 45 --hw-trace sample --hw-trace-budget 10
 kill $load"#;
 
 /// With the replay PMU, so under emulation, where all code is some ten times slower.
@@ -196,7 +200,9 @@ pub fn in_guest(runlag: &Path) -> Result<()> {
         lags.len()
     );
     table_head(1, &["Mode", "Agent, % of a core", "Of that, tracing", "Time traced"]);
-    for mode in ["off", "sample"] {
+    for (mode, label) in
+        [("off", "`off`"), ("sample", "`sample`"), ("ample", "`sample` with a budget of 10%")]
+    {
         let scrape =
             |when| runlag_testkit::metrics::Metrics::parse(&read(&format!("{mode}.{when}"))?);
         let (before, after) = (scrape("before")?, scrape("after")?);
@@ -207,7 +213,7 @@ pub fn in_guest(runlag: &Path) -> Result<()> {
             "runlag_hwtrace_traced_seconds_total",
         ]
         .map(|name| 100.0 * grown(name) / grown("now"));
-        println!("| `{mode}` | {agent:.2} | {tracing:.2} | {traced:.2}% |");
+        println!("| {label} | {agent:.2} | {tracing:.2} | {traced:.3}% |");
     }
     Ok(())
 }
