@@ -94,18 +94,19 @@ fn round(agent: &Agent, parent: &Cgroup, number: usize) -> Result<Rest> {
     Ok(Rest { heap, resident, descriptors, recovery })
 }
 
-/// Blockers' files and symbols come and go with whatever else the host runs. A leak lifts the floor.
-fn floor(rests: &[Rest], figure: fn(&Rest) -> f64) -> f64 {
-    rests.iter().map(figure).fold(f64::INFINITY, f64::min)
+fn median(rests: &[Rest], figure: fn(&Rest) -> f64) -> f64 {
+    let mut figures: Vec<_> = rests.iter().map(figure).collect();
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
 }
 
 fn report(rests: &[Rest], metrics: &Metrics) {
     for (part, rests) in rests.chunks(rests.len().div_ceil(3)).enumerate() {
-        let [heap, resident] = [floor(rests, |it| it.heap), floor(rests, |it| it.resident)];
+        let [heap, resident] = [median(rests, |it| it.heap), median(rests, |it| it.resident)];
         let (heap, resident, part) = (heap / MIB, resident / MIB, part + 1);
-        let descriptors = floor(rests, |it| it.descriptors);
+        let descriptors = median(rests, |it| it.descriptors);
         println!(
-            "third {part}, at least: heap {heap:.1} MiB, resident {resident:.1} MiB, {descriptors} descriptors"
+            "third {part}: heap {heap:.1} MiB, resident {resident:.1} MiB, {descriptors} descriptors"
         );
     }
     let slowest = rests.iter().map(|it| it.recovery).max().unwrap_or_default();
@@ -146,10 +147,10 @@ fn host_only_memory_and_descriptors_stay_flat_and_every_loss_is_counted() -> Res
     assert_near("switches", seen + last.lost("switch") - first.lost("switch"), kernel, 0.002);
     assert_eq!(last.lost("task_table") + last.lost("store"), 0.0);
 
-    // The first third warms caches up.
+    // The first third warms caches up. A blocker's files and symbols come and go.
     let (middle, end) = rests[rests.len() / 3..].split_at(rests.len() / 3);
-    let allowance = if rests.len() < 30 { 64.0 } else { 8.0 };
-    assert!(floor(end, |it| it.heap) <= floor(middle, |it| it.heap) + allowance * MIB);
-    assert!(floor(end, |it| it.descriptors) <= floor(middle, |it| it.descriptors) + allowance);
+    let allowance = if rests.len() < 30 { 64.0 } else { 4.0 };
+    assert!(median(end, |it| it.heap) <= median(middle, |it| it.heap) + allowance * MIB);
+    assert!(median(end, |it| it.descriptors) <= median(middle, |it| it.descriptors) + allowance);
     Ok(())
 }
