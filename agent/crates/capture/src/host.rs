@@ -32,7 +32,9 @@ pub fn check_privileges() -> Result<(), Error> {
     if missing.is_empty() { Ok(()) } else { Err(Error::Privileges(missing.join(", "))) }
 }
 
-/// Opens the most harmless of perf events, which only a ban on all of them refuses.
+/// Opens the most harmless of perf events, which with CAP_PERFMON only a ban on all of them refuses.
+///
+/// It is a CPU's. A task's would patch the scheduler's code and wait for RCU, which a hog can stall.
 pub fn try_perf_event() -> io::Result<()> {
     let mut attr = bindings::perf_event_attr {
         type_: bindings::PERF_TYPE_SOFTWARE,
@@ -42,8 +44,10 @@ pub fn try_perf_event() -> io::Result<()> {
     };
     attr.set_disabled(1);
     attr.set_exclude_kernel(1);
+    let cpu = rustix::thread::sched_getcpu() as i32;
     // SAFETY: `attr` is as long as its `size` says.
-    match unsafe { perf_event_open(&mut attr, 0, -1, -1, bindings::PERF_FLAG_FD_CLOEXEC.into()) } {
+    match unsafe { perf_event_open(&mut attr, -1, cpu, -1, bindings::PERF_FLAG_FD_CLOEXEC.into()) }
+    {
         ..0 => return Err(io::Error::last_os_error()),
         // SAFETY: the descriptor is new, and nothing else owns it.
         event => drop(unsafe { OwnedFd::from_raw_fd(event) }),

@@ -18,6 +18,9 @@ pub use kernel::Kernel;
 
 use crate::tools;
 
+const KERNEL_OPTIONS: &str = "systemd.mask=getty.target quiet panic=-1 oops=panic mitigations=off \
+                              preempt=full cryptomgr.notests";
+
 pub struct Guest {
     kernel: Kernel,
     cpus: u32,
@@ -141,14 +144,11 @@ impl Guest {
         qemu.args(["--foreground", &self.timeout.as_secs().to_string()])
             .args(machine.split_whitespace())
             .args(["-accel", accelerator])
-.args("-m 3G -nodefaults -nic none -display none -no-reboot".split(' '))
+            .args("-m 3G -nodefaults -nic none -display none -no-reboot".split(' '))
             .args("-serial stdio -chardev file,id=files,path=files -initrd initramfs".split(' '))
             .args(self.is_intel.then_some(["-cpu", "qemu64,vendor=GenuineIntel"]).iter().flatten())
             .args(["-smp", &self.cpus.to_string()])
-            .args([
-                "-append",
-                &format!("{ports} systemd.mask=getty.target quiet panic=-1 oops=panic mitigations=off preempt=full cryptomgr.notests"),
-            ])
+            .args(["-append", &format!("{ports} {KERNEL_OPTIONS}")])
             .arg("-kernel")
             .arg(boot_files.join("vmlinuz"))
             .stdin(Stdio::null());
