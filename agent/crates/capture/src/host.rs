@@ -1,6 +1,5 @@
 //! Facts about this host that decide how the programs are loaded.
 
-use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
@@ -32,9 +31,10 @@ pub fn check_privileges() -> Result<(), Error> {
     if missing.is_empty() { Ok(()) } else { Err(Error::Privileges(missing.join(", "))) }
 }
 
-/// Opens the most harmless of perf events, which with CAP_PERFMON only a ban on all of them refuses.
+/// Fails if perf events are banned for this process.
 ///
-/// It is a CPU's. A task's would patch the scheduler's code and wait for RCU, which a hog can stall.
+/// It asks for one on no task and no CPU, which the kernel rejects only after the bans. Closing a
+/// real one waits for RCU on PREEMPT_RT, which a hog can hold up for ever.
 pub fn try_perf_event() -> io::Result<()> {
     let mut attr = bindings::perf_event_attr {
         type_: bindings::PERF_TYPE_SOFTWARE,
@@ -42,17 +42,11 @@ pub fn try_perf_event() -> io::Result<()> {
         config: bindings::PERF_COUNT_SW_DUMMY.into(),
         ..Default::default()
     };
-    attr.set_disabled(1);
     attr.set_exclude_kernel(1);
-    let cpu = rustix::thread::sched_getcpu() as i32;
     // SAFETY: `attr` is as long as its `size` says.
-    match unsafe { perf_event_open(&mut attr, -1, cpu, -1, bindings::PERF_FLAG_FD_CLOEXEC.into()) }
-    {
-        ..0 => return Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        event => drop(unsafe { OwnedFd::from_raw_fd(event) }),
-    }
-    Ok(())
+    unsafe { perf_event_open(&mut attr, -1, -1, -1, 0) };
+    let error = io::Error::last_os_error();
+    if error.kind() == io::ErrorKind::InvalidInput { Ok(()) } else { Err(error) }
 }
 
 pub fn check_btf() -> Result<(), Error> {
