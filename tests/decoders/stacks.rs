@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use runlag_tracegen::harness::check_each;
@@ -128,6 +129,8 @@ fn stacks_are_those_that_the_unwinder_finds() -> Result<()> {
 #[ignore = "needs QEMU: cargo xtask test"]
 fn stacks_recover_after_gaps() -> Result<()> {
     let names = ["pt-overflow", "pt-lost", "pt-kernel-overflow", "ete-overflow", "etm4-wrapped"];
+    // Counted over all of them: one scenario can have so few checkpoints that one gap decides.
+    let counts = Mutex::new([0, 0]);
     check_each(scenarios(&names)?, |_, recording, folder| {
         let (truth, stacks) = (true_stacks(recording)?, decoded_stacks(folder)?);
         ensure!(!stacks.is_empty(), "no checkpoint is found");
@@ -138,13 +141,17 @@ fn stacks_recover_after_gaps() -> Result<()> {
             })
         };
         let (right, stale): (Vec<_>, Vec<_>) = stacks.iter().partition(is_true);
-        ensure!(right.len() >= 3 * stale.len(), "only {} are right, not {stale:?}", right.len());
+        let [all_right, all_stale] = &mut *counts.lock().unwrap();
+        (*all_right, *all_stale) = (*all_right + right.len(), *all_stale + stale.len());
         for stack in stale {
             let has_caller = truth.iter().any(|whole| whole.get(..2) == stack.get(..2));
             ensure!(has_caller, "no true stack starts as {stack:?} does");
         }
         Ok(())
-    })
+    })?;
+    let [right, stale] = counts.into_inner()?;
+    ensure!(right >= 8 * stale, "{right} stacks are right, and {stale} have stale frames");
+    Ok(())
 }
 
 #[derive(Deserialize)]

@@ -236,7 +236,15 @@ impl ThreadStack {
             return self.unwind(self.frames.len() - 1, observer);
         }
         match to.spot {
-            Spot::Inside | Spot::Shared => self.land(to, observer),
+            Spot::Inside | Spot::Shared => {
+                // The same, for a handler that began before the trace or in a gap.
+                let has_left =
+                    |top: &Frame| top.link == Link::Unseen && top.function != to.function;
+                if expected != 0 && self.frames.last().is_some_and(has_left) {
+                    self.unwind(self.frames.len() - 1, observer);
+                }
+                self.land(to, observer);
+            }
             Spot::Entry | Spot::Unnamed => {
                 self.push(to.function, Link::Outside, expected, observer)
             }

@@ -65,6 +65,13 @@ fn a_signal_handler_runs_inside_what_it_interrupts() {
 }
 
 #[test]
+fn a_start_in_a_signal_handler_leaves_no_frame_behind() {
+    let scene = program(|a| a.nop().ret().function(0x1400, "restorer").syscall());
+    let trace = "start:1301 tip:1400 pgd pge:1101 tip:1005 T pgd";
+    assert_eq!(scene.tree(trace), "?c(+)?restorer(+)?a(+)?main(b()+)");
+}
+
+#[test]
 fn a_start_in_mid_stack_finds_the_callers_as_it_returns() {
     assert_eq!(program(|a| a.nop().ret()).tree("start:1101 tip:1005 T pgd"), "?a(+)?main(b()+)");
 }
