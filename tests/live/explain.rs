@@ -47,6 +47,7 @@ fn assert_names_its_function(story: &Value) {
 #[ignore = "needs root: cargo xtask test"]
 fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()> {
     let (_alone, mut agent) = (alone(), start(&[])?);
+    agent.pin_threads(|_| 0)?;
     let home = Cgroup::favoured()?;
     let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
     let hog = named("hog").on(1).real_time(5).spawn(|| {
@@ -109,6 +110,8 @@ fn a_hogs_function_is_found_in_its_own_container() -> Result<()> {
         return Ok(());
     }
     let (_alone, agent) = (alone(), start(&[])?);
+    // The investigator is held up for the hog's whole life, as it would be by a slow disk.
+    agent.pin_threads(|name| usize::from(name == "runlag-incident"))?;
     let home = Cgroup::favoured()?;
     let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
     // This very test, from a copy that exists only inside the container's mounts.

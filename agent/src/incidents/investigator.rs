@@ -2,23 +2,22 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use runlag_capture::{Capture, NotableDelay, Notice};
+use runlag_capture::{Capture, NotableDelay};
 use rustc_hash::FxHashMap;
 
 use super::archive::{Archive, Limits};
 use super::deposit::Deposit;
 use super::inquiry::{LEAD_NS, Subject};
+use super::lookout::{PAUSE, TICK};
 use super::quota::{Budgets, Quota};
 use super::story::Story;
 use super::{Desk, functions, store};
 use crate::hwtrace::Snapshot;
 
-const TICK: Duration = Duration::from_millis(500);
-/// However many notices come, the thread wakes no more often than this.
-const PAUSE: Duration = Duration::from_millis(20);
 const FLUSH_INTERVAL: Duration = Duration::from_secs(2);
 const CHORE_INTERVAL: Duration = Duration::from_secs(10);
 /// Shorter delays enter the history without functions, which can cost a symbol table to find.
@@ -61,16 +60,15 @@ impl Investigator {
         }
     }
 
-    pub fn run(mut self) {
+    /// Until the lookout leaves.
+    pub fn run(mut self, lookout: &Receiver<Vec<NotableDelay>>) {
         let capture = self.desk.capture.clone();
         let [mut scanned, mut flushed, mut tidied] = [Instant::now(); 3];
         let is_due = |last: &mut Instant, interval| {
             (last.elapsed() >= interval).then(|| *last = Instant::now()).is_some()
         };
-        while !self.desk.is_stopping.load(Relaxed) {
-            let notices = capture.notices(TICK);
-            let is_quiet = notices.is_empty();
-            let mut delays = self.sort_out(&capture, notices);
+        while let Ok(mut delays) = lookout.recv() {
+            delays.extend(lookout.try_iter().flatten());
             if is_due(&mut scanned, TICK - PAUSE) {
                 let scan = || capture.ongoing_delays(self.threshold_ns);
                 delays.extend(self.budgets.scans.attempt(scan).unwrap_or_default());
@@ -87,34 +85,8 @@ impl Investigator {
             if is_due(&mut tidied, CHORE_INTERVAL) {
                 self.do_chores(&capture);
             }
-            if !is_quiet {
-                std::thread::sleep(PAUSE);
-            }
         }
-        let delays = self.sort_out(&capture, capture.notices(Duration::ZERO));
-        self.investigate(delays);
         self.with_archive(|archive| archive.history.flush());
-    }
-
-    /// A hog often ends a delay by exiting, so its mappings are read while it is still busy.
-    fn sort_out(&mut self, capture: &Capture, notices: Vec<Notice>) -> Vec<NotableDelay> {
-        let mut delays = Vec::new();
-        for notice in notices {
-            match notice {
-                Notice::Delay(delay) => delays.push(delay),
-                Notice::Busy { pid, address } => {
-                    self.budgets.hogs.attempt(|| {
-                        let mut processes = self.desk.processes();
-                        capture
-                            .local_id(pid)
-                            .into_iter()
-                            .for_each(|local| processes.look_at(pid, local));
-                        processes.hold(pid, address);
-                    });
-                }
-            }
-        }
-        delays
     }
 
     fn investigate(&mut self, delays: Vec<NotableDelay>) {

@@ -9,6 +9,7 @@ mod heading;
 mod history;
 mod inquiry;
 mod investigator;
+mod lookout;
 pub mod lookup;
 pub mod narrate;
 mod processes;
@@ -19,6 +20,7 @@ pub mod story;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 
@@ -44,6 +46,8 @@ pub struct Desk {
     level: CgroupLevel,
     state_dir: PathBuf,
     processes: Mutex<Processes>,
+    /// What the lookout has opened since `processes` was last used.
+    hogs: Mutex<Processes>,
     deposits: Mutex<Vec<deposit::Deposit>>,
     is_stopping: AtomicBool,
     /// By cause.
@@ -57,7 +61,7 @@ pub struct Desk {
 /// Stops the investigator when dropped, once it has saved what it holds.
 pub struct Watch {
     pub desk: Arc<Desk>,
-    thread: Option<JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl Watch {
@@ -90,6 +94,7 @@ impl Watch {
             level: settings.cgroup_level,
             state_dir,
             processes: Mutex::new(Processes::new()),
+            hogs: Mutex::new(Processes::new()),
             deposits: Mutex::default(),
             is_stopping: AtomicBool::new(false),
             incidents: Default::default(),
@@ -99,21 +104,24 @@ impl Watch {
         let threshold = settings.incident_threshold.as_nanos() as u64;
         let investigator =
             Investigator::new(desk.clone(), limits, archive, threshold, settings.sample_rate);
-        let thread = std::thread::Builder::new()
-            .name("runlag-incident".into())
-            .spawn(|| investigator.run())?;
-        Ok(Self { desk, thread: Some(thread) })
+        let ((sender, delays), shared) = (sync_channel(lookout::BACKLOG), desk.clone());
+        let thread = |name: &str| std::thread::Builder::new().name(name.into());
+        let threads = vec![
+            thread("runlag-incident").spawn(move || investigator.run(&delays))?,
+            thread("runlag-lookout").spawn(move || lookout::run(&shared, &sender))?,
+        ];
+        Ok(Self { desk, threads })
     }
 
     pub fn is_alive(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+        !self.threads.iter().any(JoinHandle::is_finished)
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
         self.desk.is_stopping.store(true, Relaxed);
-        let _ = self.thread.take().map(JoinHandle::join);
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
 }
 
@@ -127,7 +135,9 @@ impl Desk {
     }
 
     fn processes(&self) -> MutexGuard<'_, Processes> {
-        lock(&self.processes)
+        let mut processes = lock(&self.processes);
+        processes.take_over(&mut lock(&self.hogs));
+        processes
     }
 
     fn count_incident(&self, story: &story::Story) {

@@ -33,13 +33,19 @@ struct Cache<K, V>(FxHashMap<K, (V, Instant)>);
 
 impl<K: std::hash::Hash + Eq + Copy, V> Cache<K, V> {
     fn get_or_insert(&mut self, key: K, limit: usize, make: impl FnOnce() -> V) -> &mut V {
-        if self.0.len() >= limit && !self.0.contains_key(&key) {
-            let oldest = self.0.iter().min_by_key(|(_, (_, used))| *used).map(|(key, _)| *key);
-            self.0.retain(|key, _| Some(*key) != oldest);
+        if !self.0.contains_key(&key) {
+            self.keep_latest(limit - 1);
         }
         let (value, used) = self.0.entry(key).or_insert_with(|| (make(), Instant::now()));
         *used = Instant::now();
         value
+    }
+
+    fn keep_latest(&mut self, count: usize) {
+        while self.0.len() > count {
+            let oldest = self.0.iter().min_by_key(|(_, (_, used))| *used).map(|(key, _)| *key);
+            self.0.retain(|key, _| Some(*key) != oldest);
+        }
     }
 
     fn expire(&mut self, life: Duration) {
@@ -96,6 +102,17 @@ impl Processes {
         self.binaries.expire(LIFE);
         self.binaries.shrink_to(KEPT_BYTES);
         self.kernel.expire(KERNEL_SYMBOLS_LIFE);
+    }
+
+    /// Takes the mappings and files of `other`, but keeps the symbols that have already been read.
+    pub fn take_over(&mut self, other: &mut Self) {
+        self.by_pid.0.extend(other.by_pid.0.drain());
+        self.by_pid.keep_latest(MAX_PROCESSES);
+        for (file, (held, used)) in other.binaries.0.drain() {
+            let ours = self.binaries.0.remove(&file).and_then(|(ours, _)| ours);
+            self.binaries.0.insert(file, (ours.or(held), used));
+        }
+        self.binaries.keep_latest(MAX_BINARIES);
     }
 
     /// Reads a process's mappings. If it has exited, those read before remain.

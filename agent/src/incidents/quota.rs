@@ -12,21 +12,25 @@ const MEMORY: Duration = Duration::from_secs(600);
 /// The same thread gets no second incident this soon, unless it is worse.
 const REPEAT: Duration = Duration::from_secs(30);
 const MAX_GROUPS: usize = 4096;
+const BURST_SECONDS: f64 = 0.3;
 
 /// CPU time for the work that [`Quota`] does not limit: 1% of a core in all. Each kind has its own,
 /// so that one dear symbol table does not stop the others.
 pub struct Budgets {
     pub scans: Allowance,
-    pub hogs: Allowance,
     pub history: Allowance,
     pub profiles: Allowance,
 }
 
 impl Budgets {
     pub fn new(now: Instant) -> Self {
-        let [scans, hogs, history, profiles] =
-            [0.003, 0.002, 0.003, 0.002].map(|share| Allowance::new(0.3, share, now));
-        Self { scans, hogs, history, profiles }
+        let [scans, history, profiles] =
+            [0.003, 0.003, 0.002].map(|share| Allowance::new(BURST_SECONDS, share, now));
+        Self { scans, history, profiles }
+    }
+
+    pub fn for_hogs(now: Instant) -> Allowance {
+        Allowance::new(BURST_SECONDS, 0.002, now)
     }
 }
 

@@ -108,6 +108,17 @@ impl Agent {
         self.folder.path().join("socket")
     }
 
+    /// Keeps each of its threads on the CPU that `cpu_of` gives for the thread's name.
+    pub fn pin_threads(&self, cpu_of: impl Fn(&str) -> usize) -> Result<()> {
+        for thread in fs::read_dir(format!("/proc/{}/task", self.process.0.id()))? {
+            let thread = thread?;
+            let tid = Pid::from_raw(thread.file_name().to_string_lossy().parse()?);
+            let name = fs::read_to_string(thread.path().join("comm"))?;
+            crate::workload::set_cpu(tid, cpu_of(name.trim_end()))?;
+        }
+        Ok(())
+    }
+
     pub fn log(&self) -> Result<String> {
         Ok(fs::read_to_string(self.folder.path().join("log"))?)
     }

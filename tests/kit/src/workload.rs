@@ -96,7 +96,7 @@ pub fn pin(cpu: usize) -> io::Result<()> {
     set_cpu(None, cpu)
 }
 
-fn set_cpu(task: Option<Pid>, cpu: usize) -> io::Result<()> {
+pub(crate) fn set_cpu(task: Option<Pid>, cpu: usize) -> io::Result<()> {
     let mut cpus = CpuSet::new();
     cpus.set(cpu);
     Ok(rustix::thread::sched_setaffinity(task, &cpus)?)
