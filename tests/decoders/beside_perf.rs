@@ -85,6 +85,15 @@ fn perfs(recording: &Recording, folder: &Path, itrace: &str) -> Result<Samples> 
     Ok(samples)
 }
 
+/// perf's time steps back after an estimate that was too late. runlag's waits.
+fn never_go_back(samples: &mut [Sample]) {
+    let mut latest = None;
+    for sample in samples {
+        latest = latest.max(sample.time);
+        sample.time = latest;
+    }
+}
+
 /// Compares the samples, after `adjust` has had those of each stream of both sides.
 fn same_samples(
     (recording, folder): (&Recording, &Path),
@@ -94,6 +103,7 @@ fn same_samples(
 ) -> Result<()> {
     let itrace = format!("--itrace={letters}");
     let (mut ours, mut perfs) = (ours(folder, &itrace)?, perfs(recording, folder, &itrace)?);
+    perfs.values_mut().for_each(|samples| never_go_back(samples));
     ours.values_mut().chain(perfs.values_mut()).for_each(adjust);
     ensure!(!perfs.is_empty() && ours.keys().eq(perfs.keys()), "{itrace}: the streams differ");
     for ((stream, ours), perfs) in ours.iter().zip(perfs.values()) {
@@ -107,9 +117,9 @@ fn same_samples(
     Ok(())
 }
 
-/// Times that are estimated, from cycles or on entering a filter, are rounded in another way.
+/// Times that come from cycles are rounded in another way.
 fn rounding_ns(scenario: &Scenario) -> u64 {
-    if matches!(scenario.tracer, Tracer::Pt(it) if it.cycles || it.filters) { 10 } else { 0 }
+    if matches!(scenario.tracer, Tracer::Pt(it) if it.cycles) { 10 } else { 0 }
 }
 
 #[test]

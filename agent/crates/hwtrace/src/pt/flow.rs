@@ -239,8 +239,11 @@ impl Decoder<'_> {
         }
         if !walker.is_following() && !self.is_in_guest() {
             walker.follow_cpu();
-
             walker.goto(address, self.flow.mode);
+        }
+        // With no TIP to come, the FUP itself says that the flow has got here by now.
+        if self.flow.binding == Binding::None {
+            walker.set_time(self.timer.time());
         }
         match binding {
             Binding::Transaction { begins } => walker.set_in_transaction(begins),
