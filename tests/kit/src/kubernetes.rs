@@ -24,8 +24,10 @@ pub struct Cluster {
     folder: TempDir,
 }
 
-/// Debian has no API server. `None` reports the calling test as skipped; in CI that is a failure.
-fn programs() -> Result<Option<PathBuf>> {
+/// The folder of Kubernetes's programs, which Debian lacks.
+///
+/// `None` reports the calling test as skipped; in CI that is a failure.
+pub fn programs() -> Result<Option<PathBuf>> {
     if Command::new("micromamba").arg("--version").output().is_err() {
         ensure!(std::env::var_os("CI").is_none(), "CI needs micromamba");
         let test = std::thread::current();
@@ -34,8 +36,8 @@ fn programs() -> Result<Option<PathBuf>> {
         return Ok(None);
     }
     tools::apt_install(&["curl", "openssl"])?;
-    let packages = ["etcd", "kubernetes-helm", "kubernetes-server"];
-    let folder = tools::cached("kubernetes", |sh| {
+    let packages = ["etcd", "kubernetes-client", "kubernetes-helm", "kubernetes-server"];
+    let folder = tools::cached(&packages.join("-"), |sh| {
         Ok(cmd!(sh, "micromamba create -qy -p ./env -c conda-forge {packages...}").run()?)
     })?;
     Ok(Some(folder.join("env/bin")))

@@ -2,19 +2,8 @@
 
 trap '[ $? = 0 ] || journalctl --no-pager --unit runlag' EXIT
 
-# has PATTERN COMMAND...: the command succeeds, and prints a match.
-has() {
-    pattern=$1
-    shift
-    "$@" >/tmp/output 2>&1 && grep -qE -- "$pattern" /tmp/output && return
-    echo "FAILED: $* gave no $pattern:"
-    head -50 /tmp/output
-    return 1
-}
-
 as_member() { setpriv --reuid 2000 --regid 2000 --groups runlag "$@"; }
 as_outsider() { setpriv --reuid 2001 --regid 2001 --clear-groups "$@"; }
-fails() { ! "$@"; }
 # On a terminal it would draw its progress.
 dpkg() { command dpkg "$@" >/tmp/output; }
 agent_pid() { systemctl show --value --property MainPID runlag; }

@@ -1,5 +1,6 @@
 //! What `cargo xtask dist` makes of the binary under test, as other tools see it.
 
+mod cluster;
 mod installed;
 
 use std::path::{Path, PathBuf};

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
 
 use super::debian::Archive;
 use crate::tools;
@@ -59,5 +60,26 @@ impl Kernel {
             sh.copy_file(image.context("the kernel package has no vmlinuz")?, "vmlinuz")?;
             Ok(sh.copy_file(archive.unpack("busybox-static")?.join("bin/busybox"), "busybox")?)
         })
+    }
+
+    /// As `uname -r` has it. Only for the cloud kernels of 6.12.
+    pub(super) fn uname(self) -> Result<String> {
+        let (sh, image) = (Shell::new()?, self.fetch()?.join("vmlinuz"));
+        let pattern = r"6\.12\.[0-9]+[-+a-z0-9.]*-cloud-a(md|rm)64";
+        let found = cmd!(sh, "grep -aoE -m1 {pattern} {image}").quiet().read()?;
+        Ok(found.lines().next().context("vmlinuz names no release")?.into())
+    }
+
+    /// One of its modules, such as `fs/overlayfs/overlay`. Only for 6.12 on x86-64.
+    pub fn module(self, path: &str) -> Result<PathBuf> {
+        let (uname, name) = (self.uname()?, path.rsplit('/').next().unwrap_or(path));
+        let folder = tools::cached(&format!("module-{uname}-{name}"), |sh| {
+            let archive = Archive::open(sh, self.release, "amd64")?;
+            let package = archive.unpack(&format!("linux-image-{uname}-unsigned"))?;
+            let pattern = format!("*/kernel/{path}.ko.xz");
+            cmd!(sh, "find {package} -path {pattern} -exec cp '{}' . ;").quiet().run()?;
+            Ok(cmd!(sh, "unxz {name}.ko.xz").quiet().run()?)
+        })?;
+        Ok(folder.join(format!("{name}.ko")))
     }
 }

@@ -144,7 +144,7 @@ impl Guest {
         qemu.args(["--foreground", &self.timeout.as_secs().to_string()])
             .args(machine.split_whitespace())
             .args(["-accel", accelerator])
-            .args("-m 3G -nodefaults -nic none -display none -no-reboot".split(' '))
+            .args("-m 6G -nodefaults -nic none -display none -no-reboot".split(' '))
             .args("-serial stdio -chardev file,id=files,path=files -initrd initramfs".split(' '))
             .args(self.is_intel.then_some(["-cpu", "qemu64,vendor=GenuineIntel"]).iter().flatten())
             .args(["-smp", &self.cpus.to_string()])

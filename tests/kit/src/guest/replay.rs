@@ -28,20 +28,14 @@ impl Guest {
 
 /// The kernel's release, and a folder with its headers and this host's build tools for them.
 fn headers(kernel: Kernel) -> Result<(String, PathBuf)> {
-    let (sh, image) = (Shell::new()?, kernel.fetch()?.join("vmlinuz"));
-    let pattern = r"6\.12\.[0-9]+[-+a-z0-9.]*-cloud-a(md|rm)64";
-    let release = cmd!(sh, "grep -aoE -m1 {pattern} {image}").quiet().read()?;
-    let release = release.lines().next().context("vmlinuz names no release")?.to_owned();
+    let (release, boot_files) = (kernel.uname()?, kernel.fetch()?);
     let folder = tools::cached(&format!("headers-{release}"), |sh| {
         let (version, architecture) =
             release.split_once("-cloud-").context("not a cloud kernel")?;
         let (own, host) =
             (Archive::open(sh, "bookworm", architecture)?, Archive::open(sh, "bookworm", "amd64")?);
         let stale = || {
-            format!(
-                "Debian has dropped {release}; remove {} to get the next",
-                image.with_file_name("").display()
-            )
+            format!("Debian has dropped {release}; remove {} to get the next", boot_files.display())
         };
         let parts = [
             own.unpack(&format!("linux-headers-{release}")).with_context(stale)?,

@@ -7,14 +7,15 @@ use crate::tools;
 
 impl Guest {
     /// Only for x86-64. Programs are in /opt/bin alone, and use Debian's libraries.
-    pub fn with_systemd(self) -> Result<Self> {
+    pub fn with_systemd(self, more_packages: &[&str]) -> Result<Self> {
         tools::apt_install(&["mmdebstrap"])?;
-        let folder = tools::cached("debian-12-systemd", |sh| {
+        let packages = [&["systemd", "busybox"], more_packages].concat();
+        let folder = tools::cached(&format!("debian-12-{}", packages.join("-")), |sh| {
             let mirror = debian::mirror(sh, "Debian")?;
             let slim = ["doc", "info", "locale", "zoneinfo"]
                 .map(|part| format!("--dpkgopt=path-exclude=/usr/share/{part}/*"));
             Ok(tools::as_root(sh, "mmdebstrap")?
-                .args(["--quiet", "--variant=essential", "--include=systemd,busybox"])
+                .args(["--quiet", "--variant=essential", "--include", &packages.join(",")])
                 .args(slim)
                 .args(["--customize-hook", "rm $1/etc/dpkg/dpkg.cfg.d/99mmdebstrap"])
                 .args(["bookworm", "debian.tar", &mirror])

@@ -1,0 +1,77 @@
+# The steps of cluster.rs.
+
+report() {
+    for unit in kubelet containerd; do journalctl --no-pager -n 5 -u $unit; done
+    kubectl get events -A
+    kubectl -n runlag logs daemonset/runlag
+}
+trap '[ $? = 0 ] || report' EXIT
+
+chart() {
+    helm upgrade --install runlag "/opt/bin/runlag-$version.tgz" --namespace runlag --create-namespace \
+        --set image.repository=registry.example/runlag "$@" >/dev/null
+    kubectl -n runlag rollout status daemonset/runlag --timeout 120s >/dev/null
+}
+runlag() { kubectl -n runlag exec daemonset/runlag -- runlag "$@"; }
+scrape() {
+    address=$(kubectl -n runlag get pods -o 'jsonpath={.items[0].status.podIP}')
+    busybox wget -qO- "http://$address:17865/metrics"
+}
+
+# pod NAMESPACE/NAME RESOURCES: another user's loop on CPU 2.
+pod() {
+    namespace=${1%/*} name=${1#*/}
+    kubectl create namespace "$namespace" >/dev/null
+    soon default kubectl -n "$namespace" get serviceaccounts
+    kubectl -n "$namespace" create --validate=false -f - >/dev/null <<END
+apiVersion: v1
+kind: Pod
+metadata: { name: $name }
+spec:
+  securityContext: { runAsUser: 1000 }
+  containers:
+    - name: main
+      image: registry.example/perl:1
+      resources: $2
+      args: ['\$0 = "$name"; syscall 203, 0, 8, my \$cpus = pack "Q", 4; \$n++ while 1']
+END
+}
+
+install_chart() {
+    ctr --namespace k8s.io images import --base-name registry.example/runlag \
+        "/opt/bin/runlag-$version.oci.tar" >/dev/null
+    chart
+    pod shop/api '{}'
+    pod jobs/backup '{ requests: { cpu: 2 } }'
+}
+
+use_metrics_tier() {
+    soon '^api.* pod shop/api .main. waited .* for backup.* pod jobs/backup' runlag explain --pod shop/api
+    cat /tmp/output
+    has '^ +Incident +[0-9]+' runlag explain --pod shop/api
+    incident=$(grep Incident /tmp/output | tr -cd 0-9)
+    has '^runlag_cgroup_info.*namespace="shop",pod="api"' scrape
+    has '"comm":"api"' runlag tail --json --pod shop/api --duration 5s
+    has '^ok +agent_tier +metrics' runlag doctor
+    cat /tmp/output
+    agent=/proc/$(busybox pidof runlag)
+    has '^Seccomp:.2' cat "$agent/status"
+    has enforce cat "$agent/attr/current"
+    fails has 'warning|error' kubectl -n runlag logs daemonset/runlag >/dev/null
+}
+
+use_stacks_tier() {
+    chart --set tier=stacks --set 'extraCapabilities={SYS_ADMIN}'
+    soon Perl_ runlag explain --pod shop/api --since 20s
+    cat /tmp/output
+    has '^ok +agent_tier +stacks' runlag doctor
+    fails has 'warning|error' kubectl -n runlag logs daemonset/runlag >/dev/null
+    # The store has outlived the first pod.
+    has 'no functions were' runlag explain "$incident"
+}
+
+remove_chart() {
+    helm uninstall runlag --namespace runlag >/dev/null
+    soon 'No resources' kubectl -n runlag get pods
+    fails busybox pidof runlag
+}
