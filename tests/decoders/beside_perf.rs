@@ -149,7 +149,9 @@ fn pt_letters_and_periods_are_perfs() -> Result<()> {
     /// Between two branches, perf sometimes has the next packet's time already.
     const MTC_PERIOD_NS: u64 = 334;
     check_each(scenarios(&["pt-threads", "pt-cycles"])?, |scenario, recording, folder| {
-        for letters in ["c", "r", "cr", "qqi"] {
+        // perf's search for a sync point goes astray where a CYC and a TNT look like its start.
+        let leaps = (scenario.name == "pt-threads").then_some("qqi");
+        for letters in ["c", "r", "cr"].into_iter().chain(leaps) {
             same_samples((recording, folder), letters, rounding_ns(scenario), |_| {})?;
         }
         for letters in ["i7i", "i1000i", "qi", "qb"] {
