@@ -9,6 +9,7 @@ mod census;
 mod cgroups;
 mod kernel;
 mod maps;
+mod object;
 mod recorder;
 mod sampler;
 mod switch;
@@ -136,14 +137,4 @@ pub fn cgroup_rename(context: Context) {
     if cgroup.is_in_our_hierarchy() && cgroups::announce_rename(cgroup.node()).is_none() {
         warn!(&context, "a cgroup was renamed in a burst of new ones, and keeps its old name");
     }
-}
-
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "license")]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    // The verifier refuses a program that can get here.
-    loop {}
 }
