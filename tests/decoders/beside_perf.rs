@@ -146,8 +146,9 @@ fn pt_branches_are_perfs() -> Result<()> {
 #[test]
 #[ignore = "needs QEMU and perf: cargo xtask test"]
 fn pt_letters_and_periods_are_perfs() -> Result<()> {
-    /// Between two branches, perf sometimes has the next packet's time already.
-    const MTC_PERIOD_NS: u64 = 334;
+    /// Between two branches, perf sometimes has the next packet's time already: an MTC period on,
+    /// and at times an estimate more.
+    const AHEAD_NS: u64 = 400;
     check_each(scenarios(&["pt-threads", "pt-cycles"])?, |scenario, recording, folder| {
         // perf's search for a sync point goes astray where a CYC and a TNT look like its start.
         let leaps = (scenario.name == "pt-threads").then_some("qqi");
@@ -155,7 +156,7 @@ fn pt_letters_and_periods_are_perfs() -> Result<()> {
             same_samples((recording, folder), letters, rounding_ns(scenario), |_| {})?;
         }
         for letters in ["i7i", "i1000i", "qi", "qb"] {
-            same_samples((recording, folder), letters, MTC_PERIOD_NS, |_| {})?;
+            same_samples((recording, folder), letters, AHEAD_NS, |_| {})?;
         }
         // perf places these by an estimate of each instruction's time.
         for itrace in ["--itrace=i2us", "--itrace=i2000t"] {
