@@ -3,7 +3,7 @@
 use super::decoder::Decoder;
 use super::packet::{Ip, Packet};
 use super::state::{Binding, is_kernel};
-use crate::{BranchKind, Gap, Position, Walker};
+use crate::{BranchKind, Gap, Position, Role, Walker};
 
 impl Decoder<'_> {
     pub(super) fn is_in_guest(&self) -> bool {
@@ -165,18 +165,25 @@ impl Decoder<'_> {
             return walker.gap(Gap::Guest);
         }
         walker.goto(address, self.flow.mode);
-        walker.notice_untraced_return();
+        let carries_on = self.flow.interrupted_at.take_if(|at| *at == address).is_some();
+        if self.flow.has_left_filter && !carries_on {
+            walker.notice_untraced_return();
+        }
     }
 
     /// A TIP.PGD. With no flow to end, as after an overflow (APL11), it only turns tracing off.
     fn disable(&mut self, ip: Ip, walker: &mut Walker) {
+        let last_ip = self.flow.last_ip;
         let (binding, address) = (std::mem::take(&mut self.flow.binding), self.flow.address(ip));
         self.flow.is_enabled = false;
         let is_vm_entry = walker.block().is_some_and(|block| {
             block.instructions == 1 && block.branch.is_some_and(|it| it.kind == BranchKind::VmEntry)
         });
         match binding {
-            Binding::Target { .. } if !is_vm_entry => self.depart(binding, walker),
+            Binding::Target { .. } if !is_vm_entry => {
+                self.flow.interrupted_at = Some(last_ip);
+                self.depart(binding, walker);
+            }
             _ if walker.is_following() => self.leave_filter(address, walker),
             _ => {}
         }
@@ -198,6 +205,8 @@ impl Decoder<'_> {
         };
         walker.run_to_decision(leaves);
         let Some(block) = walker.block() else { return };
+        self.flow.has_left_filter |=
+            !block.branch.is_some_and(|it| matches!(it.role, Role::FarCall | Role::FarReturn));
         let Some((target, _)) = block.branch.and_then(|branch| branch.target) else {
             return walker.leave_block();
         };

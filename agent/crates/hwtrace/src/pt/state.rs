@@ -39,6 +39,10 @@ pub(super) struct Flow {
     pub resume_at: Option<(u64, Mode)>,
     /// Decisions that follow an indirect branch whose TIP the CPU has deferred, and their number.
     pub deferred: (u64, u32),
+    /// Since the last PSB, code outside a filter has run, and so may have returned unseen.
+    pub has_left_filter: bool,
+    /// Where an interrupt last turned tracing off. To carry on there is no return.
+    pub interrupted_at: Option<u64>,
 }
 
 pub(super) fn is_kernel(address: u64) -> bool {
@@ -56,6 +60,7 @@ impl Flow {
         let binding = match packet {
             Psb => {
                 (self.last_ip, self.sync_ip, self.binding) = (0, None, Binding::Sync);
+                (self.has_left_filter, self.interrupted_at) = (false, None);
                 return;
             }
             Pip { is_guest, .. } => return self.is_guest = is_guest,

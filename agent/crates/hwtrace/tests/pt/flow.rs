@@ -85,6 +85,22 @@ fn a_call_out_of_a_filtered_range_does_not_upset_later_returns() {
 }
 
 #[test]
+fn an_interrupt_where_a_recursive_call_will_return_is_no_return() {
+    // The function at 1010 calls itself, or branches past that call.
+    let code = Code::new(0x1000).call(0x1010).syscall().at(0x1010).jcc(0x101b).call(0x1010).ret();
+    let scene = Scene::new(&[&code]);
+    let calls = "1000-1005 1010-1016 1016-101b 1010-1016";
+    let returns = "101b-101c 101b-101c 1005-1007";
+    let interrupted = "NT fup:101b pgd pge:101b TT pgd";
+    assert_eq!(scene.flow(&format!("start:1000 {interrupted}")), format!("{calls} {returns}"));
+    // Also with a filter about, and with another thread in between.
+    let filtered = scene.flow(&format!("start:1000 pgd:1010 pge:1010 {interrupted}"));
+    assert_eq!(filtered, format!("{calls} {returns}"));
+    let switched = "start:1000 NT fup:101b pgd pge:1005 fup:1005 pgd pge:101b TT pgd";
+    assert_eq!(scene.flow(switched), format!("{calls} {returns}"));
+}
+
+#[test]
 fn the_mode_decides_how_bytes_are_read() {
     // One 64-bit instruction, two 32-bit ones, or three 16-bit ones.
     let scene = Scene::new(&[&Code::new(0x1000).bytes(&[0x40, 0x05, 0, 0, 0x89, 0xc0]).syscall()]);
