@@ -22,6 +22,7 @@ const WHOLE: &[&str] = &[
     "pt-timeless",
     "pt-noretcomp",
     "pt-retpolines",
+    "pt-frantic",
     "pt-transactions",
     "pt-i386",
     "pt-fork-exec",
@@ -29,11 +30,13 @@ const WHOLE: &[&str] = &[
     "pt-kernel-pokes",
     "ete-threads",
     "ete-return-stack",
+    "ete-frantic",
     "ete-pointer-auth",
     "ete-fork-exec",
     "etm4-shared",
     "etm4-per-thread",
     "etm3-threads",
+    "ptm-frantic",
     "ptm-a32-return-stack",
 ];
 

@@ -33,6 +33,8 @@ pub struct Scenario {
 
 /// Interrupts far more often than a real one, so that a short run has many.
 const BUSY: Machine = Machine { cpus: 3, interrupt_period: 8000, pokes_text: false, seed: 1 };
+/// So often that interrupts meet every kind of branch.
+const FRANTIC: Machine = Machine { interrupt_period: 200, ..BUSY };
 /// A timer at 1 kHz.
 const CALM: Machine = Machine { cpus: 2, interrupt_period: 2_400_000, ..BUSY };
 
@@ -128,6 +130,7 @@ fn small_pt() -> Vec<Scenario> {
         ),
         ("early-fup", three, BUSY, S { has_early_fup: true, ..per_thread }),
         ("retpolines", hardened, BUSY, usual),
+        ("frantic", hardened, FRANTIC, usual),
         ("mismatched-returns", hardened, BUSY, S { returns: sdm_returns, ..usual }),
         ("transactions", three, BUSY, S { transaction_odds: 300, ..usual }),
         ("filter", three, BUSY, S { filters: true, ..usual }),
@@ -179,6 +182,7 @@ fn small_coresight() -> Vec<Scenario> {
             BUSY,
             S { thread_id: ThreadId::InVmid, ..ete },
         ),
+        ("ete-frantic", three, FRANTIC, S { return_stack: true, ..ete }),
         ("ete-overflow", three, BUSY, S { overflow_odds: 2000, ..ete }),
         ("ete-fork-exec", forking, BUSY, ete),
         ("ete-exec-static", Tricks { child: Some(Build::Static), ..forking }, BUSY, ete),
@@ -204,6 +208,7 @@ fn small_coresight() -> Vec<Scenario> {
         ),
         ("ptm-threads", thumb, BUSY, S { trace_ids: TraceIds::InHeader(0), ..ptm }),
         ("ptm-a32-return-stack", a32, BUSY, S { return_stack: true, ..ptm }),
+        ("ptm-frantic", thumb, FRANTIC, S { return_stack: true, ..ptm }),
         ("ptm-broadcast-overflow", thumb, BUSY, S { broadcasts: true, overflow_odds: 2000, ..ptm }),
     ];
     let scenario = |(name, tricks, machine, settings): (&str, _, _, _)| Scenario {

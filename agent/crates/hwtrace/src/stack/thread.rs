@@ -165,6 +165,10 @@ impl ThreadStack {
     /// A return to where no call on the stack would return.
     fn stray_return(&mut self, to: Landing, observer: &mut impl Observer) {
         let base = self.frames.base().unwrap_or(0);
+        // A retpoline that was interrupted just before its last instruction looks like a return.
+        if to.spot == Spot::Entry && self.frames.get(base).is_some_and(|it| it.link == Link::Call) {
+            return self.jump(to, observer);
+        }
         let handler = self.frames.get(base).filter(|frame| frame.link == Link::Outside);
         let interrupted = handler.map_or(0, |frame| frame.return_to);
         self.unwind(base, observer);

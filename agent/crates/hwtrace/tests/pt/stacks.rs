@@ -43,6 +43,8 @@ fn a_retpoline_is_an_indirect_branch() {
     let trap = [0xf3, 0x90, 0x0f, 0xae, 0xe8, 0xeb, 0xf9];
     let scene = program(|a| a.call(0x110c).bytes(&trap).bytes(&[0x48, 0x89, 0x04, 0x24]).ret());
     assert_eq!(scene.tree("start:1000 tip:1300 TT pgd"), "main(a(c())b()+)");
+    let interrupted = "start:1000 fup:1110 pgd pge:1110 tip:1300 TT pgd";
+    assert_eq!(scene.tree(interrupted), "main(a(c())b()+)");
 }
 
 #[test]
