@@ -12,6 +12,8 @@ pub(super) struct Whereabouts<'a> {
     switches: &'a [Switch],
     /// How many of them have happened, once the walker follows them.
     arrived: Option<usize>,
+    /// The last of those is known only from the time, so the trace may have yet to show it.
+    is_presumed: bool,
     /// Whether trace time can be compared with the sideband's.
     has_kernel_time: bool,
     /// Whether the address space has been looked up in this piece.
@@ -34,6 +36,7 @@ impl Whereabouts<'_> {
         let find = |time| switches.partition_point(|switch| switch.earliest <= time).max(1);
         let Self {
             thread,
+            is_presumed,
             has_kernel_time,
             has_space,
             has_every_switch,
@@ -46,6 +49,7 @@ impl Whereabouts<'_> {
             thread,
             switches,
             arrived,
+            is_presumed,
             has_kernel_time,
             has_space,
             has_every_switch,
@@ -73,6 +77,7 @@ impl Walker<'_> {
             thread: source.thread,
             switches: cpu.map_or(&[], |cpu| self.sideband.switches(cpu)),
             arrived: None,
+            is_presumed: false,
             has_kernel_time: source.clock == Clock::Kernel,
             has_space: false,
             has_every_switch: self.sideband.has_every_switch,
@@ -154,12 +159,19 @@ impl Walker<'_> {
         let time = self.sideband_time().unwrap_or(0);
         let arrived = whereabouts.switches.partition_point(|switch| switch.earliest <= time);
         self.arrive(arrived.max(1));
+        self.whereabouts.is_presumed = true;
     }
 
     /// The kernel is changing stacks, so the next record's thread runs from here.
     pub(super) fn pass_switch(&mut self) {
-        if let Some(arrived) = self.whereabouts.arrived {
-            self.arrive((arrived + 1).min(self.whereabouts.switches.len()));
+        let Whereabouts { switches, arrived: Some(arrived), .. } = self.whereabouts else { return };
+        // A flow that began between a switch's two records has already counted that switch.
+        let until = switches.get(arrived).map_or(u64::MAX, |next| next.earliest);
+        let until = switches.get(arrived - 1).map_or(0, |last| last.latest.min(until));
+        let is_counted = std::mem::take(&mut self.whereabouts.is_presumed)
+            && self.sideband_time().is_some_and(|now| now < until);
+        if !is_counted {
+            self.arrive((arrived + 1).min(switches.len()));
         }
     }
 

@@ -71,6 +71,21 @@ fn the_thread_changes_at_the_branch_to_switch_to() {
 }
 
 #[test]
+fn a_flow_that_begins_in_the_middle_of_a_switch_does_not_count_it_twice() {
+    let kernel = Code::new(KERNEL).jcc(KERNEL).jmp(KERNEL + 0x10).at(KERNEL + 0x10).jmp(KERNEL);
+    let mut scene = Scene::new(&[&kernel]);
+    scene.sideband.set_switch_address(KERNEL + 0x10);
+    for (time, from, to) in [(0x20, 1, 2), (0x50, 2, 3)] {
+        scene.sideband.switch_out(Some(0), time, task(from), Some(task(to)));
+        scene.sideband.switch_in(Some(0), time + 0x10, task(to));
+    }
+    let trace = format!("psb tsc:28 psbend pge:{KERNEL:x} NT tsc:40 T tsc:58 NT");
+    let branches = scene.decode(&[&trace]).heard.branches;
+    let tids: Vec<_> = branches.iter().map(|(context, _)| context.thread.unwrap().tid).collect();
+    assert_eq!(tids, [2, 2, 2, 2, 2, 2, 3, 3]);
+}
+
+#[test]
 fn a_text_poke_holds_from_its_time_whichever_bytes_the_image_has() {
     let (old, new) = ([0x90, 0x90], [0x0f, 0x05]);
     for copied in [old, new] {
