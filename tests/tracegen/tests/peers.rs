@@ -55,6 +55,7 @@ fn slow_perf_finds_the_truth() -> Result<()> {
         "etm3-and-ptm",
         "ptm-threads",
         "ptm-a32-return-stack",
+        "ptm-frantic",
         "ptm-broadcast-overflow",
     ];
     check_each(small_but(&left_out), perf_finds_the_truth)

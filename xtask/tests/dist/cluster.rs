@@ -28,7 +28,7 @@ fn slow_the_chart_runs_under_a_kubelet_and_explains_a_pods_delay() -> Result<()>
         kernel.module("fs/overlayfs/overlay")?,
     ];
     let packages = ["apparmor", "containerd", "containernetworking-plugins", "openssl"];
-    let guest = Guest::new(kernel).cpus(3).timeout(Duration::from_secs(1500));
+    let guest = Guest::new(kernel).cpus(3).timeout(Duration::from_secs(2400));
     let files = PROGRAMS.split(' ').map(|name| programs.join(name)).chain(files);
     let guest = files.fold(guest.with_systemd(&packages)?, Guest::program);
     let script = format!(

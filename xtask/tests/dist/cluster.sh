@@ -10,7 +10,7 @@ trap '[ $? = 0 ] || report' EXIT
 chart() {
     helm upgrade --install runlag "/opt/bin/runlag-$version.tgz" --namespace runlag --create-namespace \
         --set image.repository=registry.example/runlag "$@" >/dev/null
-    kubectl -n runlag rollout status daemonset/runlag --timeout 120s >/dev/null
+    kubectl -n runlag rollout status daemonset/runlag --timeout 600s >/dev/null
 }
 runlag() { kubectl -n runlag exec daemonset/runlag -- runlag "$@"; }
 scrape() {

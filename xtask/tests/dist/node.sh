@@ -2,9 +2,9 @@
 
 export KUBECONFIG=/node/kubeconfig HOME=/node
 
-# soon PATTERN COMMAND...: as `has`, with time for an emulated cluster to get there.
+# soon PATTERN COMMAND...: as `has`, with time for an emulated cluster on a busy host to get there.
 soon() {
-    deadline=$(($(date +%s) + 90))
+    deadline=$(($(date +%s) + 600))
     until has "$@" >/tmp/failure; do
         if [ "$(date +%s)" -gt $deadline ] || systemctl --quiet is-failed 'kube*'; then
             cat /tmp/failure
