@@ -9,6 +9,7 @@ use std::{env, hint};
 
 use anyhow::{Context, Result};
 use runlag_testkit::agent::{Agent, Running, eventually};
+use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{keep_on, named, nap_on};
 use serde_json::Value;
 
@@ -53,7 +54,9 @@ impl Stranger {
 
     /// Keeps a task waiting, and gives the agent's account of this blocker.
     pub fn block(&mut self, agent: &Agent) -> Result<Value> {
-        let victim = named("victim").on(self.cpu).real_time(1).spawn(nap_on)?;
+        // Only a cgroup's worst delay is kept, and PREEMPT_RT's own threads wait just as long.
+        let home = Cgroup::scratch()?;
+        let victim = named("victim").on(self.cpu).within(&home).real_time(1).spawn(nap_on)?;
         self.container.0.stdin.as_mut().context("no pipe")?.write_all(b"\n")?;
         eventually("the stranger's incident", || {
             let mut incidents = agent.command("incidents");

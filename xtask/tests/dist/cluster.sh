@@ -48,8 +48,8 @@ install_chart() {
 use_metrics_tier() {
     soon '^api.* pod shop/api .main. waited .* for backup.* pod jobs/backup' runlag explain --pod shop/api
     cat /tmp/output
-    has '^ +Incident +[0-9]+' runlag explain --pod shop/api
-    incident=$(grep Incident /tmp/output | tr -cd 0-9)
+    soon shop/api runlag incidents --pod shop/api
+    incident=$(busybox awk '/shop.api/ { print $1; exit }' /tmp/output)
     has '^runlag_cgroup_info.*namespace="shop",pod="api"' scrape
     has '"comm":"api"' runlag tail --json --pod shop/api --duration 5s
     has '^ok +agent_tier +metrics' runlag doctor
