@@ -4,9 +4,9 @@
 
 use std::sync::Arc;
 
-use runlag_hwtrace::Storage;
-use runlag_hwtrace::Thread;
-use runlag_hwtrace::coresight::perf::{Aux, Auxtrace, Owner, Recording};
+use runlag_decode::Storage;
+use runlag_decode::Thread;
+use runlag_decode::coresight::perf::{Aux, Auxtrace, Owner, Recording};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut recording = Recording::default();

@@ -5,9 +5,9 @@
 use std::io;
 use std::sync::Arc;
 
-use runlag_hwtrace::Image;
-use runlag_hwtrace::Storage;
-use runlag_hwtrace::coresight::snapshot::{self, Folder};
+use runlag_decode::Image;
+use runlag_decode::Storage;
+use runlag_decode::coresight::snapshot::{self, Folder};
 
 struct Files<'a>(Vec<&'a str>);
 

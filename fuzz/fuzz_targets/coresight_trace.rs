@@ -4,11 +4,11 @@
 
 use std::sync::Arc;
 
-use runlag_hwtrace::coresight::{
+use runlag_decode::coresight::{
     Buffer, Capture, Framing, Identity, Protocol, Setup, ThreadIds, Timebase, Unit, UnitStream,
     etm3, etm4,
 };
-use runlag_hwtrace::{Detail, Image, Mapping, Options, Sideband, Source, Stream, decode};
+use runlag_decode::{Detail, Image, Mapping, Options, Sideband, Source, Stream, decode};
 
 fn protocol(kind: u8, options: u32, depth: u8) -> Option<Protocol> {
     let old = |idr| {

@@ -4,8 +4,8 @@
 
 use std::sync::Arc;
 
-use runlag_hwtrace::pt::{Buffer, Config, PtStream};
-use runlag_hwtrace::*;
+use runlag_decode::pt::{Buffer, Config, PtStream};
+use runlag_decode::*;
 
 /// A function every 16 bytes, and every fourth a stub.
 struct Code(Vec<u8>);

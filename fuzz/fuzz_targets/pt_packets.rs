@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use runlag_hwtrace::pt::Parser;
+use runlag_decode::pt::Parser;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut parser, mut at) = (Parser::default(), 0);

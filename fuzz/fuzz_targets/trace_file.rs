@@ -9,7 +9,7 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let options =
         Options { keeps_events: true, ..Options::new(Finder::confined("/nonexistent".as_ref())) };
     let Ok(input) = from_bytes(file.to_vec(), &options) else { return };
-    let _ = runlag_hwtrace::decode(&input.sideband, input.streams, &Default::default(), &mut ());
+    let _ = runlag_decode::decode(&input.sideband, input.streams, &Default::default(), &mut ());
     for mut stream in from_bytes(file.to_vec(), &options).unwrap().streams {
         while let Ok(Some(piece)) = stream.next_piece(64) {
             piece.dump(&mut |_, line| _ = line.to_string());

@@ -1,6 +1,6 @@
 //! Finds where a function returns, so that it can be timed without touching its return address.
 
-use runlag_hwtrace::{BranchKind, Isa, Role};
+use runlag_decode::{BranchKind, Isa, Role};
 use runlag_symbols::Binary;
 use rustc_hash::FxHashSet;
 
@@ -28,7 +28,7 @@ impl Exits {
         while let Some(&(mut address, end)) = parts.get(next_part) {
             next_part += 1;
             let code = binary.at_address(address).get(..usize::try_from(end - address).ok()?)?;
-            runlag_hwtrace::scan(ISA.into(), address, code, |instruction| {
+            runlag_decode::scan(ISA.into(), address, code, |instruction| {
                 boundaries.insert(address);
                 match instruction.branch.map(|it| (it.kind, it.role, it.target)) {
                     Some((BranchKind::Return, Role::Return, _)) => exits.returns.push(address),

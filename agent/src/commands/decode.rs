@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, bail};
-use runlag_hwtrace::{Clock, Totals};
+use runlag_decode::{Clock, Totals};
 use runlag_sched::Window;
 
 use crate::exit::Usage;
@@ -94,9 +94,9 @@ pub fn default_threads() -> NonZeroUsize {
 pub fn run(args: &Args) -> Result<()> {
     let request = args.request()?;
     let (itrace, threads) = (request.itrace, args.threads());
-    runlag_hwtrace::keep_heaps();
+    runlag_decode::keep_heaps();
     if threads.get() > 1 {
-        std::thread::spawn(runlag_hwtrace::warm_up);
+        std::thread::spawn(runlag_decode::warm_up);
     }
     let mut options = args.images.options()?;
     options.keeps_events = itrace.log.is_some_and(|log| log.all_events || !log.no_events);
@@ -115,8 +115,8 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let log_name = printer.log.as_ref().and_then(Log::file_name).map(str::to_owned);
     let (detail, log) = (request.detail(), itrace.log.is_some());
-    let options = runlag_hwtrace::Options { detail, log, threads, window, piece_size: None };
-    let summary = runlag_hwtrace::decode(&input.sideband, input.streams, &options, &mut printer);
+    let options = runlag_decode::Options { detail, log, threads, window, piece_size: None };
+    let summary = runlag_decode::decode(&input.sideband, input.streams, &options, &mut printer);
     let summary = summary.with_context(|| args.input.name())?;
     let clock = printer.clock(&summary);
     let has_printed = printer.finish(&summary, threads.get())?;

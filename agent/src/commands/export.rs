@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use runlag_hwtrace::{Clock, Detail};
+use runlag_decode::{Clock, Detail};
 use runlag_perfdata::Reader;
 use runlag_sched::Window;
 use runlag_schedfile::Recording;
@@ -201,13 +201,13 @@ impl Export<'_> {
         let shortest = self.args.min_duration.unwrap_or_default();
         calls.shortest = shortest.as_nanos().try_into().unwrap_or(u64::MAX);
         calls.progress = (Progress::new(false), input.bytes);
-        let options = runlag_hwtrace::Options {
+        let options = runlag_decode::Options {
             detail: Detail::Calls,
             threads: super::decode::default_threads(),
             window: self.args.time.map(|window| window.clip(0)..=window.clip(u64::MAX)),
             ..Default::default()
         };
-        let summary = runlag_hwtrace::decode(&input.sideband, input.streams, &options, &mut calls)?;
+        let summary = runlag_decode::decode(&input.sideband, input.streams, &options, &mut calls)?;
         self.calls = Some(calls.finish());
         let losses = report::losses(&input.sideband, &summary.totals, &Default::default());
         let late_note = input.late_notes.and_then(|note| note());

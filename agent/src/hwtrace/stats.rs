@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use runlag_hwtrace::Gap;
+use runlag_decode::Gap;
 use runlag_tracelive::Histogram;
 
 pub const ERROR_KINDS: [&str; 7] =

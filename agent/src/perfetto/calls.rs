@@ -1,6 +1,6 @@
 //! Decoded hardware trace as slices: each thread's calls, and whom each CPU was tracing.
 
-use runlag_hwtrace::{Call, Clock, Context, Function, Gap, Sideband, Sink, Source, Thread};
+use runlag_decode::{Call, Clock, Context, Function, Gap, Sideband, Sink, Source, Thread};
 use rustc_hash::FxHashMap;
 
 use super::writer::{Label, Track, Writer};

@@ -1,6 +1,6 @@
 //! `--calls`: the call tree, in the manner of ftrace's function graph.
 
-use runlag_hwtrace::{Call, Context, Gap};
+use runlag_decode::{Call, Context, Gap};
 use runlag_sched::print::Put;
 
 use super::labels::{Labels, PutTrace};

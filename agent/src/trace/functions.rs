@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use runlag_hwtrace::{Clock, FunctionTimes, Profile};
+use runlag_decode::{Clock, FunctionTimes, Profile};
 use runlag_sched::print::Put;
 
 use super::labels::PutTrace;

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use runlag_hwtrace::pt::Config;
+use runlag_decode::pt::Config;
 use runlag_symbols::Finder;
 use runlag_text::escape;
 use runlag_tracefile::{Input, Options, RawImage};

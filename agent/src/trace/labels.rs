@@ -1,6 +1,6 @@
 //! The thread, CPU and time with which a line starts, and the numbers within it.
 
-use runlag_hwtrace::{Clock, Context, Sideband, Source, Thread};
+use runlag_decode::{Clock, Context, Sideband, Source, Thread};
 use runlag_sched::print::Put;
 
 /// The eight digits of a 32-bit number, one in each byte.

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context as _, Result};
-use runlag_hwtrace::{Clock, Context, Gap, Range, Sideband, Source};
+use runlag_decode::{Clock, Context, Gap, Range, Sideband, Source};
 use runlag_sched::print::Put;
 
 use super::itrace::LogOptions;

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use runlag_hwtrace::{Function, ImageId, Place, Sideband, Space};
+use runlag_decode::{Function, ImageId, Place, Sideband, Space};
 use runlag_sched::print::Put;
 use rustc_hash::FxHashMap;
 

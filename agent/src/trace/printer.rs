@@ -1,7 +1,7 @@
 //! Hands the decoded trace to whichever outputs were asked for.
 
 use anyhow::Result;
-use runlag_hwtrace::{
+use runlag_decode::{
     Call, Clock, Context, Detail, Gap, Range, Sideband, Sink, Source, Summary, Taken,
 };
 use runlag_sched::print::Put;

@@ -1,6 +1,6 @@
 //! `--ranges`: a line for each run of code with no taken branch in it.
 
-use runlag_hwtrace::{Context, Range, Source};
+use runlag_decode::{Context, Range, Source};
 use runlag_sched::print::Put;
 
 use super::labels::{Labels, PutTrace};

@@ -1,6 +1,6 @@
 //! Totals, and the messages that say what could not be decoded and why.
 
-use runlag_hwtrace::{Cause, Clock, Gap, Sideband, Totals};
+use runlag_decode::{Cause, Clock, Gap, Sideband, Totals};
 use runlag_sched::print::Put;
 
 use super::itrace::Itrace;

@@ -1,6 +1,6 @@
 //! `--itrace`'s instruction and branch samples.
 
-use runlag_hwtrace::{BranchKind, Clock, Context, Range, Sideband, Source, Taken};
+use runlag_decode::{BranchKind, Clock, Context, Range, Sideband, Source, Taken};
 use runlag_sched::print::Put;
 
 use super::itrace::{Itrace, Period};

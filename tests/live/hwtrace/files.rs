@@ -1,7 +1,7 @@
 //! `record --hw-trace`, and perf as the reference for attributes and files.
 
 use anyhow::Result;
-use runlag_hwtrace::{BranchKind, Isa};
+use runlag_decode::{BranchKind, Isa};
 use runlag_symbols::{Finder, Kernel, KernelHints, Symbols};
 use serde_json::Value;
 
@@ -139,7 +139,7 @@ fn guest_only_the_running_kernel_s_code_is_read_from_kcore() -> Result<()> {
     // The module's function does nothing, so its first branch leaves it.
     let start = kernel.address_of(b"replay_nothing").context("the module has no symbols")?;
     let (isa, mut first) = (if IS_X86 { Isa::X86_64 } else { Isa::A64 }, None);
-    runlag_hwtrace::scan(isa.into(), start, &kernel.read(start, 32), |instruction| {
+    runlag_decode::scan(isa.into(), start, &kernel.read(start, 32), |instruction| {
         first = instruction.branch;
         first.is_none()
     });

@@ -124,7 +124,7 @@ fn stream(
 
 fn offline(path: &Path) -> Result<u64> {
     let input = runlag_tracefile::open(path, &runlag_tracefile::Options::new(Finder::new(None)))?;
-    Ok(runlag_hwtrace::decode(&input.sideband, input.streams, &Default::default(), &mut ())?
+    Ok(runlag_decode::decode(&input.sideband, input.streams, &Default::default(), &mut ())?
         .totals
         .instructions)
 }

@@ -5,10 +5,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use runlag_hwtrace::coresight::perf::{self, Owner};
-use runlag_hwtrace::coresight::{Opened, snapshot};
-use runlag_hwtrace::pt::Conversion;
-use runlag_hwtrace::{Image, Storage, Thread};
+use runlag_decode::coresight::perf::{self, Owner};
+use runlag_decode::coresight::{Opened, snapshot};
+use runlag_decode::pt::Conversion;
+use runlag_decode::{Image, Storage, Thread};
 use runlag_perfdata::{Feature, TimeConv};
 use runlag_symbols::Binary;
 use runlag_text::escape;
@@ -47,7 +47,7 @@ pub fn add_streams(recording: &Recording, info: Vec<u64>, input: &mut Input) -> 
         has_32_bit_kernel: machine.starts_with(b"armv7"),
     };
     add(records.open(&recording.storage)?, input);
-    if input.streams.iter().any(|stream| stream.source().clock == runlag_hwtrace::Clock::Kernel) {
+    if input.streams.iter().any(|stream| stream.source().clock == runlag_decode::Clock::Kernel) {
         input.tick = time_conv.map(|it| it.mult as f64 / (it.shift as f64).exp2());
     }
     Ok(())

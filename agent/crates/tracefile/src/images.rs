@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use runlag_hwtrace::{Contents, Extent, Image, ImageId, Mapping, Sideband};
+use runlag_decode::{Contents, Extent, Image, ImageId, Mapping, Sideband};
 use runlag_perfdata::{Feature, Header};
 use runlag_symbols::{Binary, Error, Finder, Kernel, KernelHints, Symbol};
 use runlag_text::escape;

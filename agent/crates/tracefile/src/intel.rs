@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use runlag_hwtrace::pt::{Buffer, Config, Conversion, Filter, PtStream, Seam};
-use runlag_hwtrace::{Clock, Source, Thread};
+use runlag_decode::pt::{Buffer, Config, Conversion, Filter, PtStream, Seam};
+use runlag_decode::{Clock, Source, Thread};
 use runlag_perfdata::{AttrFlags, Auxtrace};
 
 use crate::images::Images;

@@ -1,7 +1,7 @@
 //! Hardware trace, its sideband and its images, from files.
 //!
 //! Whatever the protocol and the container, the result is an [`Input`] for
-//! [`runlag_hwtrace::decode`]. The trace stays in its file until it is decoded, and an image is
+//! [`runlag_decode::decode`]. The trace stays in its file until it is decoded, and an image is
 //! opened when the trace first reaches it.
 
 mod coresight;
@@ -17,7 +17,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use runlag_hwtrace::{Sideband, Storage, Stream};
+use runlag_decode::{Sideband, Storage, Stream};
 use runlag_perfdata::Reader;
 use runlag_symbols::Finder;
 
@@ -35,9 +35,9 @@ pub enum Error {
     #[error(transparent)]
     Image(#[from] runlag_symbols::Error),
     #[error(transparent)]
-    CoreSight(#[from] runlag_hwtrace::coresight::perf::Error),
+    CoreSight(#[from] runlag_decode::coresight::perf::Error),
     #[error(transparent)]
-    Snapshot(#[from] runlag_hwtrace::coresight::snapshot::Error),
+    Snapshot(#[from] runlag_decode::coresight::snapshot::Error),
     #[error(
         "the recording holds no hardware trace; make one with `perf record -e intel_pt//` or \
          `-e cs_etm//`"

@@ -5,8 +5,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use runlag_hwtrace::pt::{Buffer, Config, PtStream};
-use runlag_hwtrace::{Clock, Image, Mapping, Source, Storage};
+use runlag_decode::pt::{Buffer, Config, PtStream};
+use runlag_decode::{Clock, Image, Mapping, Source, Storage};
 use runlag_symbols::Binary;
 use runlag_text::escape;
 

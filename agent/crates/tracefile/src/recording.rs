@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use runlag_hwtrace::Storage;
+use runlag_decode::Storage;
 use runlag_perfdata::{Aux, Auxtrace, Body, Header, Reader, Record, SampleId, TimeConv, kind};
 
 use crate::images::Images;

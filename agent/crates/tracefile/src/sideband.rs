@@ -1,6 +1,6 @@
 //! perf's records about tasks and mappings, put in time order.
 
-use runlag_hwtrace::{Sideband, Thread};
+use runlag_decode::{Sideband, Thread};
 use runlag_perfdata::constants::{PERF_RECORD_MISC_KERNEL, PERF_RECORD_MISC_USER};
 use runlag_perfdata::tracing::Field;
 use runlag_perfdata::{Body, Record, SampleId, kind};

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use runlag_hwtrace::{Gap, Learnt, Replay, Sink, Source};
+use runlag_decode::{Gap, Learnt, Replay, Sink, Source};
 use runlag_pmu::{Description, Harvest, Records};
 
 use crate::judge::{Judge, Notes};

@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use runlag_hwtrace::{Contents, Extent, Image};
+use runlag_decode::{Contents, Extent, Image};
 use runlag_symbols::{Finder, build_id_of, open_mapped, open_regular};
 use runlag_text::escape;
 use runlag_tracefile::{FileImage, Map};

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use runlag_hwtrace::{Context, Gap, Sideband, Sink, Taken, Thread};
+use runlag_decode::{Context, Gap, Sideband, Sink, Taken, Thread};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::waits::Mark;
@@ -112,7 +112,7 @@ impl<F: FnMut(&Call)> Judge<'_, F> {
     fn tell(
         &mut self,
         context: &Context,
-        call: &runlag_hwtrace::Call,
+        call: &runlag_decode::Call,
         is_whole: bool,
         waiting: Option<u64>,
     ) {
@@ -142,17 +142,17 @@ impl<F: FnMut(&Call)> Judge<'_, F> {
 }
 
 impl<F: FnMut(&Call)> Sink for Judge<'_, F> {
-    fn whole(&mut self, context: &Context, call: &runlag_hwtrace::Call) {
+    fn whole(&mut self, context: &Context, call: &runlag_decode::Call) {
         self.tell(context, call, true, Some(0));
     }
 
-    fn enter(&mut self, context: &Context, call: &runlag_hwtrace::Call) {
+    fn enter(&mut self, context: &Context, call: &runlag_decode::Call) {
         if let Some(Thread { tid, .. }) = context.thread.filter(|_| call.function.is_watched()) {
             self.notes.marks.insert((tid, call.depth), self.mark(tid, call.start));
         }
     }
 
-    fn exit(&mut self, context: &Context, call: &runlag_hwtrace::Call) {
+    fn exit(&mut self, context: &Context, call: &runlag_decode::Call) {
         let Some(Thread { tid, .. }) = context.thread.filter(|_| call.function.is_watched()) else {
             return;
         };

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use runlag_hwtrace::pt::{Config, Decoder};
-use runlag_hwtrace::{Batch, Gap, Learnt, ParkedWalker, Sideband, Source, Stream, Walker};
+use runlag_decode::pt::{Config, Decoder};
+use runlag_decode::{Batch, Gap, Learnt, ParkedWalker, Sideband, Source, Stream, Walker};
 use runlag_pmu::Chunk;
 
 use crate::thread_time;

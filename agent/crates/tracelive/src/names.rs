@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use runlag_hwtrace::Image;
+use runlag_decode::Image;
 use wildmatch::WildMatch;
 
 #[derive(Debug)]

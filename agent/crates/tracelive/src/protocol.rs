@@ -3,9 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
-use runlag_hwtrace::coresight::perf::{Aux, Auxtrace, Owner, Recording};
-use runlag_hwtrace::pt::{Config, Conversion};
-use runlag_hwtrace::{Clock, Storage, Thread};
+use runlag_decode::coresight::perf::{Aux, Auxtrace, Owner, Recording};
+use runlag_decode::pt::{Config, Conversion};
+use runlag_decode::{Clock, Storage, Thread};
 use runlag_perfdata::{Body, kind};
 use runlag_pmu::{Chunk, Description, Hardware, Harvest};
 

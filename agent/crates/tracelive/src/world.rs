@@ -1,6 +1,6 @@
 //! Keeps the sideband up to date, and no larger than the host is.
 
-use runlag_hwtrace::{ImageId, Mapping, Sideband};
+use runlag_decode::{ImageId, Mapping, Sideband};
 use runlag_perfdata::{Body, Feature, Header, Task, kind};
 use runlag_pmu::Records;
 use runlag_symbols::Finder;

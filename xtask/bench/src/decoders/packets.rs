@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 use iptr_decoder::DecodeOptions;
 use iptr_decoder::packet_handler::packet_counter::PacketCounter;
-use runlag_hwtrace::pt::Parser;
+use runlag_decode::pt::Parser;
 
 use super::inputs::Input;
 use crate::measure::{median, summarise, table_head};

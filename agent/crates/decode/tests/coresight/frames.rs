@@ -1,7 +1,7 @@
 //! The deformatter, against a formatter that takes every liberty.
 
 use proptest::prelude::*;
-use runlag_hwtrace::coresight::{Deformatter, Framing, Shares};
+use runlag_decode::coresight::{Deformatter, Framing, Shares};
 
 const FULL_SYNC: &[u8] = b"\xff\xff\xff\x7f";
 

@@ -1,6 +1,6 @@
 //! Threads, address spaces and patched code.
 
-use runlag_hwtrace::Thread;
+use runlag_decode::Thread;
 
 use crate::flow::looping;
 use crate::kit::{Code, KERNEL, Scene};

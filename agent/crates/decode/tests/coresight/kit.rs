@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use runlag_hwtrace::coresight::{
+use runlag_decode::coresight::{
     Buffer, Capture, Protocol, Setup, Timebase, Unit, UnitStream, etm4,
 };
-use runlag_hwtrace::{
+use runlag_decode::{
     Context, Detail, Gap, Image, Mapping, Options, Range, Sideband, Sink, Source, Stream, Summary,
 };
 
@@ -122,7 +122,7 @@ pub fn run(
     options: &Options,
 ) -> (Story, Summary) {
     let mut story = Story::default();
-    let summary = runlag_hwtrace::decode(memory, streams, options, &mut story).unwrap();
+    let summary = runlag_decode::decode(memory, streams, options, &mut story).unwrap();
     story.close();
     (story, summary)
 }

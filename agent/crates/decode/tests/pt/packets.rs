@@ -1,12 +1,12 @@
 //! Every packet, against the bytes in Intel's manual.
 
-use runlag_hwtrace::pt::{Fault, Parser, find_sync};
+use runlag_decode::pt::{Fault, Parser, find_sync};
 
 use crate::kit::{Scene, packets};
 
 fn dump(text: &str) -> Vec<String> {
     let bytes = packets(text);
-    let buffer = runlag_hwtrace::pt::Buffer { len: bytes.len() as u64, ..Default::default() };
+    let buffer = runlag_decode::pt::Buffer { len: bytes.len() as u64, ..Default::default() };
     let (mut stream, mut lines) = (Scene::default().stream(0, &bytes, vec![buffer]), Vec::new());
     while let Some(piece) = stream.next_piece(1).unwrap() {
         piece.dump(&mut |_, line| lines.push(line.to_string()));

@@ -1,7 +1,7 @@
 //! ETMv4 and ETE, over [`PROGRAM`].
 
-use runlag_hwtrace::coresight::{Unsupported, etm4};
-use runlag_hwtrace::{Context, Detail, Options, Sink, Taken, decode};
+use runlag_decode::coresight::{Unsupported, etm4};
+use runlag_decode::{Context, Detail, Options, Sink, Taken, decode};
 
 use crate::kit::*;
 

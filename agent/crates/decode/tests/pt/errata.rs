@@ -1,6 +1,6 @@
 //! What some CPUs send that the manual does not allow.
 
-use runlag_hwtrace::pt::Filter;
+use runlag_decode::pt::Filter;
 
 use crate::flow::looping;
 use crate::kit::{Code, Scene};

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-use runlag_hwtrace::pt::{Config, Decoder, Parser};
-use runlag_hwtrace::{Detail, Learnt, Options, Replay, Totals, Walker};
+use runlag_decode::pt::{Config, Decoder, Parser};
+use runlag_decode::{Detail, Learnt, Options, Replay, Totals, Walker};
 
 use crate::kit::{Heard, Listener, Scene, detail, packets};
 use crate::machine::{Run, run};

@@ -1,7 +1,7 @@
 //! Timing packets, and the durations that come of them.
 
-use runlag_hwtrace::Detail;
-use runlag_hwtrace::pt::{Buffer, Config, Conversion};
+use runlag_decode::Detail;
+use runlag_decode::pt::{Buffer, Config, Conversion};
 
 use crate::flow::looping;
 use crate::kit::{Code, Scene, detail, packets};
@@ -80,7 +80,7 @@ fn durations_have_their_sums_and_percentiles() {
 fn a_window_cuts_the_calls_at_its_edges() {
     let scene = Scene::new(&[&looping().function(0x1000, "main").function(0x1100, "leaf")]);
     let trace = packets("psb tsc:10 psbend pge:1000 tsc:20 TT tsc:30 TT tsc:40 TT tsc:50 TT");
-    let options = runlag_hwtrace::Options { window: Some(0x28..=0x40), ..detail(Detail::Calls) };
+    let options = runlag_decode::Options { window: Some(0x28..=0x40), ..detail(Detail::Calls) };
     let decoded = scene.decode_with(&[trace], &options);
     assert_eq!(decoded.heard.tree.concat(), "?main(?leaf(+)leaf()leaf(+)+)");
     assert_eq!(decoded.functions["main"].total, 0x18);

@@ -1,7 +1,7 @@
 //! ETMv3 and PTM, over [`PROGRAM`].
 
-use runlag_hwtrace::coresight::{Protocol, Unsupported, etm3};
-use runlag_hwtrace::{Contents, Detail, Extent, Image, Mapping, Options, Sideband};
+use runlag_decode::coresight::{Protocol, Unsupported, etm3};
+use runlag_decode::{Contents, Detail, Extent, Image, Mapping, Options, Sideband};
 
 use crate::kit::{dump, run, stream, tell};
 

@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
-use runlag_hwtrace::coresight::{Protocol, etm3};
-use runlag_hwtrace::{Detail, Options};
+use runlag_decode::coresight::{Protocol, etm3};
+use runlag_decode::{Detail, Options};
 
 use crate::kit::*;
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use runlag_hwtrace::coresight::perf::{Aux, Auxtrace, Error, Owner, Recording};
-use runlag_hwtrace::coresight::{Opened, Unsupported};
-use runlag_hwtrace::{Clock, Options, Storage, Thread};
+use runlag_decode::coresight::perf::{Aux, Auxtrace, Error, Owner, Recording};
+use runlag_decode::coresight::{Opened, Unsupported};
+use runlag_decode::{Clock, Options, Storage, Thread};
 
 use crate::frames::format;
 use crate::kit::*;

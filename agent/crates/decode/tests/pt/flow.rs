@@ -1,7 +1,7 @@
 //! The flow of control.
 
-use runlag_hwtrace::pt::{Buffer, Seam};
-use runlag_hwtrace::{Cause, Detail, Gap};
+use runlag_decode::pt::{Buffer, Seam};
+use runlag_decode::{Cause, Detail, Gap};
 
 use crate::kit::{Code, KERNEL, Scene, detail, packets};
 

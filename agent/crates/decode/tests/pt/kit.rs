@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use runlag_hwtrace::pt::{Buffer, Config, PtStream};
-use runlag_hwtrace::*;
+use runlag_decode::pt::{Buffer, Config, PtStream};
+use runlag_decode::*;
 
 pub const KERNEL: u64 = 0xffff_ffff_8100_0000;
 
