@@ -1,7 +1,6 @@
 //! A real kube-apiserver and its etcd, on loopback. There is no kubelet, so no pod ever runs.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -29,10 +28,7 @@ pub struct Cluster {
 /// `None` reports the calling test as skipped; in CI that is a failure.
 pub fn programs() -> Result<Option<PathBuf>> {
     if Command::new("micromamba").arg("--version").output().is_err() {
-        ensure!(std::env::var_os("CI").is_none(), "CI needs micromamba");
-        let test = std::thread::current();
-        let test = test.name().unwrap_or("test");
-        writeln!(io::stderr(), "{test}: SKIPPED, micromamba is not installed")?;
+        crate::skip::report("micromamba is not installed");
         return Ok(None);
     }
     tools::apt_install(&["curl", "openssl"])?;

@@ -10,5 +10,7 @@ pub mod kubernetes;
 pub mod metrics;
 pub mod paths;
 pub mod relay;
+pub mod skip;
+pub mod steal;
 pub mod tools;
 pub mod workload;

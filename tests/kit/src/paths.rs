@@ -1,7 +1,6 @@
 //! Where the checkout, the tool cache and the public recordings are.
 
 use std::env;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 /// The root of the checkout.
@@ -23,11 +22,7 @@ pub fn cache() -> PathBuf {
 /// With the variable unset this reports the calling test as skipped; in CI it fails the test.
 pub fn corpus(folder: &str) -> Option<PathBuf> {
     let Some(root) = env::var_os("RUNLAG_CORPUS") else {
-        assert!(env::var_os("CI").is_none(), "CI needs RUNLAG_CORPUS");
-        // The test harness would swallow `eprintln!`.
-        let test = std::thread::current();
-        let test = test.name().unwrap_or("test");
-        let _ = writeln!(io::stderr(), "{test}: SKIPPED, RUNLAG_CORPUS is not set");
+        crate::skip::report("RUNLAG_CORPUS is not set");
         return None;
     };
     let path = workspace().join(root).join(folder);

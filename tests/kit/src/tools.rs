@@ -24,7 +24,7 @@ pub fn apt_update(sh: &Shell) -> Result<()> {
     Ok(as_root(sh, "apt-get")?.args(["update", "-qq"]).run()?)
 }
 
-/// Installs those of the Debian packages that are missing.
+/// Installs those of the Debian packages that are missing. Fails rather than remove another.
 pub fn apt_install(packages: &[&str]) -> Result<()> {
     let sh = Shell::new()?;
     let _lock = lock("apt")?;
@@ -40,11 +40,34 @@ pub fn apt_install(packages: &[&str]) -> Result<()> {
         apt_update(&sh)?;
         as_root(&sh, "env")?
             .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qqy"])
-            .arg("--no-install-recommends")
+            .args(["--no-install-recommends", "--no-remove"])
             .args(missing)
             .run()?;
     }
     Ok(())
+}
+
+/// The cache folder `name`, with Debian packages and the dependencies that this host lacks unpacked
+/// in it. For packages that may conflict with installed ones.
+pub fn apt_unpack(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    cached(name, |sh| {
+        let _lock = lock("apt")?;
+        apt_update(sh)?;
+        let downloads = tempfile::tempdir()?;
+        let options = [
+            format!("-oDir::Cache::Archives={}", downloads.path().display()),
+            "-oDebug::NoLocking=true".into(),
+            "-oAPT::Sandbox::User=root".into(),
+        ];
+        let flags = "-qqy --download-only --reinstall --no-install-recommends".split(' ');
+        cmd!(sh, "apt-get {options...} install {flags...} {packages...}").quiet().run()?;
+        for file in sh.read_dir(&downloads)? {
+            if file.extension().is_some_and(|extension| extension == "deb") {
+                cmd!(sh, "dpkg --extract {file} .").quiet().run()?;
+            }
+        }
+        Ok(())
+    })
 }
 
 /// The cache folder `name`, which `make` fills once. A failed or interrupted `make` leaves nothing.

@@ -21,6 +21,9 @@ use crate::tools;
 const KERNEL_OPTIONS: &str = "systemd.mask=getty.target quiet panic=-1 oops=panic mitigations=off \
                               preempt=full cryptomgr.notests";
 
+const QEMU_PACKAGES: [&str; 5] =
+    ["qemu-system-arm", "qemu-system-common", "qemu-system-data", "qemu-system-x86", "seabios"];
+
 pub struct Guest {
     kernel: Kernel,
     cpus: u32,
@@ -79,7 +82,7 @@ impl Guest {
     }
 
     fn boot(&self, script: &str) -> Result<Finished> {
-        tools::apt_install(&["cpio", "qemu-system-arm", "qemu-system-x86"])?;
+        tools::apt_install(&["cpio"])?;
         let boot_files = self.kernel.fetch()?;
         let work = tempfile::tempdir()?;
         let sh = Shell::new()?;
@@ -87,7 +90,7 @@ impl Guest {
         self.pack_initramfs(&sh, &boot_files, script)?;
 
         let log = File::create(work.path().join("console"))?;
-        let qemu = self.qemu(&boot_files).current_dir(&work).stdout(log).status()?;
+        let qemu = self.qemu(&boot_files)?.current_dir(&work).stdout(log).status()?;
         let console = String::from_utf8_lossy(&sh.read_binary_file("console")?).replace('\r', "");
         let name = self.kernel.name;
         ensure!(qemu.success(), "guest {name} hung, or QEMU failed ({qemu}):\n{console}");
@@ -125,16 +128,20 @@ impl Guest {
         Ok(cmd!(sh, "cpio -o -H newc -R 0:0 --quiet -O ../initramfs").stdin(files).quiet().run()?)
     }
 
-    fn qemu(&self, boot_files: &Path) -> Command {
-        let (machine, ports) = if self.kernel.is_arm64 {
+    fn qemu(&self, boot_files: &Path) -> Result<Command> {
+        // Installing it would remove a qemu-utils of any other version.
+        let root = tools::apt_unpack("qemu", &QEMU_PACKAGES)?;
+        let libraries = root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+        let (program, machine, ports) = if self.kernel.is_arm64 {
             (
-                "qemu-system-aarch64 -M virt,gic-version=3 -cpu cortex-a72 \
-                 -device pci-serial,chardev=files",
+                "qemu-system-aarch64",
+                "-M virt,gic-version=3 -cpu cortex-a72 -device pci-serial,chardev=files",
                 "console=ttyAMA0 files_port=/dev/ttyS0",
             )
         } else {
             (
-                "qemu-system-x86_64 -device isa-serial,chardev=files,index=1",
+                "qemu-system-x86_64",
+                "-device isa-serial,chardev=files,index=1",
                 "console=ttyS0 files_port=/dev/ttyS1 tsc=reliable no_timer_check",
             )
         };
@@ -142,7 +149,15 @@ impl Guest {
         let accelerator = if self.cpus > 8 { "tcg,thread=single" } else { "tcg" };
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", &self.timeout.as_secs().to_string()])
+            .arg(root.join("usr/bin").join(program))
             .args(machine.split_whitespace())
+            .args(
+                ["qemu", "seabios"]
+                    .iter()
+                    .flat_map(|firmware| ["-L".into(), root.join("usr/share").join(firmware)]),
+            )
+            .env("QEMU_MODULE_DIR", libraries.join("qemu"))
+            .env("LD_LIBRARY_PATH", libraries)
             .args(["-accel", accelerator])
             .args("-m 6G -nodefaults -nic none -display none -no-reboot".split(' '))
             .args("-serial stdio -chardev file,id=files,path=files -initrd initramfs".split(' '))
@@ -152,6 +167,6 @@ impl Guest {
             .arg("-kernel")
             .arg(boot_files.join("vmlinuz"))
             .stdin(Stdio::null());
-        qemu
+        Ok(qemu)
     }
 }
