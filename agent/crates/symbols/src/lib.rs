@@ -17,6 +17,7 @@ mod kernel_names;
 mod live;
 mod maps;
 mod plt;
+mod process;
 mod search;
 mod symbols;
 mod unwind;
@@ -29,6 +30,7 @@ pub use kernel::{Kernel, KernelHints};
 pub use kernel_names::KernelNames;
 pub use live::{build_id_of, open_mapped, open_regular};
 pub use maps::Mapping;
+pub use process::Process;
 pub use search::Found;
 pub use symbols::{Symbol, Symbols};
 
