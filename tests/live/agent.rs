@@ -6,9 +6,10 @@ use std::thread::sleep;
 use anyhow::Result;
 use runlag_testkit::agent::http_get;
 use runlag_testkit::cgroup::Cgroup;
+use runlag_testkit::steal;
 use runlag_testkit::workload::{named, spin_on};
 
-use crate::scene::{alone, assert_near, ms, start, usual};
+use crate::scene::{alone, ms, start, usual};
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
@@ -45,11 +46,15 @@ fn a_hog_is_charged_as_it_runs_and_settings_choose_the_series() -> Result<()> {
     let _alone = alone();
     let home = Cgroup::scratch()?;
     let agent = start(&["--cgroup-buckets", "none", "--cgroup-include", "/runlag-test-*"])?;
+    let stolen_before = steal::total()?;
     let hog = named("hog").on(1).within(&home).spawn(spin_on)?;
     sleep(ms(1000));
-    let metrics = agent.scrape()?;
+    let (least, metrics, most) = (hog.kernel_run()?, agent.scrape()?, hog.kernel_run()?);
     let run = metrics.of_cgroup("runlag_cgroup_run_seconds_total", &home.path).unwrap();
-    assert_near("run", run, hog.kernel_run()? as f64 / 1e9, 0.25);
+    // The kernel's figure leaves steal time out, and is brought up to date at each tick.
+    let (stolen, two_ticks) = ((steal::total()? - stolen_before).as_secs_f64(), 0.02);
+    let bounds = least as f64 / 1e9 - two_ticks..=most as f64 / 1e9 + two_ticks + stolen;
+    assert!(bounds.contains(&run), "{run} is outside {bounds:?}");
     let buckets =
         metrics.0.keys().filter(|series| series.contains("cgroup_sched_delay_seconds_bucket"));
     assert_eq!(buckets.count(), 2, "only +Inf, for our cgroup and for other");

@@ -1,8 +1,8 @@
 //! The real binary on a real kernel, as root.
 //!
 //! `cargo xtask test` runs these on the host, and `cargo xtask vm` in guests. A test's name says
-//! where it belongs: `guest_only`, `host_only`, and `slow_` for `--full` alone. The `kernel` and
-//! `cgroups` modules run on every kernel, and `cgroups` under each layout.
+//! where it belongs: `guest_only` or `host_only`. The `kernel` and `cgroups` modules run on every
+//! kernel, and `cgroups` under each layout.
 
 mod agent;
 mod catch;

@@ -1,4 +1,4 @@
-//! A guest with 64 CPUs, which `cargo xtask vm --full` boots for this module alone.
+//! A guest with 64 CPUs, which `cargo xtask vm` boots for this module alone.
 
 use std::collections::HashSet;
 use std::thread::sleep;
@@ -27,8 +27,8 @@ fn occupy_every_cpu(callers: &Cgroup, nappers: &Cgroup) -> Result<Vec<(usize, Pr
 }
 
 #[test]
-#[ignore = "needs a guest: cargo xtask vm --full"]
-fn guest_only_slow_every_cpu_is_counted_recorded_and_merged_in_order() -> Result<()> {
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_every_cpu_is_counted_recorded_and_merged_in_order() -> Result<()> {
     assert_eq!(std::thread::available_parallelism()?.get(), CPUS);
     let (_alone, agent) = (alone(), start(&[])?);
     let (callers, nappers) = (Cgroup::scratch()?, Cgroup::scratch()?);
@@ -69,8 +69,9 @@ fn guest_only_slow_every_cpu_is_counted_recorded_and_merged_in_order() -> Result
             metrics.of_cgroup("runlag_cgroup_sched_delay_seconds_sum", &cgroup.path).unwrap();
         let series = format!("runlag_cgroup_delay_cause_seconds_total{{cgroup=\"{}\"", cgroup.path);
         let causes = metrics.0.iter().filter(|(name, _)| name.starts_with(&series));
-        assert_near("the causes", causes.map(|(_, time)| time).sum(), delay, 1e-6);
-        assert_near("the rows' delays", delay_within(&live, cgroup), delay, 1e-6);
+        let in_rows = delay_within(&live, cgroup);
+        assert_near("the histogram", delay, in_rows, 1e-6);
+        assert_near("the causes", causes.map(|(_, time)| time).sum(), in_rows, 1e-6);
     }
     Ok(())
 }

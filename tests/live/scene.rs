@@ -10,9 +10,10 @@ use anyhow::{Result, bail, ensure};
 use runlag_testkit::agent::{Agent, Running, eventually};
 use runlag_testkit::binary::Binary;
 use runlag_testkit::steal;
-use runlag_testkit::workload::monotonic_ns;
+use runlag_testkit::workload::{Process, monotonic_ns};
 use rustix::process::Signal;
 use serde::Deserialize;
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
 pub const RUNLAG: Binary = Binary(env!("CARGO_BIN_EXE_runlag"));
@@ -112,7 +113,7 @@ impl Rows {
             match serde_json::from_str(line) {
                 Ok(row) => rows.all.push(row),
                 Err(error) => {
-                    let loss: serde_json::Value = serde_json::from_str(line)?;
+                    let loss: Value = serde_json::from_str(line)?;
                     ensure!(loss["cpu"].is_u64() && loss["lost"].is_u64(), "{error}: {line}");
                     rows.lost += loss["lost"].as_u64().unwrap_or(0);
                 }
@@ -159,11 +160,23 @@ pub fn hog_the_cpu(duration: Duration) {
     }
 }
 
-pub fn json_lines(command: &mut Command) -> Result<Vec<serde_json::Value>> {
+pub fn json_lines(command: &mut Command) -> Result<Vec<Value>> {
     Ok(stdout(command.arg("--json"))?
         .lines()
         .map(serde_json::from_str)
         .collect::<Result<_, _>>()?)
+}
+
+/// The incident of the victim's first delay of at least `least`, once that has ended.
+pub fn ended_incident(agent: &Agent, victim: &Process, least: Duration) -> Result<Value> {
+    eventually("an incident", || {
+        let listed =
+            json_lines(agent.command("incidents").args(["--pid", &victim.pid().to_string()]))?;
+        Ok(listed.into_iter().find(|incident| {
+            incident["is_ongoing"] == false
+                && incident["delay_ns"].as_u64() >= Some(least.as_nanos() as u64)
+        }))
+    })
 }
 
 /// What `tail` shows with these flags in a third of a second.

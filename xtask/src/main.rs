@@ -3,6 +3,7 @@
 mod build;
 mod dist;
 mod ebpf;
+mod report;
 mod rust;
 mod soak;
 mod test;
@@ -73,14 +74,6 @@ fn main() -> Result<()> {
                 .run()?)
         }
     }
-}
-
-/// Names every part that failed.
-fn verdict(outcomes: Vec<Result<()>>) -> Result<()> {
-    let failures: Vec<_> =
-        outcomes.iter().filter_map(|it| Some(format!("{:#}", it.as_ref().err()?))).collect();
-    anyhow::ensure!(failures.is_empty(), "{}", failures.join("; "));
-    Ok(())
 }
 
 /// A cargo command that builds as the user, and runs what it built as root.

@@ -3,60 +3,78 @@
 //! Live tests mostly wait, and the rest mostly compute. So the two run side by side, and the
 //! computing yields.
 
-use std::io::{self, Write};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
+use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use runlag_testkit::binary;
 use runlag_testkit::guest::Kernel;
 use runlag_testkit::tools::as_root;
 use xshell::{Cmd, Shell, cmd};
 
 use crate::build::{self, Built};
-use crate::vm::{self, LIVE, Options, Scope};
+use crate::report::Report;
+use crate::vm::{self, LIVE_FLAGS, Options, Scope};
 
 pub fn run(sh: &Shell, scope: Scope) -> Result<()> {
     let built = build::for_host(sh, false, scope.release)?;
     let _under_test = sh.push_env(binary::VARIABLE, &built.runlag);
-    let skip: &[&str] = if scope.full { &[] } else { &["--skip", "slow_"] };
     let options = Options { scope, filter: Vec::new() };
     let (arm64, x86): (Vec<_>, Vec<_>) =
         Kernel::ALL.into_iter().partition(|kernel| kernel.is_arm64);
-    let outcomes = std::thread::scope(|threads| {
+    let mut report = Report::default();
+    std::thread::scope(|threads| {
         let (background, built) = (sh.clone(), &built);
         let computing = threads.spawn(move || {
             // Applies to this thread, and to what it starts.
             rustix::process::setpriority_process(None, 19)?;
-            anyhow::Ok((
-                build::for_arm64(&background, scope.release),
-                others(&background, built, skip),
-            ))
+            let for_arm64 = build::for_arm64(&background, scope.release);
+            anyhow::Ok((for_arm64, others(&background, built, scope)?))
         });
-        let script = format!("{LIVE}\nlive \"$@\"");
-        let live = as_root(sh, "sh").and_then(|shell| {
-            let shell = shell.args(["-c", &script, "sh"]).arg(&built.live);
-            Ok(shell.args(["--skip", "guest_only"]).args(skip).secret().run()?)
-        });
-        let mut outcomes = vec![live];
-        outcomes.extend(x86.into_iter().map(|kernel| vm::boot(kernel, built, &options)));
+        live_on_host(sh, built, &mut report)?;
+        for kernel in x86 {
+            vm::boot(kernel, built, &options, &mut report);
+        }
         let (for_arm64, others) = computing.join().expect("the other tests' thread panicked")?;
-        outcomes.push(others);
-        let boot_all =
-            |built: Built| arm64.iter().try_for_each(|&it| vm::boot(it, &built, &options));
-        outcomes.push(for_arm64.and_then(boot_all));
-        anyhow::Ok(outcomes)
-    });
-    crate::verdict(outcomes?)
+        report.merge(others);
+        let outcome = for_arm64.map(|built| {
+            for kernel in arm64 {
+                vm::boot(kernel, &built, &options, &mut report);
+            }
+        });
+        report.add_error("the arm64 build", outcome);
+        anyhow::Ok(())
+    })?;
+    let listed = sh.cmd(&built.live).args(["--list", "--ignored"]).read()?;
+    report.require(listed.lines().filter_map(|line| line.strip_suffix(": test")));
+    report.finish()
 }
 
-/// Their output is printed as each ends, lest it mingle with the live tests'.
-fn others(sh: &Shell, built: &Built, skip: &[&str]) -> Result<()> {
-    let mut failed = Vec::new();
+fn live_on_host(sh: &Shell, built: &Built, report: &mut Report) -> Result<()> {
+    let tests = as_root(sh, &built.live)?.args(LIVE_FLAGS).args(["--skip", "guest_only"]);
+    let mut tests = Command::from(tests).stdout(Stdio::piped()).spawn()?;
+    let mut output = String::new();
+    for line in BufReader::new(tests.stdout.take().context("no pipe")?).split(b'\n') {
+        let line = format!("{}\n", String::from_utf8_lossy(&line?));
+        print!("{line}");
+        output += &line;
+    }
+    report.add("host", &output, tests.wait()?.success());
+    Ok(())
+}
+
+/// Their output is printed as each ends, so that it does not mix with the live tests'.
+fn others(sh: &Shell, built: &Built, scope: Scope) -> Result<Report> {
+    let skip: &[&str] = if scope.full { &[] } else { &["--skip", "slow_"] };
+    let mut report = Report::default();
     let mut run = |name: &Path, test: Cmd| {
+        let name = name.file_name().unwrap_or_default().to_string_lossy();
         let output = test.ignore_status().output()?;
-        let title = format!("\n{}\n", name.display());
-        io::stdout().write_all(&[title.as_bytes(), &output.stderr, &output.stdout].concat())?;
-        failed.extend((!output.status.success()).then(|| name.display().to_string()));
+        let [stderr, stdout] =
+            [&output.stderr, &output.stdout].map(|it| String::from_utf8_lossy(it));
+        print!("\n{name}\n{stderr}{stdout}");
+        report.add(&name, &stdout, output.status.success());
         anyhow::Ok(())
     };
     for (program, package) in &built.others {
@@ -64,6 +82,5 @@ fn others(sh: &Shell, built: &Built, skip: &[&str]) -> Result<()> {
         run(program, as_root(sh, program)?.arg("--include-ignored").args(skip))?;
     }
     run(Path::new("documentation"), cmd!(sh, "cargo test --quiet --workspace --doc"))?;
-    ensure!(failed.is_empty(), "tests failed in {}", failed.join(", "));
-    Ok(())
+    Ok(report)
 }

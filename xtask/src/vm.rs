@@ -2,24 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use runlag_testkit::binary;
 use runlag_testkit::guest::{Guest, Kernel};
 use xshell::Shell;
 
 use crate::build::{self, Built};
+use crate::report::Report;
 
-pub const LIVE: &str = include_str!("live.sh");
+pub const LIVE_FLAGS: [&str; 3] = ["--ignored", "--test-threads", "1"];
 
 /// The tests that depend on the kernel.
 const EVERYWHERE: &str = "kernel:: cgroups:: quota mid_wait";
 
-/// With two idle probes on each tracepoint, attaching patches no code that another CPU is running,
-/// which QEMU does not always get right.
-const KEEP_TRACEPOINTS: &str = "for name in a b; do
-    mkdir /sys/kernel/tracing/instances/$name; cd /sys/kernel/tracing/instances/$name
-    echo 0 >tracing_on; echo sched_switch sched_waking sched_migrate_task >set_event; cd /out
-done";
+const PROLOGUE: &str = include_str!("vm.sh");
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,7 +27,7 @@ pub struct Options {
 
 #[derive(clap::Args, Clone, Copy)]
 pub struct Scope {
-    /// Run the slow tests too
+    /// Also run the slow tests of packages and decoders, and the tiers' on every kernel
     #[arg(long)]
     pub full: bool,
     /// Test the static release binaries that `dist` ships
@@ -50,71 +46,85 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let (names, _) = options.split();
     let is_chosen =
         |kernel: &Kernel| names.is_empty() || names.iter().any(|name| *name == kernel.name);
-    let mut outcomes = Vec::new();
+    let mut report = Report::default();
     for kernel in Kernel::ALL.into_iter().filter(is_chosen) {
         let built = match kernel.is_arm64 {
             true => build::for_arm64(sh, options.scope.release),
             false => build::for_host(sh, true, options.scope.release),
         };
-        outcomes.push(boot(kernel, &built?, options));
+        boot(kernel, &built?, options, &mut report);
     }
-    crate::verdict(outcomes)
+    report.finish()
 }
 
-pub fn boot(kernel: Kernel, built: &Built, options: &Options) -> Result<()> {
+/// Boots the kernel once for each of its scripts.
+pub fn boot(kernel: Kernel, built: &Built, options: &Options, report: &mut Report) {
+    let mut guest = match guest_for(kernel, built) {
+        Ok(guest) => guest,
+        Err(error) => return report.add_error(kernel.name, Err(error)),
+    };
+    let mut environment = format!("export {}='{}'", binary::VARIABLE, built.runlag.display());
+    if std::env::var_os("CI").is_some() {
+        environment += " CI=true";
+    }
+    for Boot { layout, cpus, script } in boots(kernel, options) {
+        let (place, start) = (format!("guest {}, {layout}", kernel.name), Instant::now());
+        guest = guest.cpus(cpus);
+        let outcome = guest.run(&format!("{environment}\n{PROLOGUE}\n{script}"));
+        let has_succeeded = outcome.is_ok();
+        let console = outcome.map_or_else(|error| format!("{error:#}"), |it| it.console);
+        let verdict = if has_succeeded { "ok" } else { "FAILED" };
+        println!("{place}\n{console}\n{place}: {verdict} in {:.0?}", start.elapsed());
+        report.add(&place, &console, has_succeeded);
+    }
+}
+
+fn guest_for(kernel: Kernel, built: &Built) -> Result<Guest> {
     let mut guest = Guest::new(kernel).program(&built.runlag).program(&built.live);
     if kernel.has_replay_pmu() {
-        let perf = (!kernel.is_arm64).then(runlag_testkit::tools::perf).transpose()?;
-        guest = perf.into_iter().fold(guest.with_replay_pmu()?, Guest::program);
-    }
-    let start = Instant::now();
-    guest = guest.timeout(Duration::from_secs(1500));
-    let under_test = format!("export {}='{}'", binary::VARIABLE, built.runlag.display());
-    for (cpus, script) in scripts(kernel, options) {
-        guest = guest.cpus(cpus);
-        match guest.run(&format!("{under_test}\n{script}")) {
-            Ok(finished) => println!("{}", finished.console),
-            Err(error) => {
-                println!("{error:#}");
-                bail!("tests failed on {}", kernel.name);
-            }
+        guest = guest.with_replay_pmu()?;
+        if !kernel.is_arm64 {
+            guest = guest.program(runlag_testkit::tools::perf()?);
         }
     }
-    println!("guest {}: ok in {:.0?}", kernel.name, start.elapsed());
-    Ok(())
+    Ok(guest.timeout(Duration::from_secs(1500)))
 }
 
-/// The CPUs and the script of each boot. The cpu controller cannot move to cgroup v1 while dying v2 cgroups hold it.
-fn scripts(kernel: Kernel, options: &Options) -> Vec<(u32, String)> {
+struct Boot {
+    layout: &'static str,
+    cpus: u32,
+    script: String,
+}
+
+/// The cpu controller cannot move to cgroup v1 while dying v2 cgroups hold it, so that takes a boot
+/// of its own.
+fn boots(kernel: Kernel, options: &Options) -> Vec<Boot> {
     let (_, tests) = options.split();
-    let is_whole = kernel == Kernel::V6_12;
-    let tiers = if options.scope.full || kernel == Kernel::V5_10 { "tier" } else { "" };
+    let runs_all = kernel == Kernel::V6_12;
+    let tiers = if options.scope.full || kernel == Kernel::V5_10 { "tiers::" } else { "" };
     let chosen = match tests[..] {
-        [] if is_whole => String::new(),
-        [] if kernel.is_arm64 => format!("{EVERYWHERE} {tiers} hwtrace::calls"),
-        [] => format!("{EVERYWHERE} {tiers}"),
+        [] if runs_all => String::new(),
+        [] => format!("{EVERYWHERE} {tiers} hwtrace::"),
         _ => tests.iter().map(|test| format!("'{}' ", test.replace('\'', ""))).collect(),
     };
-    let (name, skip) = (kernel.name, if options.scope.full { "" } else { "--skip slow_" });
-    let start = format!(
-        "{LIVE}
-         {KEEP_TRACEPOINTS}
-         run() {{ live /opt/bin/live-* --skip host_only {skip} \"$@\"; killall -q runlag || true; }}
-         mkdir /v1 /v2; mount -t cgroup2 none /v2\n"
-    );
-    let mut scripts = Vec::new();
+    let no_trace = if kernel.has_replay_pmu() { "" } else { "--skip hwtrace::" };
+    let run = format!("run {}", LIVE_FLAGS.join(" "));
     let wants = |module| tests.is_empty() || tests.iter().any(|test| test.starts_with(module));
+    let mut boots = Vec::new();
     if tests != ["many_cpus"] {
-        let run = format!("echo 'guest {name}, cgroup v2'; run --skip many_cpus {chosen}");
-        scripts.push((2, format!("{start}{run}")));
+        let script = format!("{run} --skip many_cpus {no_trace} {chosen}");
+        boots.push(Boot { layout: "cgroup v2", cpus: 2, script });
     }
     if wants("cgroups") {
-        let run = format!("echo 'guest {name}, hybrid'; mount -t cgroup -o cpu none /v1");
-        let v1 = if is_whole { "echo cgroup v1; umount /v2; run cgroups::" } else { "" };
-        scripts.push((2, format!("{start}{run}; run cgroups:: quota\n{v1}")));
+        let mut script =
+            format!("mount -t cgroup -o cpu none /v1; {run} --skip hwtrace:: cgroups:: quota");
+        if runs_all {
+            script += &format!("\necho cgroup v1 alone; umount /v2; {run} cgroups::");
+        }
+        boots.push(Boot { layout: "cgroup v1 and v2", cpus: 2, script });
     }
-    if is_whole && options.scope.full && wants("many_cpus") {
-        scripts.push((64, format!("{start}echo 'guest {name}, 64 CPUs'; run many_cpus")));
+    if runs_all && wants("many_cpus") {
+        boots.push(Boot { layout: "64 CPUs", cpus: 64, script: format!("{run} many_cpus") });
     }
-    scripts
+    boots
 }

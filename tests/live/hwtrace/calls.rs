@@ -9,8 +9,8 @@ use runlag_testkit::workload::{monotonic_ns, named, spin_on};
 use super::*;
 use crate::scene::{RUNLAG, start};
 
-fn a_known_function_is_timed(model: &str, is_suitable: bool, flags: &[&str]) -> Result<()> {
-    let Some(_pmu) = Pmu::load(model, is_suitable)? else { return Ok(()) };
+fn a_known_function_is_timed(model: &str, flags: &[&str]) -> Result<()> {
+    let _pmu = Pmu::load(model)?;
     let (started, workload) = (monotonic_ns(), Workload::usual()?);
     let agent =
         start(&[&["--hw-trace", "stream", "--hw-trace-function", "*@workload"], flags].concat())?;
@@ -47,31 +47,30 @@ fn a_known_function_is_timed(model: &str, is_suitable: bool, flags: &[&str]) -> 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_a_known_function_reaches_a_scrape_and_tail() -> Result<()> {
-    a_known_function_is_timed(NATIVE, true, &[])
+    a_known_function_is_timed(NATIVE, &[])
 }
 
 #[test]
+#[cfg(target_arch = "aarch64")]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_the_same_through_a_shared_sink() -> Result<()> {
-    a_known_function_is_timed("model=etm4 wide=1", !IS_X86, &[])
+    a_known_function_is_timed("model=etm4 wide=1", &[])
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_the_same_with_time_from_mtc_and_from_cyc() -> Result<()> {
-    a_known_function_is_timed("ticks=1", IS_X86, &[])?;
+fn guest_only_the_same_with_time_from_mtc_and_from_cyc() -> Result<()> {
+    a_known_function_is_timed("ticks=1", &[])?;
     // MTCs are too rare here to time `compute`.
-    a_known_function_is_timed(
-        "ticks=1 mtc_periods=0x8000",
-        IS_X86,
-        &["--hw-trace-event", "intel_pt/cyc/u"],
-    )
+    a_known_function_is_timed("ticks=1 mtc_periods=0x8000", &["--hw-trace-event", "intel_pt/cyc/u"])
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_an_overflow_cuts_the_open_calls_and_no_others() -> Result<()> {
-    let Some(_pmu) = Pmu::load("ticks=1 overflow_period=101", IS_X86)? else { return Ok(()) };
+fn guest_only_an_overflow_cuts_the_open_calls_and_no_others() -> Result<()> {
+    let _pmu = Pmu::load("ticks=1 overflow_period=101")?;
     let _workload = Workload::usual()?;
     let agent = start(&["--hw-trace", "stream", "--hw-trace-function", "*@workload"])?;
     let metrics = agent.scrape_until("overflows", |it| errors(it, "overflow") >= 20.0)?;
@@ -85,7 +84,7 @@ fn guest_only_slow_an_overflow_cuts_the_open_calls_and_no_others() -> Result<()>
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_standalone_tail_follows_one_process_and_tells_waiting_from_sleep() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+    let _pmu = Pmu::load(NATIVE)?;
     let _other = Workload::usual()?;
     let mut chosen = Workload::start("exec taskset 2 workload 30000 0 1")?;
     let _hog = named("hog").on(1).spawn(spin_on)?;
@@ -104,8 +103,8 @@ fn guest_only_standalone_tail_follows_one_process_and_tells_waiting_from_sleep()
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_a_container_is_decoded_though_its_processes_come_and_go() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+fn guest_only_a_container_is_decoded_though_its_processes_come_and_go() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let (home, _outsider) = (Cgroup::scratch()?, Workload::usual()?);
     // This also starts the perf_event controller.
     fs::write(home.folder.with_file_name("cgroup.subtree_control"), "+cpu")?;
@@ -138,9 +137,10 @@ fn guest_only_slow_a_container_is_decoded_though_its_processes_come_and_go() -> 
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_an_address_filter_leaves_one_function() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, IS_X86)? else { return Ok(()) };
+fn guest_only_an_address_filter_leaves_one_function() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let (workload, agent) = (Workload::usual()?, start(&[])?);
     let filter = ["--hw-trace-filter", "filter compute @ /opt/bin/workload"];
     let refusal = agent.command("tail").arg("--calls").args(filter).output()?;
@@ -160,9 +160,10 @@ fn guest_only_slow_an_address_filter_leaves_one_function() -> Result<()> {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_the_self_test_passes_with_trace_and_fails_without() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, IS_X86)? else { return Ok(()) };
+fn guest_only_the_self_test_passes_with_trace_and_fails_without() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let agent = start(&[])?;
     let silent = agent.command("doctor").arg("--self-test").output()?;
     assert!(
@@ -170,8 +171,10 @@ fn guest_only_slow_the_self_test_passes_with_trace_and_fails_without() -> Result
     );
     let libraries = stdout(Command::new(RUNLAG).arg("-V").env("LD_TRACE_LOADED_OBJECTS", "1"))?;
     if !libraries.contains("libc.so") {
-        let why = "its half with trace, as a static binary cannot preload the stepper";
-        return Ok(writeln!(std::io::stderr(), "the self-test: SKIPPED {why}")?);
+        runlag_testkit::skip::report(
+            "the half with trace: a static binary cannot preload the stepper",
+        );
+        return Ok(());
     }
     let report = stdout(
         agent.command("doctor").arg("--self-test").env("LD_PRELOAD", "/opt/bin/stepper.so"),
@@ -184,9 +187,10 @@ fn guest_only_slow_the_self_test_passes_with_trace_and_fails_without() -> Result
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_catch_tells_a_calls_tree() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, IS_X86)? else { return Ok(()) };
+fn guest_only_catch_tells_a_calls_tree() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let (workload, agent) = (Workload::usual()?, start(&[])?);
     let mut catch = agent.command("catch");
     catch.args(["--json", "--function", "serve", "--slower-than", "7ms", "--duration", "40s"]);

@@ -11,19 +11,20 @@ const STREAM: [&str; 4] = ["--hw-trace", "stream", "--hw-trace-function", "*@wor
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_a_ring_wraps_fills_and_is_enabled_again() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
-    let _workload = Workload::start("exec taskset 2 workload 2100 0 2000")?;
+    let _pmu = Pmu::load(NATIVE)?;
+    let workload = Workload::start("exec taskset 2 workload 2100 0 2000")?;
     let event = if IS_X86 { "intel_pt/noretcomp/u" } else { "cs_etm//u" };
     let agent =
         start(&[&STREAM[..], &["--hw-trace-buffer", "64KiB", "--hw-trace-event", event]].concat())?;
+    let started_ns = workload.run_ns()?;
     let before =
-        agent.scrape_until("some laps", |it| it.value("runlag_hwtrace_bytes_total") > 2e5)?;
-    let full = |it: &Metrics| errors(it, "buffer_full") > errors(&before, "buffer_full");
-    eventually("a full ring", || {
-        agent.process.signal(Signal::STOP)?;
-        std::thread::sleep(crate::scene::ms(1000));
-        agent.process.signal(Signal::CONT)?;
-        Ok(Some(wait_for_more(&agent, "compute", 20.0)?).filter(full))
+        agent.scrape_until("three wraps", |it| it.value("runlag_hwtrace_bytes_total") > 2e5)?;
+    let three_rings_ns = workload.run_ns()? - started_ns;
+    agent.process.signal(Signal::STOP)?;
+    workload.run_for(three_rings_ns)?;
+    agent.process.signal(Signal::CONT)?;
+    agent.scrape_until("the full ring", |it| {
+        errors(it, "buffer_full") > errors(&before, "buffer_full")
     })?;
     let metrics = wait_for_more(&agent, "compute", 20.0)?;
     assert_sound(&metrics);
@@ -34,8 +35,8 @@ fn guest_only_a_ring_wraps_fills_and_is_enabled_again() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_a_busy_pmu_is_waited_for() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+fn guest_only_a_busy_pmu_is_waited_for() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let (_workload, holder) = (Workload::usual()?, start(&["--hw-trace", "snapshot"])?);
     let agent = start(&STREAM)?;
     agent.scrape_until("a second attempt", |it| errors(it, "busy") >= 2.0)?;
@@ -49,8 +50,8 @@ fn guest_only_slow_a_busy_pmu_is_waited_for() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_a_cpu_is_traced_again_after_it_was_offline() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+fn guest_only_a_cpu_is_traced_again_after_it_was_offline() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let (workload, agent) = (Workload::usual()?, start(&STREAM)?);
     let set_online = |state| set_in_guest("/sys/devices/system/cpu/cpu1/online", state);
     wait_for_more(&agent, "compute", 5.0)?;
@@ -69,20 +70,19 @@ fn guest_only_slow_a_cpu_is_traced_again_after_it_was_offline() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_a_call_that_runs_in_part_on_an_untraced_cpu_is_cut() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+fn guest_only_a_call_that_runs_in_part_on_an_untraced_cpu_is_cut() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let workload = Workload::start("exec taskset 2 workload 400000 0 1")?;
     let agent = start(&[&STREAM[..], &["--hw-trace-cpu", "1"]].concat())?;
     wait_for_more(&agent, "compute", 1.0)?;
-    eventually("a cut call", || {
-        for cpus in ["1", "2"] {
-            stdout(Command::new("taskset").args(["-p", cpus, &workload.tid.to_string()]))?;
-            std::thread::sleep(crate::scene::ms(50));
-        }
-        Ok((of(&wait_for_more(&agent, "compute", 1.0)?, "cut_calls_total", "compute", "") > 0.0)
-            .then_some(()))
-    })?;
-    let metrics = agent.scrape()?;
+    let cut = |metrics: &Metrics| of(metrics, "cut_calls_total", "compute", "");
+    let before = agent.scrape()?;
+    for cpus in ["1", "2"] {
+        stdout(Command::new("taskset").args(["-p", cpus, &workload.tid.to_string()]))?;
+        workload.run_for(50_000_000)?;
+    }
+    let metrics = wait_for_more(&agent, "compute", 2.0)?;
+    assert!(cut(&metrics) > cut(&before));
     assert!(
         of(&metrics, "duration_seconds_sum", "compute", "") >= 0.39 * timed(&metrics, "compute")
     );

@@ -11,7 +11,7 @@ use crate::scene::start;
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_a_recording_has_switches_and_trace_on_one_clock() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+    let _pmu = Pmu::load(NATIVE)?;
     // It holds the hardware, and has to lend it.
     let agent = start(&["--hw-trace", "snapshot"])?;
     let run = |command| shell(&agent.folder, command);
@@ -43,20 +43,20 @@ fn guest_only_a_recording_has_switches_and_trace_on_one_clock() -> Result<()> {
         assert!(calls.contains("serve") && run("perf sched timehist")?.contains("worker"));
     }
 
-    let _workload = Workload::usual()?;
-    eventually("the agent's own trace", || {
-        let functions = run(
-            "runlag record --socket socket --hw-trace --last 2s; runlag decode -i perf.data --functions",
-        );
-        Ok(functions.ok().filter(|functions| functions.contains("compute")))
-    })?;
+    agent.scrape_until("the agent's own trace", |it| it.value("runlag_hwtrace_active") == 1.0)?;
+    let workload = Workload::usual()?;
+    workload.run_for(100_000_000)?;
+    run("runlag record --socket socket --hw-trace --last 2s")?;
+    let functions = run("runlag decode -i perf.data --functions")?;
+    assert!(functions.contains("compute"), "{functions}");
     assert!(run("runlag latency -i perf.data")?.contains("worker"));
     Ok(())
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_pt_attributes_are_those_of_perf() -> Result<()> {
+fn guest_only_pt_attributes_are_those_of_perf() -> Result<()> {
     let usual = ["intel_pt//", "intel_pt//u", "intel_pt/tsc=0,noretcomp/k"];
     let more = [
         "intel_pt/cyc=1,cyc_thresh=4/u",
@@ -70,7 +70,7 @@ fn guest_only_slow_pt_attributes_are_those_of_perf() -> Result<()> {
         ("mtc_periods=0 psb_periods=0", usual.into()),
         ("mtc_periods=0x240 psb_periods=0x3", usual[..1].into()),
     ] {
-        let Some(pmu) = Pmu::load(model, IS_X86)? else { return Ok(()) };
+        let pmu = Pmu::load(model)?;
         let agent = start(&[])?;
         for event in events {
             shell(
@@ -92,15 +92,14 @@ fn guest_only_slow_pt_attributes_are_those_of_perf() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_a_shared_sink_is_configured_and_its_frames_reach_each_cpus_stream() -> Result<()>
-{
+fn guest_only_a_shared_sink_is_configured_and_its_frames_reach_each_cpus_stream() -> Result<()> {
     for (model, event, config) in [
         ("model=etm3", "cs_etm//u", "config=10000000,0,0,0 "),
         ("model=etm3 wide=1", "cs_etm/@tmc_etr0/u", "config=10,0,6a1b2c3d,0 "),
         ("model=etm4", "cs_etm//u", "config=10004000,0,0,0 "),
         ("model=etm4 wide=1", "cs_etm/timestamp=5,@tmc_etr0/", "config=4050,0,6a1b2c3d,0 "),
     ] {
-        let Some(pmu) = Pmu::load(model, true)? else { return Ok(()) };
+        let pmu = Pmu::load(model)?;
         let agent = start(&["--hw-trace", "stream", "--hw-trace-event", event])?;
         let opened = pmu.opened()?;
         assert!(opened.starts_with(config), "{model}: {opened}");
@@ -120,8 +119,8 @@ fn guest_only_slow_a_shared_sink_is_configured_and_its_frames_reach_each_cpus_st
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_a_term_that_the_driver_refuses_late_is_reported() -> Result<()> {
-    let Some(_pmu) = Pmu::load("model=etm3", true)? else { return Ok(()) };
+fn guest_only_a_term_that_the_driver_refuses_late_is_reported() -> Result<()> {
+    let _pmu = Pmu::load("model=etm3")?;
     let agent = start(&["--hw-trace", "stream", "--hw-trace-event", "cs_etm/config=0x100000/"])?;
     agent.scrape_until("the refusal", |it| errors(it, "setup") > 0.0)?;
     eventually("the warning", || Ok(agent.log()?.contains("would not start tracing").then_some(())))
@@ -130,7 +129,7 @@ fn guest_only_slow_a_term_that_the_driver_refuses_late_is_reported() -> Result<(
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_the_running_kernel_s_code_is_read_from_kcore() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+    let _pmu = Pmu::load(NATIVE)?;
     let symbols = Symbols::from_kallsyms(fs::read("/proc/kallsyms")?);
     let anchor = symbols.address_of(b"_stext").map(|address| (b"_stext".to_vec(), address));
     let hints = KernelHints { build_id: Kernel::running_build_id(), anchor, ..Default::default() };

@@ -9,12 +9,12 @@ mod per_thread;
 mod tier;
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::MutexGuard;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use runlag_testkit::agent::{Agent, Running, eventually};
 use runlag_testkit::metrics::Metrics;
 use serde::Deserialize;
@@ -33,23 +33,18 @@ struct Pmu {
 }
 
 impl Pmu {
-    /// `None`, and the test is reported as skipped, where the module or `is_suitable` is wanting.
-    fn load(parameters: &str, is_suitable: bool) -> Result<Option<Self>> {
-        if !(is_guest() && Path::new(MODULE).exists() && is_suitable) {
-            let test = std::thread::current();
-            let test = test.name().unwrap_or("test");
-            writeln!(std::io::stderr(), "{test}: SKIPPED, it needs another guest's replay PMU")?;
-            return Ok(None);
-        }
+    fn load(parameters: &str) -> Result<Self> {
+        let has_module = is_guest() && Path::new(MODULE).exists();
+        ensure!(has_module, "this test needs the replay PMU; run it with `cargo xtask vm 6.12`");
         let _alone = alone();
         stdout(Command::new("insmod").arg(MODULE).args(parameters.split(' ')))?;
-        Ok(Some(Self { _alone }))
+        Ok(Self { _alone })
     }
 
     /// The attributes of the last trace event. They can be taken only once.
     fn opened(&self) -> Result<String> {
         let opened = crate::scene::set_in_guest("/sys/module/replay_pmu/parameters/opened", "-")?;
-        anyhow::ensure!(opened.starts_with("config="), "no event has been opened");
+        ensure!(opened.starts_with("config="), "no event has been opened");
         Ok(opened)
     }
 }
@@ -87,6 +82,17 @@ impl Workload {
     /// On CPU 1, `compute` takes 2.1 ms and `doze` 5 ms, and `churn` calls `leaf` 3 times.
     fn usual() -> Result<Self> {
         Self::start("exec taskset 2 workload 2100 5000 3")
+    }
+
+    fn run_ns(&self) -> Result<u64> {
+        let fields = fs::read_to_string(format!("/proc/{}/schedstat", self.tid))?;
+        Ok(fields.split(' ').next().context("empty schedstat")?.parse()?)
+    }
+
+    /// Returns once it has had this much more CPU time.
+    fn run_for(&self, more_ns: u64) -> Result<()> {
+        let wanted = self.run_ns()? + more_ns;
+        eventually("the workload to run", || Ok((self.run_ns()? >= wanted).then_some(())))
     }
 }
 

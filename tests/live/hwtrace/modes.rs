@@ -3,15 +3,15 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use runlag_testkit::workload::{named, nap_on};
+use runlag_testkit::cgroup::Cgroup;
+use runlag_testkit::workload::{named, nap_on, pin};
 use serde_json::Value;
 
 use super::*;
 use crate::scene::{RUNLAG, ms, start};
 
-/// The story of a delay that the workload causes as a real-time hog, once it comes from the trace.
-fn traced_incident(agent: &Agent) -> Result<Value> {
-    let hog = Workload::start("exec taskset 2 workload 300 0 200")?;
+/// The incident of a delay that `hog` causes by becoming real-time for a while.
+fn incident_caused_by(hog: &Workload, agent: &Agent) -> Result<Value> {
     let set_policy = |policy, sched_priority| {
         let parameters = libc::sched_param { sched_priority };
         #[expect(unsafe_code)]
@@ -19,38 +19,29 @@ fn traced_incident(agent: &Agent) -> Result<Value> {
         let result = unsafe { libc::sched_setscheduler(hog.tid as i32, policy, &parameters) };
         assert_eq!(result, 0);
     };
-    let json = |command: &mut Command| -> Result<Vec<Value>> {
-        Ok(stdout(command.arg("--json"))?
-            .lines()
-            .map(serde_json::from_str)
-            .collect::<Result<_, _>>()?)
-    };
-    let story = eventually("an incident with trace", || {
-        // A cgroup of its own each time, or its quota of incidents would soon be used up.
-        let home = runlag_testkit::cgroup::Cgroup::scratch()?;
-        let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
-        set_policy(libc::SCHED_FIFO, 5);
-        std::thread::sleep(ms(250));
-        set_policy(libc::SCHED_OTHER, 0);
-        std::thread::sleep(ms(1000));
-        for listed in json(agent.command("incidents").args(["--pid", &victim.pid().to_string()]))? {
-            let story =
-                json(agent.command("explain").arg(listed["id"].as_str().unwrap()))?.remove(0);
-            if story["functions_from"] == "hardware_trace" && story["blockers"][0]["tid"] == hog.tid
-            {
-                return Ok(Some(story));
-            }
-        }
-        Ok(None)
-    })?;
-    assert_eq!(story["blockers"][0]["functions"][0], "compute", "{story}");
-    Ok(story)
+    let home = Cgroup::scratch()?;
+    // Real-time, so that it waits for nothing else.
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
+    set_policy(libc::SCHED_FIFO, 5);
+    hog.run_for(250_000_000)?;
+    set_policy(libc::SCHED_OTHER, 0);
+    let incident = crate::scene::ended_incident(agent, &victim, ms(200))?;
+    assert_eq!(incident["blockers"][0]["tid"], hog.tid, "{incident}");
+    Ok(incident)
 }
 
-fn explain_has_the_trace(model: &str, is_suitable: bool, flags: &[&str]) -> Result<()> {
-    let Some(_pmu) = Pmu::load(model, is_suitable)? else { return Ok(()) };
-    let agent = start(flags)?;
-    let story = traced_incident(&agent)?;
+fn explain_has_the_trace(model: &str, flags: &[&str]) -> Result<()> {
+    let _pmu = Pmu::load(model)?;
+    // Keeps this test and the agent off the hog's CPU.
+    pin(0)?;
+    let (agent, hog) = (start(flags)?, Workload::start("exec taskset 2 workload 300 0 200")?);
+    if flags.contains(&"sample") {
+        incident_caused_by(&hog, &agent)?;
+    }
+    agent.scrape_until("tracing", |it| it.value("runlag_hwtrace_active") == 1.0)?;
+    let story = incident_caused_by(&hog, &agent)?;
+    assert_eq!(story["functions_from"], "hardware_trace", "{story}");
+    assert_eq!(story["blockers"][0]["functions"][0], "compute", "{story}");
     let id = story["id"].as_str().unwrap();
     let text = stdout(agent.command("explain").arg(id))?;
     assert!(text.lines().next().unwrap().contains("compute"), "{text}");
@@ -65,35 +56,35 @@ fn explain_has_the_trace(model: &str, is_suitable: bool, flags: &[&str]) -> Resu
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_an_incident_gets_the_hogs_function_from_a_ring_that_has_wrapped() -> Result<()> {
-    explain_has_the_trace(NATIVE, true, &["--hw-trace", "snapshot", "--hw-trace-buffer", "64KiB"])
+    explain_has_the_trace(NATIVE, &["--hw-trace", "snapshot", "--hw-trace-buffer", "64KiB"])
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn guest_only_an_incident_gets_it_from_a_shared_sink() -> Result<()> {
+    explain_has_the_trace("model=etm4", &["--hw-trace", "snapshot"])
 }
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_or_from_a_shared_sink() -> Result<()> {
-    explain_has_the_trace("model=etm4", !IS_X86, &["--hw-trace", "snapshot"])
+fn guest_only_an_incident_gets_it_from_the_stream() -> Result<()> {
+    explain_has_the_trace(NATIVE, &["--hw-trace", "stream"])
 }
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_or_from_the_stream() -> Result<()> {
-    explain_has_the_trace(NATIVE, true, &["--hw-trace", "stream"])
-}
-
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_or_from_the_ring_that_sample_arms_after_the_first() -> Result<()> {
+fn guest_only_an_incident_gets_it_from_the_ring_that_sample_arms_after_the_first() -> Result<()> {
     explain_has_the_trace(
         NATIVE,
-        true,
         &["--hw-trace", "sample", "--hw-trace-budget", "100", "--hw-trace-buffer", "64KiB"],
     )
 }
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_sample_times_calls_and_lets_go_in_between() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+fn guest_only_sample_times_calls_and_lets_go_in_between() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let _workload = Workload::usual()?;
     let flags = ["--hw-trace", "sample", "--hw-trace-budget", "20", "--incident-threshold", "1h"];
     let agent = start(&[&flags[..], &["--hw-trace-function", "*@workload"]].concat())?;
@@ -106,8 +97,8 @@ fn guest_only_slow_sample_times_calls_and_lets_go_in_between() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_a_stream_that_outruns_its_budget_pauses() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+fn guest_only_a_stream_that_outruns_its_budget_pauses() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let _workload = Workload::start("exec taskset 2 workload 0 0 2000")?;
     let started = Instant::now();
     let agent =

@@ -56,7 +56,7 @@ fn a_command_is_followed(agent: &Agent) -> Result<()> {
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_a_command_or_running_threads_get_rings_of_their_own() -> Result<()> {
-    let Some(pmu) = Pmu::load(&format!("{NATIVE} wide=1"), true)? else { return Ok(()) };
+    let pmu = Pmu::load(&format!("{NATIVE} wide=1"))?;
     let agent = start(&[])?;
     let [one, other, _unchosen] =
         [Workload::usual()?, Workload::start("exec workload 2100 5000 3")?, Workload::usual()?];
@@ -73,9 +73,10 @@ fn guest_only_a_command_or_running_threads_get_rings_of_their_own() -> Result<()
 
 /// Only this guest has perf, and only the other has code that ETE can describe.
 #[test]
+#[cfg(target_arch = "x86_64")]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_perf_reads_the_trbe_trace_of_a_thread_that_has_moved() -> Result<()> {
-    let Some(_pmu) = Pmu::load("model=ete", IS_X86)? else { return Ok(()) };
+fn guest_only_perf_reads_the_trbe_trace_of_a_thread_that_has_moved() -> Result<()> {
+    let _pmu = Pmu::load("model=ete")?;
     let agent = start(&[])?;
     record_a_moving_command(&agent)?;
     // perf prints some buffers twice.
@@ -87,8 +88,8 @@ fn guest_only_slow_perf_reads_the_trbe_trace_of_a_thread_that_has_moved() -> Res
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_a_shared_sink_takes_one_thread() -> Result<()> {
-    let Some(pmu) = Pmu::load("model=etm4", true)? else { return Ok(()) };
+fn guest_only_a_shared_sink_takes_one_thread() -> Result<()> {
+    let pmu = Pmu::load("model=etm4")?;
     let (agent, workload) = (start(&[])?, Workload::usual()?);
     let refusal =
         shell(&agent.folder, &format!("! {RECORD} --hw-trace-pid {} 2>&1", workload.pid))?;

@@ -17,7 +17,7 @@ fn stream_as(user: u32, held: Caps) -> Result<Agent> {
 }
 
 fn times_calls_and_keeps(user: u32, paranoia: &str, kept: Caps) -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+    let _pmu = Pmu::load(NATIVE)?;
     let (_setting, _workload) = (Sysctl::set("perf_event_paranoid", paranoia)?, Workload::usual()?);
     let agent = stream_as(user, TRACE | Caps::SYS_ADMIN)?;
     assert_holds(&agent, kept)?;
@@ -34,20 +34,20 @@ fn guest_only_the_tiers_capabilities_are_enough() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_they_are_enough_for_root_in_a_container_too() -> Result<()> {
+fn guest_only_they_are_enough_for_root_in_a_container_too() -> Result<()> {
     times_calls_and_keeps(0, "2", TRACE)
 }
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_sys_admin_is_kept_where_perf_events_are_banned() -> Result<()> {
+fn guest_only_sys_admin_is_kept_where_perf_events_are_banned() -> Result<()> {
     times_calls_and_keeps(USER, "3", TRACE | Caps::SYS_ADMIN)
 }
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_the_rings_need_ipc_lock_and_the_code_sys_ptrace() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+fn guest_only_the_rings_need_ipc_lock_and_the_code_sys_ptrace() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let (_allowed, _workload) = (Sysctl::set("perf_event_paranoid", "2")?, Workload::usual()?);
     let failure = stream_as(USER, STACKS).err().context("it started")?.to_string();
     assert!(
@@ -64,8 +64,8 @@ fn guest_only_slow_the_rings_need_ipc_lock_and_the_code_sys_ptrace() -> Result<(
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_doctor_finds_the_tier_and_that_the_kernels_code_needs_sys_rawio() -> Result<()> {
-    let Some(_pmu) = Pmu::load(NATIVE, true)? else { return Ok(()) };
+fn guest_only_doctor_finds_the_tier_and_that_the_kernels_code_needs_sys_rawio() -> Result<()> {
+    let _pmu = Pmu::load(NATIVE)?;
     let _allowed = Sysctl::set("perf_event_paranoid", "2")?;
     let doctor = || stdout(Command::new(RUNLAG).args(["doctor", "--socket", "/none"]));
     for (held, kernel_code) in [(TRACE, "warn"), (TRACE | Caps::SYS_RAWIO, "ok  ")] {

@@ -113,7 +113,7 @@ fn guest_only_stacks_names_a_strangers_functions_and_gives_up_the_rest() -> Resu
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_metrics_needs_each_of_its_capabilities() -> Result<()> {
+fn guest_only_metrics_needs_each_of_its_capabilities() -> Result<()> {
     let _alone = alone();
     let needed = METRICS | memory_allowance();
     for (name, capability) in needed.iter_names() {
@@ -131,7 +131,7 @@ fn guest_only_slow_metrics_needs_each_of_its_capabilities() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_stacks_needs_each_of_its_capabilities() -> Result<()> {
+fn guest_only_stacks_needs_each_of_its_capabilities() -> Result<()> {
     let (_alone, _allowed) = (alone(), Sysctl::set("perf_event_paranoid", "2")?);
     let mut stranger = Stranger::start()?;
     let mut attempt = |held| {
@@ -153,8 +153,8 @@ fn guest_only_slow_stacks_needs_each_of_its_capabilities() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_root_with_the_same_capabilities_works_though_the_kernel_hides_its_names()
--> Result<()> {
+fn guest_only_root_with_the_same_capabilities_works_though_the_kernel_hides_its_names() -> Result<()>
+{
     let (_alone, _allowed) = (alone(), Sysctl::set("perf_event_paranoid", "2")?);
     let (_hidden, mut stranger) = (Sysctl::set("kptr_restrict", "2")?, Stranger::start()?);
     let agent = start_as(0, STACKS, &["--tier", "stacks"])?;
@@ -167,7 +167,7 @@ fn guest_only_slow_root_with_the_same_capabilities_works_though_the_kernel_hides
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_root_that_asks_for_metrics_keeps_no_more_and_takes_no_stacks() -> Result<()> {
+fn guest_only_root_that_asks_for_metrics_keeps_no_more_and_takes_no_stacks() -> Result<()> {
     let (_alone, _allowed) = (alone(), Sysctl::set("perf_event_paranoid", "2")?);
     let (mut stranger, agent) = (Stranger::start()?, start(&["--tier", "metrics"])?);
     assert_holds(&agent, METRICS)?;
@@ -177,7 +177,7 @@ fn guest_only_slow_root_that_asks_for_metrics_keeps_no_more_and_takes_no_stacks(
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_only_metrics_does_without_the_hosts_pid_namespace() -> Result<()> {
+fn guest_only_only_metrics_does_without_the_hosts_pid_namespace() -> Result<()> {
     let (_alone, mut stranger) = (alone(), Stranger::start()?);
     let folder = tempfile::tempdir()?;
     let contained = folder.path().join("runlag");
@@ -196,7 +196,7 @@ fn guest_only_slow_only_metrics_does_without_the_hosts_pid_namespace() -> Result
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_slow_a_late_cpu_that_cannot_be_sampled_costs_the_others_nothing() -> Result<()> {
+fn guest_only_a_late_cpu_that_cannot_be_sampled_costs_the_others_nothing() -> Result<()> {
     const ONLINE: &str = "/sys/devices/system/cpu/cpu1/online";
     let (_alone, _ban) = (alone(), Sysctl::set("perf_event_paranoid", "3")?);
     set_in_guest(ONLINE, "0")?;

@@ -8,12 +8,12 @@ use std::process::{Command, Stdio};
 use std::{env, hint};
 
 use anyhow::{Context, Result};
-use runlag_testkit::agent::{Agent, Running, eventually};
+use runlag_testkit::agent::{Agent, Running};
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{keep_on, named, nap_on};
 use serde_json::Value;
 
-use crate::scene::{ms, stdout};
+use crate::scene::{ended_incident, ms};
 
 /// Functions in which it spends its time.
 pub const OWN: &str = "grind";
@@ -58,14 +58,9 @@ impl Stranger {
         let home = Cgroup::scratch()?;
         let victim = named("victim").on(self.cpu).within(&home).real_time(1).spawn(nap_on)?;
         self.container.0.stdin.as_mut().context("no pipe")?.write_all(b"\n")?;
-        eventually("the stranger's incident", || {
-            let mut incidents = agent.command("incidents");
-            let listed = stdout(incidents.args(["--json", "--pid", &victim.pid().to_string()]))?;
-            let mut stories = listed.lines().flat_map(serde_json::from_str::<Value>);
-            let is_it =
-                |it: &Value| it["is_ongoing"] == false && it["blockers"][0]["comm"] == "stranger";
-            Ok(stories.find(is_it).map(|story| story["blockers"][0].clone()))
-        })
+        let incident = ended_incident(agent, &victim, ms(700))?;
+        assert_eq!(incident["blockers"][0]["comm"], "stranger", "{incident}");
+        Ok(incident["blockers"][0].clone())
     }
 }
 

@@ -10,4 +10,14 @@ has() {
     return 1
 }
 
+# lacks PATTERN COMMAND...: the command succeeds and prints something, but no match.
+lacks() {
+    unwanted=$1
+    shift
+    has . "$@" || return 1
+    grep -E -- "$unwanted" /tmp/output || return 0
+    echo "FAILED: $* gave $unwanted"
+    return 1
+}
+
 fails() { ! "$@"; }

@@ -57,7 +57,7 @@ use_metrics_tier() {
     agent=/proc/$(busybox pidof runlag)
     has '^Seccomp:.2' cat "$agent/status"
     has enforce cat "$agent/attr/current"
-    fails has 'warning|error' kubectl -n runlag logs daemonset/runlag >/dev/null
+    lacks 'warning|error' kubectl -n runlag logs daemonset/runlag
 }
 
 use_stacks_tier() {
@@ -65,7 +65,7 @@ use_stacks_tier() {
     soon Perl_ runlag explain --pod shop/api --since 20s
     cat /tmp/output
     has '^ok +agent_tier +stacks' runlag doctor
-    fails has 'warning|error' kubectl -n runlag logs daemonset/runlag >/dev/null
+    lacks 'warning|error' kubectl -n runlag logs daemonset/runlag
     # The store has outlived the first pod.
     has 'no functions were' runlag explain "$incident"
 }

@@ -42,7 +42,7 @@ use_it() {
     has '^runlag_sched_delay_seconds_count [1-9]' busybox wget -qO- http://127.0.0.1:17865/metrics
     # The sandbox leaves the kernel's names in sight.
     has ' vfs_read$' nsenter --mount --target "$(agent_pid)" grep -m1 ' vfs_read$' /proc/kallsyms
-    fails has 'warning|error' journalctl --unit runlag >/dev/null
+    lacks 'warning|error' journalctl --unit runlag
     systemd-analyze security --threshold 30 runlag >/tmp/rating
     tail -1 /tmp/rating
 }
@@ -79,7 +79,7 @@ change_tiers() {
     holds c000000000
     stall second
     has '^second.* waited .* for hog' as_member runlag explain --comm second
-    fails grep Perl_ /tmp/output
+    lacks Perl_ as_member runlag explain --comm second
 
     busybox insmod /opt/bin/replay_pmu.ko model=pt
     choose_tier trace
@@ -113,5 +113,5 @@ remove_it() {
 
     dpkg --purge runlag
     find /etc /usr /var /run -name '*runlag*' -not -path '/run/systemd/*' >/tmp/left
-    fails grep . /tmp/left
+    diff /dev/null /tmp/left
 }
