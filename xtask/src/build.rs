@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use runlag_testkit::{binary, tools};
 use serde_json::Value;
-use xshell::{Cmd, Shell, cmd};
+use xshell::{Cmd, Shell};
 
 use crate::rust;
 
@@ -65,7 +65,7 @@ pub struct Built {
 /// The whole workspace's features apply either way, so that the two share their work.
 pub fn for_host(sh: &Shell, is_live_only: bool, is_release: bool) -> Result<Built> {
     let targets: &[&str] = if is_live_only { &["--test", "live"] } else { &["--tests"] };
-    let mut built = programs(cmd!(sh, "cargo {TESTS...} --workspace {targets...}"))?;
+    let mut built = programs(rust::cargo(sh).args(TESTS).arg("--workspace").args(targets))?;
     if is_release {
         built.runlag = release(sh, Architecture::Amd64)?;
     } else if let Some(chosen) = binary::chosen() {

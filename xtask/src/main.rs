@@ -16,7 +16,7 @@ use std::process::Command;
 use anyhow::Result;
 use clap::Parser;
 use runlag_testkit::{paths, tools};
-use xshell::{Cmd, Shell, cmd};
+use xshell::{Cmd, Shell};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -67,7 +67,7 @@ fn main() -> Result<()> {
         Task::Ebpf { check: false } => ebpf::update(&sh),
         Task::Soak { duration } => soak::run(&sh, &duration),
         Task::Bench { filter } => {
-            cmd!(sh, "cargo build --release --package runlag").run()?;
+            rust::cargo(&sh).args(["build", "--release", "--package", "runlag"]).run()?;
             Ok(cargo_as_root(&sh, "run --release --package runlag-bench")?
                 .arg("--")
                 .args(filter)
@@ -78,7 +78,7 @@ fn main() -> Result<()> {
 
 /// A cargo command that builds as the user, and runs what it built as root.
 fn cargo_as_root<'a>(sh: &'a Shell, action: &str) -> Result<Cmd<'a>> {
-    let cargo = cmd!(sh, "cargo").args(action.split(' '));
+    let cargo = rust::cargo(sh).args(action.split(' '));
     let runner = "target.'cfg(unix)'.runner = 'sudo --preserve-env'";
     Ok(if tools::is_root()? { cargo } else { cargo.args(["--config", runner]) })
 }

@@ -9,6 +9,15 @@ use xshell::{Cmd, Shell, cmd};
 /// The toolchain that builds the committed eBPF object. Its LLVM must match the linker's.
 pub const EBPF_TOOLCHAIN: &str = "1.95.0";
 
+/// `cargo`, without the variables that describe this package. Some build scripts watch those, and
+/// would run again whenever a build by hand followed one from here.
+pub fn cargo(sh: &Shell) -> Cmd<'_> {
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names
+        .filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+        .fold(sh.cmd("cargo"), Cmd::env_remove)
+}
+
 /// `rustc`'s version, such as "1.95.0".
 pub fn version(sh: &Shell) -> Result<String> {
     let banner = cmd!(sh, "rustc --version").read()?;
@@ -35,13 +44,13 @@ pub fn library_source(sh: &Shell) -> Result<PathBuf> {
 /// `cargo`, set up to build the standard library from source on a stable toolchain.
 pub fn cargo_with_build_std(sh: &Shell) -> Result<Cmd<'_>> {
     let source = library_source(sh)?;
-    Ok(cmd!(sh, "cargo").env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", source))
+    Ok(cargo(sh).env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", source))
 }
 
 /// `cargo`, able to build for `target` even where rustup cannot add it.
 pub fn cargo_for<'a>(sh: &'a Shell, target: &str) -> Result<Cmd<'a>> {
     if cmd!(sh, "rustup target add {target}").quiet().ignore_stderr().run().is_ok() {
-        return Ok(cmd!(sh, "cargo"));
+        return Ok(cargo(sh));
     }
     Ok(cargo_with_build_std(sh)?.arg("-Zbuild-std=std"))
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use runlag_testkit::binary;
 use runlag_testkit::guest::Kernel;
 use runlag_testkit::tools::as_root;
-use xshell::{Cmd, Shell, cmd};
+use xshell::{Cmd, Shell};
 
 use crate::build::{self, Built};
 use crate::report::Report;
@@ -81,6 +81,9 @@ fn others(sh: &Shell, built: &Built, scope: Scope) -> Result<Report> {
         let _inside = sh.push_dir(package);
         run(program, as_root(sh, program)?.arg("--include-ignored").args(skip))?;
     }
-    run(Path::new("documentation"), cmd!(sh, "cargo test --quiet --workspace --doc"))?;
+    run(
+        Path::new("documentation"),
+        crate::rust::cargo(sh).args(["test", "--quiet", "--workspace", "--doc"]),
+    )?;
     Ok(report)
 }
