@@ -27,12 +27,12 @@ impl Workload {
     }
 
     /// Calls `prepare` with the process's id, before it runs the program.
-    pub fn start_held<T>(
+    pub fn start_paused<T>(
         command: Command,
         prepare: impl FnOnce(u32) -> Result<T>,
     ) -> Result<(T, Self)> {
         let failure = failure(&command);
-        let (prepared, child) = runlag_pmu::spawn_held(command, prepare)?;
+        let (prepared, child) = runlag_pmu::spawn_paused(command, prepare)?;
         Ok((prepared, Self(Some(child.context(failure)?))))
     }
 

@@ -245,7 +245,7 @@ fn what_cannot_be_shown_has_a_reason() {
         (&plain, "decode --symfs nowhere", 1, "nowhere is not a folder"),
         (&plain, "decode -i trace --raw pt --image gone@0", 1, "gone"),
         (&plain, "decode --itrace=bx", 2, "`x` is not supported"),
-        (&plain, "decode --itrace=q --calls", 2, "walks no code"),
+        (&plain, "decode --itrace=q --calls", 2, "does not follow the code"),
         (&plain, "decode --calls --stats", 2, "cannot be used with"),
         (&plain, "decode --raw pt --image a", 2, "FILE@ADDR"),
     ] {

@@ -151,8 +151,8 @@ fn pt_letters_and_periods_are_perfs() -> Result<()> {
     const AHEAD_NS: u64 = 400;
     check_each(scenarios(&["pt-threads", "pt-cycles"])?, |scenario, recording, folder| {
         // perf's search for a sync point goes astray where a CYC and a TNT look like its start.
-        let leaps = (scenario.name == "pt-threads").then_some("qqi");
-        for letters in ["c", "r", "cr"].into_iter().chain(leaps) {
+        let target_cache = (scenario.name == "pt-threads").then_some("qqi");
+        for letters in ["c", "r", "cr"].into_iter().chain(target_cache) {
             same_samples((recording, folder), letters, rounding_ns(scenario), |_| {})?;
         }
         for letters in ["i7i", "i1000i", "qi", "qb"] {

@@ -1,4 +1,4 @@
-//! `runlag decode` on generated trace, held against the ground truth and against perf.
+//! `runlag decode` on generated trace, compared with the ground truth and with perf.
 
 mod beside_perf;
 mod flow;

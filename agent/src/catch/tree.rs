@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use rustc_hash::FxHashSet;
 
-use crate::hwtrace::{self, CallBatch, Calls, Wish};
+use crate::hwtrace::{self, CallBatch, Calls, TraceRequest};
 use crate::incidents::call::{Branch, Tree};
 use crate::live::Source;
 use crate::live::selection::Selection;
@@ -38,9 +38,14 @@ impl Follower {
         let (source, shortest_ns) =
             (Source { socket: source.socket.clone() }, (limit / RESOLUTION).as_nanos() as u64);
         let selection = Selection { pid: vec![pid], ..Selection::default() };
-        let wish = Wish { selection, functions: vec!["*".into()], shortest_ns, ..Wish::default() };
+        let request = TraceRequest {
+            selection,
+            functions: vec!["*".into()],
+            shortest_ns,
+            ..TraceRequest::default()
+        };
         let thread = thread::Builder::new().spawn(move || {
-            hwtrace::follow(&source, wish, |calls| {
+            hwtrace::follow(&source, request, |calls| {
                 let _ = started.send(());
                 Log { shortest_ns, ..Log::default() }.follow(calls, &orders)
             })

@@ -7,20 +7,20 @@ use anyhow::{Result, bail};
 use runlag_capture::host;
 
 use crate::exit::Usage;
-use crate::hwtrace::{self, CallBatch, CallRow, Hardware, Wish};
+use crate::hwtrace::{self, CallBatch, CallRow, Hardware, TraceRequest};
 use crate::interrupt::Interrupt;
 use crate::live::Source;
 use crate::live::selection::Selection;
 
 /// Without a pattern, there would be millions of rows a second.
-const USUAL_SHORTEST: Duration = Duration::from_millis(1);
+const DEFAULT_SHORTEST: Duration = Duration::from_millis(1);
 /// How long to wait at the end for the last calls, in case tracing is paused.
 const GRACE_NS: u64 = 1_000_000_000;
 
 #[derive(clap::Args)]
 #[group(id = "call_flags")]
 pub struct Args {
-    /// Show function calls instead, from hardware trace
+    /// Show function calls from hardware trace instead of scheduler events
     #[arg(long, conflicts_with = "min_delay")]
     pub calls: bool,
     /// Only functions that match, such as 'api::*' or 'malloc@libc*'; may be repeated
@@ -55,12 +55,12 @@ pub fn run(
     interrupt: &Interrupt,
 ) -> Result<()> {
     let (functions, shortest) = match args.function {
-        none if none.is_empty() => (vec!["*".into()], USUAL_SHORTEST),
+        none if none.is_empty() => (vec!["*".into()], DEFAULT_SHORTEST),
         functions => (functions, Duration::ZERO),
     };
     let shortest_ns = nanoseconds(args.min_duration.unwrap_or(shortest));
-    let wish = Wish { selection, functions, shortest_ns, hardware: args.hardware };
-    hwtrace::follow(source, wish, |mut feed| {
+    let request = TraceRequest { selection, functions, shortest_ns, hardware: args.hardware };
+    hwtrace::follow(source, request, |mut stream| {
         let end = host::now().saturating_add(duration.map_or(u64::MAX, nanoseconds));
         let (mut out, mut total, mut shown) =
             (io::BufWriter::new(io::stdout().lock()), CallBatch::default(), 0);
@@ -76,7 +76,7 @@ pub fn run(
             && total.until < end
             && host::now() < end.saturating_add(GRACE_NS)
         {
-            let Some(batch) = feed.next_batch()? else {
+            let Some(batch) = stream.next_batch()? else {
                 log::info!("the traced processes have ended");
                 break;
             };
@@ -127,11 +127,11 @@ fn summarise(total: &CallBatch, shown: u64) {
     if total.cut + total.errors + total.dropped_bytes > 0 {
         let CallBatch { cut, errors, .. } = total;
         log::warn!(
-            "{cut} more calls were cut by gaps; the trace had {errors} errors, and {dropped} of it came too fast to decode"
+            "{cut} calls are not shown because the trace has a gap in them; the trace had {errors} errors, and {dropped} of it arrived too fast to decode"
         );
     }
     match (shown, total.decoded_bytes) {
-        (0, 0) => log::info!("there was no trace: nothing that was chosen ran"),
+        (0, 0) => log::info!("there was no trace: none of the selected tasks ran"),
         (0, _) => {
             log::info!("no call in {decoded} of trace matched; an inlined function has no calls")
         }

@@ -13,7 +13,7 @@ use crate::trace::printer::{Log, Printer, Request, View};
 use crate::trace::report;
 
 /// Each thread learns the code for itself, and one of them has to put the results in order.
-const MOST_DEFAULT_THREADS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+const MAX_DEFAULT_THREADS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,17 +23,17 @@ pub struct Args {
     images: ImageArgs,
     #[command(flatten)]
     view: ViewArgs,
-    /// As in perf: i[PERIOD] instructions, b branches, c calls, r returns, q quick, e errors
-    /// (-o, -l), d log (+a, -a, +e, +o)
+    /// List events as `perf script --itrace` does: i[PERIOD] instructions, b branches, c calls,
+    /// r returns, q quick decode, e errors (-o, -l), d debug log (+a, -a, +e, +o)
     #[arg(long, value_name = "OPTS")]
     itrace: Option<Itrace>,
-    /// Only this span, in the seconds of the time column; either end may be left out
+    /// Decode only this time span, in seconds as the time column shows them; either end may be left out
     #[arg(long, value_name = "START,STOP", allow_hyphen_values = true)]
     time: Option<Window>,
-    /// The output is the same for any number [default: the CPUs, up to 8]
+    /// How many threads decode; the output does not depend on it [default: one per CPU, up to 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// One JSON object per line
+    /// Print one JSON object per line
     #[arg(long)]
     json: bool,
 }
@@ -41,16 +41,16 @@ pub struct Args {
 #[derive(clap::Args)]
 #[group(multiple = false)]
 struct ViewArgs {
-    /// Each run of executed code: SOURCE START END INSTRUCTIONS
+    /// Print each range of executed code: SOURCE START END INSTRUCTIONS
     #[arg(long)]
     ranges: bool,
-    /// The call tree, with times
+    /// Print the call tree, with the duration of each call
     #[arg(long)]
     calls: bool,
-    /// Each function's count, total and own time, and percentiles (the default)
+    /// Print each function's call count, total and self time, and percentiles (the default)
     #[arg(long)]
     functions: bool,
-    /// Totals
+    /// Print totals: bytes, packets, instructions, calls and errors
     #[arg(long)]
     stats: bool,
 }
@@ -69,14 +69,17 @@ impl Args {
         let view = views.into_iter().find(|(is_chosen, _)| *is_chosen).map(|(_, view)| view);
         if itrace.quick > 0 && view.is_some() {
             bail!(Usage(
-                "--itrace=q walks no code, so it gives no ranges, calls, functions or stats".into()
+                "--itrace=q does not follow the code, so it cannot be used with --ranges, --calls, --functions or --stats".into()
             ));
         }
         if itrace.quick > 0 && !itrace.branches && !itrace.errors && itrace.log.is_none() {
             itrace.instructions.get_or_insert(Period::Instructions(1));
         }
         if self.json && itrace.log.is_some_and(|log| log.to_output) {
-            bail!(Usage("--itrace=d+o would put lines of text among those of --json".into()));
+            bail!(Usage(
+                "--itrace=d+o would mix text into the --json output; drop +o to log to a file"
+                    .into()
+            ));
         }
         Ok(Request { view, itrace, is_json: self.json })
     }
@@ -88,7 +91,7 @@ impl Args {
 }
 
 pub fn default_threads() -> NonZeroUsize {
-    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(MOST_DEFAULT_THREADS)
+    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(MAX_DEFAULT_THREADS)
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -105,7 +108,10 @@ pub fn run(args: &Args) -> Result<()> {
     let sources: Vec<_> = input.streams.iter().map(|stream| stream.source()).collect();
     let window = args.time.map(|window| window.clip(0)..=window.clip(u64::MAX));
     if window.is_some() && sources.iter().any(|source| source.clock != Clock::Kernel) {
-        bail!("{}: --time needs trace with the kernel's time, which this lacks", args.input.name());
+        bail!(
+            "{}: --time needs timestamps on the kernel's clock, and this trace has none",
+            args.input.name()
+        );
     }
 
     let mut printer = Printer::new(request, &input.sideband, sources.clone(), input.tick)?;
@@ -138,7 +144,10 @@ pub fn run(args: &Args) -> Result<()> {
         }
         None => {}
     }
-    input.fault.map_or(Ok(()), |fault| Err(fault).with_context(|| args.input.name()))
+    if let Some(fault) = input.fault {
+        return Err(fault).with_context(|| args.input.name());
+    }
+    Ok(())
 }
 
 fn why_empty(args: &Args, request: &Request, totals: &Totals) -> &'static str {
@@ -150,7 +159,7 @@ fn why_empty(args: &Args, request: &Request, totals: &Totals) -> &'static str {
         Totals { bytes: 0, .. } => "the recording holds no trace data",
         Totals { packets: 0, .. } => "the trace has no sync point to start from",
         Totals { instructions: 0, errors: 1.., .. } => {
-            "no code could be followed; see --symfs and --image"
+            "the traced code was not found; say where it is with --symfs or --image"
         }
         _ if only_errors && request.view.is_none() => "there are no errors to report",
         Totals { instructions: 0, .. } => "the trace shows no code running",

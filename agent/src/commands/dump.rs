@@ -32,11 +32,16 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     output.flush()?;
-    input.late_notes.and_then(|note| note()).inspect(|note| log::warn!("{note}"));
+    if let Some(note) = input.late_notes.and_then(|note| note()) {
+        log::warn!("{note}");
+    }
     match (has_bytes, has_packets) {
         (false, _) => log::info!("the recording holds no trace data"),
         (_, false) => log::info!("the trace has no sync point to start from"),
         _ => {}
     }
-    input.fault.map_or(Ok(()), |fault| Err(fault).with_context(|| args.input.name()))
+    if let Some(fault) = input.fault {
+        return Err(fault).with_context(|| args.input.name());
+    }
+    Ok(())
 }

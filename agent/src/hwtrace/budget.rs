@@ -6,7 +6,7 @@ use runlag_tracelive::thread_time;
 use rustix::time::{ClockId, clock_gettime};
 
 /// Even in debt, or a host where starting takes all the credit would never get any trace decoded.
-const LEAST_ALLOWANCE: Duration = Duration::from_millis(5);
+const MIN_TIME_PER_THREAD: Duration = Duration::from_millis(5);
 /// The part of a shared budget that tracing keeps, however much the rest of the process takes.
 const OWN_PART: f64 = 0.1;
 /// The rest's time is forgiven beyond so many seconds' worth, so that one burst is soon forgotten.
@@ -93,8 +93,9 @@ impl Budget {
     }
 
     /// What each thread may spend now.
-    pub fn allowance(&self) -> Duration {
-        Duration::from_secs_f64(self.credit.max(0.0) / self.threads() as f64).max(LEAST_ALLOWANCE)
+    pub fn time_per_thread(&self) -> Duration {
+        Duration::from_secs_f64(self.credit.max(0.0) / self.threads() as f64)
+            .max(MIN_TIME_PER_THREAD)
     }
 
     pub fn is_spent(&self) -> bool {
@@ -138,8 +139,8 @@ mod tests {
         let (mut passed, mut spent) = (Duration::ZERO, Duration::ZERO);
         for turn in 0..1000 {
             // Rounds overrun their allowance, some by far.
-            let cost =
-                budget.allowance() + Duration::from_millis(if turn % 10 == 0 { 300 } else { 2 });
+            let cost = budget.time_per_thread()
+                + Duration::from_millis(if turn % 10 == 0 { 300 } else { 2 });
             budget.apply(cost, cost);
             let pause = budget.time_to_recover();
             budget.apply(pause, Duration::ZERO);
@@ -163,7 +164,7 @@ mod tests {
                 // In bursts, as scrapes come.
                 budget.owe(if second % 15 == 0 { 15.0 * others } else { 0.0 });
                 let is_ready = budget.time_to_recover().is_zero();
-                let cost = if is_ready { budget.allowance() } else { Duration::ZERO };
+                let cost = if is_ready { budget.time_per_thread() } else { Duration::ZERO };
                 budget.apply(Duration::from_secs(1), cost);
                 spent += cost;
             }

@@ -24,11 +24,10 @@ pub fn check(events: &[Spec]) -> Vec<Finding> {
             let units =
                 kinds.chunk_by(|one, next| one == next).map(|it| format!("{} {}", it.len(), it[0]));
             let sinks = plan.pmu.list("sinks").join(", ");
-            let sinks = match coresight.shares_sink {
-                false => Ok(format!("{sinks}; each CPU has its own")),
-                true => Err(format!(
-                    "{sinks}; tracing stops to read a shared sink, which cuts long calls"
-                )),
+            let sinks = if coresight.shares_sink {
+                Err(format!("{sinks}; tracing stops to read a shared sink, which cuts long calls"))
+            } else {
+                Ok(format!("{sinks}; each CPU has its own"))
             };
             vec![("trace_units", Ok(Vec::from_iter(units).join(", "))), ("trace_sinks", sinks)]
         }

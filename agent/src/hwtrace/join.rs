@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::live::selection::Selection;
 
-/// The events are only needed in order for each thread, so there is no waiting for stragglers.
+/// The events are only needed in order for each thread, so late ones of other CPUs are not waited for.
 const AHEAD_NS: u64 = 1_000_000;
 
 pub struct Join<'a> {
@@ -37,7 +37,7 @@ impl<'a> Join<'a> {
     pub fn catch_up(&mut self) {
         let (now, since) = (self.cgroups.capture.now(), self.read_until);
         self.cgroups.paths.clear();
-        let mut learn = |event| match event {
+        let mut add = |event| match event {
             Event::Switch(switch) => {
                 self.cgroups.ids.insert(switch.task.tid, switch.cgroup);
                 if switch.next.tid != 0 {
@@ -49,7 +49,7 @@ impl<'a> Join<'a> {
         };
         // A hook that is writing holds the stream back for a moment.
         for _ in 0..1000 {
-            if self.stream.read(now + AHEAD_NS, now, usize::MAX, &mut learn) == Some(now) {
+            if self.stream.read(now + AHEAD_NS, now, usize::MAX, &mut add) == Some(now) {
                 return self.read_until = now;
             }
             std::thread::yield_now();
@@ -81,18 +81,18 @@ fn cgroup_in_proc(tid: u32) -> Option<Vec<u8>> {
 }
 
 /// Applies a selection to one round's calls, which come in long runs of one thread.
-pub struct Picker<'a> {
+pub struct CallFilter<'a> {
     selection: &'a Selection,
     last: Option<((u32, u32), bool)>,
 }
 
-impl<'a> Picker<'a> {
+impl<'a> CallFilter<'a> {
     pub fn new(selection: &'a Selection) -> Self {
         Self { selection, last: None }
     }
 
     #[inline]
-    pub fn picks(&mut self, call: &Call, cgroups: &mut Cgroups) -> bool {
+    pub fn matches(&mut self, call: &Call, cgroups: &mut Cgroups) -> bool {
         let (selection, tid) = (self.selection, call.thread.tid);
         let decide = || {
             let task =

@@ -1,16 +1,16 @@
 //! Live hardware trace. The hardware is exclusive, so one [`Tracer`] serves the agent's own mode,
-//! its incidents and its clients. Its thread starts with the first demand.
+//! its incidents and its clients. Its thread starts with the first request.
 
 mod budget;
+mod connection;
 pub mod features;
-mod feed;
 mod join;
 mod recording;
+mod request;
 pub mod self_test;
 mod settings;
 mod snapshot;
 mod stats;
-mod wish;
 mod worker;
 
 use std::ops::RangeInclusive;
@@ -26,42 +26,42 @@ use runlag_capture::{Capture, host, lock};
 use runlag_pmu::{DEVICES, Plan, Spec};
 use rustix::event::{EventfdFlags, eventfd};
 
-pub use feed::{Calls, Request, follow, save_recent, serve};
+pub use connection::{Calls, Request, follow, save_recent, serve};
 pub use recording::Recording;
+pub use request::{CallBatch, CallRow, TraceRequest};
 pub use settings::{Hardware, Mode, Target, TraceSettings};
 pub use snapshot::{Snapshot, begin_file};
 pub use stats::{Counts, ERROR_KINDS, Stats};
-pub use wish::{CallBatch, CallRow, Wish};
 
 use crate::settings::Settings;
-use worker::{Client, Order, Own};
+use worker::{AgentMode, Client, Message};
 
 /// How many rounds' calls wait for a slow client.
 const CLIENT_BACKLOG: usize = 32;
 
 pub struct Tracer {
     capture: Arc<Capture>,
-    own: Own,
+    agent_mode: AgentMode,
     /// The PMU's name, if the host has one.
     pub source: Option<&'static str>,
     stats: Arc<Mutex<Stats>>,
-    thread: Mutex<Option<Link>>,
+    thread: Mutex<Option<WorkerHandle>>,
     next_id: AtomicU64,
 }
 
-struct Link {
-    orders: Sender<Order>,
+struct WorkerHandle {
+    messages: Sender<Message>,
     /// Ends the thread's wait for its rings.
-    bell: Arc<OwnedFd>,
+    wakeup: Arc<OwnedFd>,
     thread: JoinHandle<()>,
 }
 
-/// Takes back an order when dropped.
-pub struct Ticket<'a>(&'a Tracer, u64);
+/// Takes back a request when dropped.
+pub struct Registration<'a>(&'a Tracer, u64);
 
-impl Drop for Ticket<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        let _ = self.0.send(Order::Leave(self.1));
+        let _ = self.0.send(Message::Leave(self.1));
     }
 }
 
@@ -74,28 +74,28 @@ fn plan_with(events: &[Spec], is_per_thread: bool) -> Result<Plan> {
     let plan = Plan::with(Path::new(DEVICES), events, is_per_thread)?;
     ensure!(
         host::pid_namespace() == host::HOST_PID_NAMESPACE,
-        "hardware trace needs the host's pid namespace, to tell whose code it is"
+        "hardware trace needs the host's pid namespace to tell processes apart; run runlag on the host, or with hostPID"
     );
     Ok(plan)
 }
 
 impl Tracer {
-    fn new(capture: &Arc<Capture>, own: Own) -> Self {
+    fn new(capture: &Arc<Capture>, agent_mode: AgentMode) -> Self {
         let source = runlag_pmu::Pmu::find(Path::new(DEVICES), &runlag_pmu::Kind::ALL);
         let (stats, thread, next_id) = Default::default();
         let source = source.ok().map(|pmu| pmu.kind.name());
-        Self { capture: capture.clone(), own, source, stats, thread, next_id }
+        Self { capture: capture.clone(), agent_mode, source, stats, thread, next_id }
     }
 
     /// Starts the mode of the settings. Only `sample` carries on where it cannot trace.
     pub fn for_agent(capture: &Arc<Capture>, settings: &Settings) -> Result<Self> {
-        let own = Own::new(settings);
-        let (mode, mut tracer) = (own.mode, Self::new(capture, own));
+        let agent_mode = AgentMode::new(settings);
+        let (mode, mut tracer) = (agent_mode.mode, Self::new(capture, agent_mode));
         if mode == Mode::Off {
             return Ok(tracer);
         }
-        let started = plan(&tracer.own.wish.hardware.hw_trace_event).and_then(|plan| {
-            tracer.ask(Order::Begin)??;
+        let started = plan(&tracer.agent_mode.request.hardware.hw_trace_event).and_then(|plan| {
+            tracer.ask(Message::Begin)??;
             Ok(plan)
         });
         match started {
@@ -105,12 +105,14 @@ impl Tracer {
                     plan.pmu.kind.name(),
                     plan.terms()
                 );
-                plan.timing_problem().inspect(|why| log::warn!("calls cannot be timed: {why}"));
+                if let Some(why) = plan.timing_problem() {
+                    log::warn!("calls cannot be timed: {why}");
+                }
             }
             Err(error) if mode == Mode::Sample => {
-                log::warn!("{error:#}; carrying on without hardware trace");
+                log::warn!("{error:#}; continuing without hardware trace");
                 tracer.stop();
-                tracer.own.mode = Mode::Off;
+                tracer.agent_mode.mode = Mode::Off;
             }
             Err(error) => return Err(error.context(format!("--hw-trace {mode}"))),
         }
@@ -118,7 +120,7 @@ impl Tracer {
     }
 
     pub fn mode(&self) -> Mode {
-        self.own.mode
+        self.agent_mode.mode
     }
 
     pub fn stats(&self) -> MutexGuard<'_, Stats> {
@@ -132,7 +134,10 @@ impl Tracer {
     /// The trace that is still held of one CPU, with its functions during `span`, or of all.
     fn snapshots(&self, cpu: Option<u32>, span: RangeInclusive<u64>) -> Option<Snapshot> {
         let is_running = lock(&self.thread).is_some();
-        is_running.then(|| self.ask(|reply| Order::Snapshot { cpu, span, reply }).ok()?)?
+        if !is_running {
+            return None;
+        }
+        self.ask(|reply| Message::Snapshot { cpu, span, reply }).ok()?
     }
 
     /// What `cpu` ran during `span`, if it is being traced. In `sample`, it is from now on.
@@ -140,55 +145,58 @@ impl Tracer {
         self.snapshots(Some(cpu), span)
     }
 
-    /// Traces for `wish` until the ticket is dropped. Returns once tracing is on.
-    fn follow(&self, wish: Wish) -> Result<(Ticket<'_>, Receiver<CallBatch>)> {
+    /// Traces for `request` until the registration is dropped. Returns once tracing is on.
+    fn follow(&self, request: TraceRequest) -> Result<(Registration<'_>, Receiver<CallBatch>)> {
         let (batches, received) = mpsc::sync_channel(CLIENT_BACKLOG);
-        let ticket = self.ticket();
-        self.ask(|reply| Order::Follow(Client::new(ticket.1, wish, batches, reply).into()))??;
-        Ok((ticket, received))
+        let registration = self.registration();
+        self.ask(|reply| {
+            Message::Follow(Client::new(registration.1, request, batches, reply).into())
+        })??;
+        Ok((registration, received))
     }
 
-    /// Leaves the hardware to others until the ticket is dropped.
-    fn lend(&self) -> Result<Ticket<'_>> {
-        let ticket = self.ticket();
-        self.ask(|reply| Order::Lend(ticket.1, reply))?;
-        Ok(ticket)
+    /// Leaves the hardware to others until the registration is dropped.
+    fn release_hardware(&self) -> Result<Registration<'_>> {
+        let registration = self.registration();
+        self.ask(|reply| Message::Release(registration.1, reply))?;
+        Ok(registration)
     }
 
-    fn ticket(&self) -> Ticket<'_> {
-        Ticket(self, self.next_id.fetch_add(1, Ordering::Relaxed))
+    fn registration(&self) -> Registration<'_> {
+        Registration(self, self.next_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    fn ask<T>(&self, order: impl FnOnce(Sender<T>) -> Order) -> Result<T> {
+    fn ask<T>(&self, message: impl FnOnce(Sender<T>) -> Message) -> Result<T> {
         let (reply, replies) = mpsc::channel();
-        self.send(order(reply))?;
+        self.send(message(reply))?;
         replies.recv().context("the trace thread has died")
     }
 
-    fn send(&self, order: Order) -> Result<()> {
-        let mut link = lock(&self.thread);
-        let link = match link.take().filter(|link| !link.thread.is_finished()) {
-            Some(running) => link.insert(running),
-            None => link.insert(self.spawn()?),
+    fn send(&self, message: Message) -> Result<()> {
+        let mut handle = lock(&self.thread);
+        let handle = match handle.take().filter(|handle| !handle.thread.is_finished()) {
+            Some(running) => handle.insert(running),
+            None => handle.insert(self.spawn()?),
         };
-        link.orders.send(order).map_err(|_| anyhow!("the trace thread has died"))?;
-        Ok(rustix::io::write(&link.bell, &1u64.to_ne_bytes()).map(drop)?)
+        handle.messages.send(message).map_err(|_| anyhow!("the trace thread has died"))?;
+        Ok(rustix::io::write(&handle.wakeup, &1u64.to_ne_bytes()).map(drop)?)
     }
 
-    fn spawn(&self) -> Result<Link> {
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        let (orders, received) = mpsc::channel();
-        let (capture, own, stats) = (self.capture.clone(), self.own.clone(), self.stats.clone());
-        let own_bell = bell.clone();
-        let work = move || worker::run(&capture, own, &stats, &received, &own_bell);
+    fn spawn(&self) -> Result<WorkerHandle> {
+        let wakeup = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let (messages, received) = mpsc::channel();
+        let (capture, agent_mode, stats) =
+            (self.capture.clone(), self.agent_mode.clone(), self.stats.clone());
+        let thread_wakeup = wakeup.clone();
+        let work = move || worker::run(&capture, agent_mode, &stats, &received, &thread_wakeup);
         let thread = std::thread::Builder::new().name("runlag-trace".into()).spawn(work)?;
-        Ok(Link { orders, bell, thread })
+        Ok(WorkerHandle { messages, wakeup, thread })
     }
 
     fn stop(&self) {
-        if let Some(Link { orders, bell, thread }) = lock(&self.thread).take() {
-            drop(orders);
-            let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+        if let Some(WorkerHandle { messages, wakeup, thread }) = lock(&self.thread).take() {
+            drop(messages);
+            let _ = rustix::io::write(&wakeup, &1u64.to_ne_bytes());
             let _ = thread.join();
         }
     }

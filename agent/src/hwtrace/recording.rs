@@ -15,10 +15,11 @@ use anyhow::{Result, ensure};
 use runlag_capture::host;
 use runlag_perfdata::{Body, Header, SampleId, Writer, kind};
 use runlag_pmu::{
-    Census, Description, Error, Harvest, Records, Scope, Session, Setup, TraceWriter, threads_of,
+    Description, Error, Readout, Records, Scope, Session, Setup, Synthesizer, TraceWriter,
+    threads_of,
 };
 
-use super::{Target, Wish, feed, plan_with};
+use super::{Target, TraceRequest, connection, plan_with};
 use crate::live::Source;
 use crate::workload::Workload;
 
@@ -32,15 +33,15 @@ pub struct Recording {
     description: Description,
     first_offset: u64,
     writer: Option<TraceWriter>,
-    harvests: Receiver<Result<Harvest, Error>>,
+    readouts: Receiver<Result<Readout, Error>>,
     is_stopping: Arc<AtomicBool>,
     /// Without their trace.
-    waiting: VecDeque<Harvest>,
+    waiting: VecDeque<Readout>,
     drift: u64,
     bytes: u64,
     gaps: u64,
     /// Threads and processes that threads with rings of their own have started.
-    offspring: usize,
+    untraced_children: usize,
     is_stale: bool,
 }
 
@@ -54,59 +55,59 @@ impl Recording {
     ) -> Result<(Self, Option<Workload>)> {
         let plan = plan_with(&target.hardware.hw_trace_event, is_per_thread)?;
         let setup = setup(target, is_per_thread, command.is_some())?;
-        let loan = feed::borrow(source)?;
+        let reservation = connection::reserve_hardware(source)?;
         let open = |scope: Scope| {
-            let (mut census, mut known) = (Census::default(), Records::default());
+            let (mut synthesizer, mut known) = (Synthesizer::default(), Records::default());
             let setup = Setup { scope, ..setup.clone() };
             let mut session = Session::open(&plan, &setup, host::now)?;
-            Census::add_kernel(&mut known);
+            Synthesizer::add_kernel(&mut known);
             match &setup.scope {
-                Scope::Processes(pids) => census.add(pids.iter().copied(), &mut known),
-                Scope::Children | Scope::Held(_) => {}
-                _ => census.add_all(&mut known),
+                Scope::Processes(pids) => synthesizer.add(pids.iter().copied(), &mut known),
+                Scope::Children | Scope::PausedChild(_) => {}
+                _ => synthesizer.add_all(&mut known),
             }
             session.resume()?;
-            anyhow::Ok((session, census, known))
+            anyhow::Ok((session, synthesizer, known))
         };
         let start = || match command {
             // Such an event is not inherited, so it has to be opened on the command itself.
             Some(command) if is_per_thread && setup.scope == Scope::Children => {
                 let (opened, workload) =
-                    Workload::start_held(command, |pid| open(Scope::Held(pid)))?;
+                    Workload::start_paused(command, |pid| open(Scope::PausedChild(pid)))?;
                 anyhow::Ok((opened, Some(workload)))
             }
             command => Ok((open(setup.scope.clone())?, command.map(Workload::start).transpose()?)),
         };
         // On a thread that then ends, so that no thread of ours inherits the event.
         let started = std::thread::scope(|scope| scope.spawn(start).join());
-        let ((mut session, mut census, mut known), workload) =
+        let ((mut session, mut synthesizer, mut known), workload) =
             started.unwrap_or_else(|it| std::panic::resume_unwind(it))?;
 
-        let mut first = session.harvest()?;
-        known.append(&census.complete(&first.records, session.description().is_selective));
+        let mut first = session.read()?;
+        known.append(&synthesizer.complete(&first.records, session.description().is_selective));
         known.append(&first.records);
         first.records = known;
         let (description, first_offset) = (session.description().clone(), first.clock_offset);
-        let (sender, harvests) = mpsc::sync_channel(BACKLOG);
+        let (sender, readouts) = mpsc::sync_channel(BACKLOG);
         let _ = sender.send(Ok(first));
         let is_stopping = Arc::new(AtomicBool::new(false));
         let should_stop = is_stopping.clone();
         std::thread::Builder::new().name("runlag-trace".into()).spawn(move || {
-            gather(session, census, &should_stop, &sender);
-            drop(loan);
+            read_rings(session, synthesizer, &should_stop, &sender);
+            drop(reservation);
         })?;
-        let (writer, waiting, drift, bytes, gaps, offspring, is_stale) = Default::default();
+        let (writer, waiting, drift, bytes, gaps, untraced_children, is_stale) = Default::default();
         let recording = Self {
             description,
             first_offset,
             writer,
-            harvests,
+            readouts,
             is_stopping,
             waiting,
             drift,
             bytes,
             gaps,
-            offspring,
+            untraced_children,
             is_stale,
         };
         Ok((recording, workload))
@@ -125,29 +126,32 @@ impl Recording {
         let Some(writer) = &mut self.writer else { return Ok(()) };
         self.is_stopping.store(is_last, Ordering::Relaxed);
         for _ in 0..if is_last { usize::MAX } else { BACKLOG } {
-            let Some(harvest) =
-                (if is_last { self.harvests.recv().ok() } else { self.harvests.try_recv().ok() })
+            let Some(readout) =
+                (if is_last { self.readouts.recv().ok() } else { self.readouts.try_recv().ok() })
             else {
                 break;
             };
-            let mut harvest = harvest?;
-            writer.write_chunks(out, &harvest)?;
-            self.is_stale |= harvest.is_stale;
-            self.offspring += offspring(&self.description.threads, &harvest.records);
-            for chunk in harvest.chunks.drain(..) {
+            let mut readout = readout?;
+            writer.write_chunks(out, &readout)?;
+            self.is_stale |= readout.is_stale;
+            self.untraced_children +=
+                untraced_children(&self.description.threads, &readout.records);
+            for chunk in readout.chunks.drain(..) {
                 self.bytes += chunk.bytes.len() as u64;
-                self.gaps += u64::from(chunk.is_truncated);
+                if chunk.is_truncated {
+                    self.gaps += 1;
+                }
             }
-            self.waiting.push_back(harvest);
+            self.waiting.push_back(readout);
         }
         Ok(())
     }
 
     /// The time, on the scheduler events' clock, at which the next round ends.
     pub fn next_round(&mut self) -> Option<u64> {
-        let harvest = self.waiting.front()?;
-        self.drift = self.first_offset.wrapping_sub(harvest.clock_offset);
-        Some(harvest.until.wrapping_add(harvest.clock_offset))
+        let readout = self.waiting.front()?;
+        self.drift = self.first_offset.wrapping_sub(readout.clock_offset);
+        Some(readout.until.wrapping_add(readout.clock_offset))
     }
 
     /// What to add, wrapping, to the times of that round's scheduler events.
@@ -156,8 +160,8 @@ impl Recording {
     }
 
     pub fn end_round<W: Write + Seek>(&mut self, out: &mut Writer<W>) -> io::Result<()> {
-        if let Some((harvest, writer)) = self.waiting.pop_front().zip(self.writer.as_mut()) {
-            writer.write_records(out, &harvest.records)?;
+        if let Some((readout, writer)) = self.waiting.pop_front().zip(self.writer.as_mut()) {
+            writer.write_records(out, &readout.records)?;
         }
         out.record(&Body::FinishedRound, &SampleId::default())
     }
@@ -170,18 +174,20 @@ impl Recording {
         );
         if self.gaps > 0 {
             log::warn!(
-                "trace was lost {} times, and the file says where; try a larger --hw-trace-buffer",
+                "the trace buffer filled up {} times, and the file marks each gap; try a larger --hw-trace-buffer",
                 self.gaps
             );
         }
-        if self.offspring > 0 {
+        if self.untraced_children > 0 {
             log::warn!(
                 "--per-thread follows no new threads or processes, so {} went untraced",
-                self.offspring
+                self.untraced_children
             );
         }
         if self.is_stale {
-            log::warn!("a CPU or the cgroup came or went, and was not traced from then on");
+            log::warn!(
+                "a CPU went online or offline, or the cgroup was replaced; it was not traced after that"
+            );
         }
     }
 }
@@ -194,11 +200,12 @@ impl Drop for Recording {
 
 fn setup(target: &Target, is_per_thread: bool, has_command: bool) -> Result<Setup> {
     let (selection, hardware) = (target.selection(), target.hardware.clone());
-    let mut setup = Wish::setup(&[&Wish { selection, hardware, ..Wish::default() }]);
+    let mut setup =
+        TraceRequest::setup(&[&TraceRequest { selection, hardware, ..TraceRequest::default() }]);
     let is_chosen = target.hw_trace_cgroup.is_some() || !target.hw_trace_pid.is_empty();
     ensure!(
         !is_chosen || setup.scope != Scope::Host,
-        "the perf_event controller has no such cgroup"
+        "--hw-trace-cgroup: the perf_event controller has no such cgroup"
     );
     if has_command && !is_chosen {
         setup.scope = Scope::Children;
@@ -211,7 +218,7 @@ fn setup(target: &Target, is_per_thread: bool, has_command: bool) -> Result<Setu
 }
 
 /// How many threads and processes `threads` have started.
-fn offspring(threads: &[u32], records: &Records) -> usize {
+fn untraced_children(threads: &[u32], records: &Records) -> usize {
     let is_among = |tid: i32| threads.binary_search(&(tid as u32)).is_ok();
     let forks = records.iter().filter(|record| record.kind == kind::FORK);
     forks
@@ -221,22 +228,23 @@ fn offspring(threads: &[u32], records: &Records) -> usize {
         .count()
 }
 
-fn gather(
+fn read_rings(
     mut session: Session,
-    mut census: Census,
+    mut synthesizer: Synthesizer,
     should_stop: &AtomicBool,
-    out: &SyncSender<Result<Harvest, Error>>,
+    out: &SyncSender<Result<Readout, Error>>,
 ) {
     loop {
         session.wait(ROUND, None);
         let is_last = should_stop.load(Ordering::Relaxed);
-        let harvest = if is_last { session.pause() } else { session.harvest() }.map(|harvest| {
-            let mut records = census.complete(&harvest.records, session.description().is_selective);
-            records.append(&harvest.records);
-            Harvest { records, ..harvest }
+        let readout = if is_last { session.pause() } else { session.read() }.map(|readout| {
+            let mut records =
+                synthesizer.complete(&readout.records, session.description().is_selective);
+            records.append(&readout.records);
+            Readout { records, ..readout }
         });
-        let has_failed = harvest.is_err();
-        if out.send(harvest).is_err() || has_failed || is_last {
+        let has_failed = readout.is_err();
+        if out.send(readout).is_err() || has_failed || is_last {
             return;
         }
     }

@@ -14,14 +14,14 @@ use crate::settings::values;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Mode {
-    /// Nothing is traced until a command asks
+    /// Trace only while a command such as `tail --calls` asks for it
     #[default]
     Off,
-    /// Short windows within the budget, and a ring on each CPU that has had an incident
+    /// Trace in short windows within the CPU budget, and keep recent trace of each CPU that has had an incident
     Sample,
-    /// Trace and decode without pause
+    /// Trace and decode continuously
     Stream,
-    /// Keep the latest trace in rings, and decode it for incidents
+    /// Keep the latest trace in ring buffers, and decode it when an incident happens
     Snapshot,
 }
 
@@ -35,14 +35,14 @@ impl fmt::Display for Mode {
 #[derive(clap::Args, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hardware {
     /// The trace event in perf's syntax, such as intel_pt/cyc=1/u or cs_etm/@tmc_etr0/u; give one
-    /// of each for a mixed fleet [default: user code, with the usual terms]
+    /// of each for a mixed fleet [default: user code, with the default terms]
     #[arg(long, value_name = "EVENT")]
     #[serde(with = "as_text")]
     pub hw_trace_event: Vec<Spec>,
     /// Trace only these addresses, in perf's syntax, such as 'filter serve @ /usr/bin/api'
     #[arg(long, value_name = "FILTER")]
     pub hw_trace_filter: Option<String>,
-    /// Each ring of trace [default: 4MiB; 1MiB for sample's windows]
+    /// The size of each trace ring buffer [default: 4MiB; 1MiB for sample mode's windows]
     #[arg(long, value_name = "SIZE", value_parser = buffer_size)]
     pub hw_trace_buffer: Option<u64>,
 }
@@ -84,10 +84,10 @@ pub struct TraceSettings {
     /// Export the durations of functions that match, such as 'api::*' or 'malloc@libc*'; may be repeated
     #[arg(long, value_name = "PATTERN")]
     pub hw_trace_function: Vec<String>,
-    /// The CPU time for tracing, or with sample for the whole agent, in percent of one core [default: 1 for sample, and else 100]
+    /// The CPU budget of tracing, in percent of one core; in sample mode it covers the whole agent [default: 1 in sample mode, otherwise 100]
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     pub hw_trace_budget: Option<f64>,
-    /// The longest window of sample, and so the longest call that it can time
+    /// How long sample mode traces at a time; it cannot time a longer call
     #[arg(long, value_name = "DUR", default_value = "50ms", value_parser = window)]
     pub hw_trace_window: Duration,
 }

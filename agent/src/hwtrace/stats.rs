@@ -27,7 +27,9 @@ pub struct Counts {
 
 impl Counts {
     pub fn add_error(&mut self, kind: &str, count: u64) {
-        ERROR_KINDS.iter().position(|it| *it == kind).inspect(|&at| self.errors[at] += count);
+        if let Some(at) = ERROR_KINDS.iter().position(|it| *it == kind) {
+            self.errors[at] += count;
+        }
     }
 
     pub fn add_gaps(&mut self, gap: Gap, count: u64) {

@@ -8,17 +8,17 @@ use super::names::Names;
 
 const DURATION_WIDTH: usize = 12;
 /// Deeper calls are numbered instead, so that lines do not grow with a recursion.
-const MOST_INDENTS: usize = 100;
+const MAX_INDENTS: usize = 100;
 
 #[derive(Default)]
 pub struct Calls {
     /// An entry whose line waits in case the return comes next, as they then share it.
-    held: Option<(Context, Call)>,
+    pending: Option<(Context, Call)>,
 }
 
 fn indent(out: &mut Vec<u8>, depth: usize) -> &mut Vec<u8> {
-    out.text(" | ").spaces(2 * depth.min(MOST_INDENTS));
-    if depth > MOST_INDENTS { out.text("[").number(depth).text("] ") } else { out }
+    out.text(" | ").spaces(2 * depth.min(MAX_INDENTS));
+    if depth > MAX_INDENTS { out.text("[").number(depth).text("] ") } else { out }
 }
 
 impl Calls {
@@ -32,15 +32,15 @@ impl Calls {
         call: &Call,
     ) {
         if !labels.is_json {
-            self.release(out, labels, names);
-            self.held = Some((*context, *call));
+            self.flush_pending(out, labels, names);
+            self.pending = Some((*context, *call));
         }
     }
 
     /// Prints the entry that was held back.
     #[inline]
-    pub fn release(&mut self, out: &mut Vec<u8>, labels: &mut Labels, names: &mut Names) {
-        if let Some((context, call)) = self.held.take() {
+    pub fn flush_pending(&mut self, out: &mut Vec<u8>, labels: &mut Labels, names: &mut Names) {
+        if let Some((context, call)) = self.pending.take() {
             labels.start(out, "", &context, call.start).spaces(DURATION_WIDTH + 1);
             indent(out, call.depth).text(&names.function(call.function).name);
             out.text(if call.saw_entry { "() {\n" } else { "() { /* already running */\n" });
@@ -75,11 +75,12 @@ impl Calls {
             out.text(if call.is_whole { ",\"partial\":false}\n" } else { ",\"partial\":true}\n" });
             return;
         }
-        let is_same = |(held, entry): &mut (Context, Call)| {
-            (held.source, held.thread, entry.depth) == (context.source, context.thread, call.depth)
+        let is_same = |(pending, entry): &mut (Context, Call)| {
+            (pending.source, pending.thread, entry.depth)
+                == (context.source, context.thread, call.depth)
         };
-        let is_leaf = self.held.take_if(|held| is_same(held) && call.saw_entry).is_some();
-        self.release(out, labels, names);
+        let is_leaf = self.pending.take_if(|pending| is_same(pending) && call.saw_entry).is_some();
+        self.flush_pending(out, labels, names);
         labels.start(out, "", context, if is_leaf { call.start } else { call.end });
         out.duration(clock, duration, DURATION_WIDTH).text(if call.is_whole { " " } else { "+" });
         if is_leaf {

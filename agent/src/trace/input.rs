@@ -19,10 +19,10 @@ enum Raw {
 
 #[derive(clap::Args)]
 pub struct InputArgs {
-    /// perf.data or a CoreSight snapshot folder; - is standard input
+    /// The trace to read: a perf.data file or a CoreSight snapshot folder; - is standard input
     #[arg(short, long, value_name = "PATH", default_value = "perf.data")]
     input: PathBuf,
-    /// The input is a bare trace buffer
+    /// Read the input as raw trace bytes, not perf.data; give its code with --image
     #[arg(long, value_name = "PROTOCOL")]
     raw: Option<Raw>,
 }
@@ -32,10 +32,10 @@ pub struct ImageArgs {
     /// Look for programs and libraries under this folder instead of /
     #[arg(long, value_name = "DIR", conflicts_with = "raw")]
     symfs: Option<PathBuf>,
-    /// The kernel, for a recording that was made without --kcore
+    /// The kernel's vmlinux, for kernel trace that was recorded without `perf record --kcore`
     #[arg(short = 'k', long, value_name = "FILE", conflicts_with = "raw")]
     vmlinux: Option<PathBuf>,
-    /// With --raw: the bytes of FILE were in memory from the hexadecimal address ADDR on
+    /// With --raw: FILE holds code that was loaded at the hexadecimal address ADDR; may be repeated
     #[arg(long, value_name = "FILE@ADDR", requires = "raw", value_parser = parse_image)]
     image: Vec<RawImage>,
 }
@@ -44,7 +44,8 @@ fn parse_image(text: &str) -> Result<RawImage, String> {
     let (path, address) =
         text.rsplit_once('@').ok_or("expected FILE@ADDR, such as a.bin@0x1000")?;
     let digits = address.strip_prefix("0x").or(address.strip_prefix("0X")).unwrap_or(address);
-    let address = u64::from_str_radix(digits, 16).map_err(|_| "ADDR is no hexadecimal address")?;
+    let address = u64::from_str_radix(digits, 16)
+        .map_err(|_| "ADDR must be a hexadecimal address, such as 0x1000")?;
     Ok(RawImage { path: path.into(), address })
 }
 
@@ -76,7 +77,7 @@ impl InputArgs {
 
     pub fn open(&self, images: &ImageArgs, options: &Options) -> Result<Input> {
         if self.input == Path::new("-") && io::stdin().is_terminal() {
-            bail!(Usage("standard input is a terminal, not a trace".into()));
+            bail!(Usage("standard input is a terminal; pipe a trace in, or pass -i FILE".into()));
         }
         let config = Config { is_very_quick: options.is_very_quick, ..Config::default() };
         let input = match self.raw {

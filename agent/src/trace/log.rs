@@ -36,11 +36,10 @@ impl Log {
             options.all_events || !options.no_events && window.is_none_or(|it| it.contains(time))
         });
         let name = format!("{protocol}.log");
-        let file = match options.to_output {
-            true => None,
-            false => {
-                Some((File::create(&name).with_context(|| format!("cannot create {name}"))?, name))
-            }
+        let file = if options.to_output {
+            None
+        } else {
+            Some((File::create(&name).with_context(|| format!("cannot create {name}"))?, name))
         };
         Ok(Self {
             buffer: Vec::new(),
@@ -110,10 +109,12 @@ impl Log {
     /// Passes on what has been logged: at once to `out`, to stay in order with its other lines.
     pub fn pass_on(&mut self, out: &mut Vec<u8>) -> Result<()> {
         let is_full = self.buffer.len() > 4 * KEPT_BYTES;
-        match self.only_errors {
-            true if is_full => self.forget(),
-            false if is_full || self.file.is_none() => self.write(out)?,
-            _ => {}
+        if self.only_errors {
+            if is_full {
+                self.forget();
+            }
+        } else if is_full || self.file.is_none() {
+            self.write(out)?;
         }
         Ok(())
     }

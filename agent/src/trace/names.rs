@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::labels::PutTrace;
 
-const MOST_LOCATIONS: usize = 1 << 18;
+const MAX_LOCATIONS: usize = 1 << 18;
 const RECENT_BITS: u32 = 14;
 /// Fewer take less time than starting a thread.
 const NAMES_PER_THREAD: usize = 256;
@@ -58,9 +58,9 @@ impl<'a> Names<'a> {
         let mut parts = functions.chunks(functions.len().div_ceil(threads).max(NAMES_PER_THREAD));
         let first = parts.next().unwrap_or_default();
         std::thread::scope(|scope| {
-            let helpers = Vec::from_iter(parts.map(|part| scope.spawn(move || name(part))));
-            let others = helpers.into_iter().flat_map(|helper| {
-                helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            let workers = Vec::from_iter(parts.map(|part| scope.spawn(move || name(part))));
+            let others = workers.into_iter().flat_map(|worker| {
+                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             });
             name(first).into_iter().chain(others).collect()
         })
@@ -81,7 +81,7 @@ impl<'a> Names<'a> {
 
     #[inline(never)]
     fn look_up(&mut self, space: Space, address: u64) -> Rc<[u8]> {
-        if self.locations.len() >= MOST_LOCATIONS {
+        if self.locations.len() >= MAX_LOCATIONS {
             self.locations.clear();
         }
         let place = self.sideband.place(space, address).filter(|_| address != 0);

@@ -126,7 +126,7 @@ impl<'a> Printer<'a> {
                 .for_each(|source| ranges.end_run(out, &self.labels, source));
         }
         if let Some(calls) = &mut self.calls {
-            calls.release(out, &mut self.labels, &mut self.names);
+            calls.flush_pending(out, &mut self.labels, &mut self.names);
         }
         if let Some(log) = &mut self.log {
             log.finish(out)?;
@@ -213,16 +213,17 @@ impl Sink for Printer<'_> {
             ranges.end_run(out, labels, context.source);
         }
         if let Some(calls) = self.calls.as_mut().filter(|_| !labels.is_json) {
-            calls.release(out, labels, &mut self.names);
+            calls.flush_pending(out, labels, &mut self.names);
             Calls::gap(out, labels, context, gap, depth);
         }
         let is_error = itrace.errors && gap.is_error() && !report::is_hidden(itrace, gap);
         if is_error || self.calls.is_some() && labels.is_json {
             labels.start(out, "gap", context, context.time);
-            match labels.is_json {
-                true => out.text(",\"reason\":").json(&gap.to_string()).text(",\"ip\":"),
-                false => out.formatted(format_args!("instruction trace error: {gap}, at ")),
-            };
+            if labels.is_json {
+                out.text(",\"reason\":").json(&gap.to_string()).text(",\"ip\":");
+            } else {
+                out.formatted(format_args!("instruction trace error: {gap}, at "));
+            }
             out.extend_from_slice(
                 self.names.location(context.space, address.unwrap_or(0)).trim_ascii_start(),
             );

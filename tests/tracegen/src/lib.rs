@@ -3,7 +3,7 @@
 //! 1. [`run`]: a real program runs under QEMU's user mode, and a plugin logs each block.
 //! 2. [`timeline`]: its threads are scheduled on simulated CPUs, with time and interrupts.
 //! 3. [`pt`] or [`coresight`] encodes that as the hardware would, into a [`recording`].
-//! 4. A decoder's output is held against the [`truth`].
+//! 4. A decoder's output is compared with the [`truth`].
 //!
 //! No code is shared with runlag's decoders. That the encoding is right is shown by the [`peers`],
 //! which decode it to the same truth.

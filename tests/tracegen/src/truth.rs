@@ -1,4 +1,4 @@
-//! The ground truth, and how a decoder's output is held against it.
+//! The ground truth, and how a decoder's output is compared with it.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;

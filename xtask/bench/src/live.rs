@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use runlag_perfdata::{Body, Reader, SampleId};
-use runlag_pmu::{Chunk, Description, Harvest, Plan, Records};
+use runlag_pmu::{Chunk, Description, Plan, Readout, Records};
 use runlag_symbols::{Finder, build_id_of};
 use runlag_testkit::guest::{Guest, Kernel};
-use runlag_tracelive::{Decoding, Files, Histograms, Options, Patterns, Waits, thread_time};
+use runlag_tracelive::{Files, Histograms, LiveDecoder, Options, Patterns, Waits, thread_time};
 
 use crate::decoders::Input;
 use crate::measure::{median, table_head};
@@ -24,8 +24,8 @@ const SYSFS: &str = "type=8 format/pt=config:0 format/mtc=config:9 format/tsc=co
     format/branch=config:13 format/mtc_period=config:14-17 caps/mtc=1 caps/mtc_periods=8 \
     tsc_art_ratio=100:1 max_nonturbo_ratio=24";
 
-/// A recording, cut into the harvests that would have brought it.
-fn harvests(path: &Path) -> Result<(Description, Vec<Harvest>)> {
+/// A recording, cut into the readouts that would have brought it.
+fn readouts(path: &Path) -> Result<(Description, Vec<Readout>)> {
     let devices = tempfile::tempdir()?;
     for (file, text) in SYSFS.split(' ').filter_map(|word| word.split_once('=')) {
         let path = devices.path().join("intel_pt").join(file);
@@ -58,13 +58,13 @@ fn harvests(path: &Path) -> Result<(Description, Vec<Harvest>)> {
         }
     }
     records.sort_by_key(|(id, ..)| id.time);
-    let (mut harvests, mut harvest, mut bytes) = (Vec::new(), Harvest::default(), 0);
+    let (mut readouts, mut readout, mut bytes) = (Vec::new(), Readout::default(), 0);
     for (id, record, aux) in records {
-        harvest.records.append(&record);
-        harvest.until = id.time.unwrap_or(0);
+        readout.records.append(&record);
+        readout.until = id.time.unwrap_or(0);
         if let Some((aux, cpu)) = aux.zip(id.cpu) {
             let trace = rings[&cpu][aux.offset as usize..][..aux.size as usize].to_vec();
-            harvest.chunks.push(Chunk {
+            readout.chunks.push(Chunk {
                 owner: cpu,
                 offset: aux.offset,
                 bytes: Arc::new(trace),
@@ -74,13 +74,13 @@ fn harvests(path: &Path) -> Result<(Description, Vec<Harvest>)> {
         }
         if bytes >= ROUND_BYTES {
             bytes = 0;
-            harvests.push(std::mem::take(&mut harvest));
+            readouts.push(std::mem::take(&mut readout));
         }
     }
-    harvests.push(harvest);
-    for harvest in &mut harvests {
-        (harvest.sideband_until, harvest.reference) = (harvest.until, reference);
-        harvest.chunks.sort_by_key(|chunk| chunk.owner);
+    readouts.push(readout);
+    for readout in &mut readouts {
+        (readout.sideband_until, readout.reference) = (readout.until, reference);
+        readout.chunks.sort_by_key(|chunk| chunk.owner);
     }
     let (plan, cpus) = (Plan::new(devices.path(), &[])?, Vec::from_iter(rings.into_keys()));
     let (time, online, filter) = (time.context("no TIME_CONV")?, cpus.clone(), String::new());
@@ -95,31 +95,32 @@ fn harvests(path: &Path) -> Result<(Description, Vec<Harvest>)> {
             is_snapshot: false,
             filter,
         },
-        harvests,
+        readouts,
     ))
 }
 
 /// Returns the number of instructions.
 fn stream(
     description: &Description,
-    harvests: &[Harvest],
+    readouts: &[Readout],
     patterns: &[&str],
     shortest: u64,
 ) -> u64 {
     let functions = Patterns::new(patterns);
     let mut histograms =
         Histograms::new(functions.clone(), Vec::from_iter((10..32).map(|it| 1 << it)), 21);
-    let mut decoding = Decoding::new(Options { functions, shortest, threads: 1 }, Files::default());
+    let mut decoding =
+        LiveDecoder::new(Options { functions, shortest, threads: 1 }, Files::default());
     decoding.begin(description, &Records::default(), 0..=u64::MAX);
-    let round = |harvest: &Harvest| {
+    let round = |readout: &Readout| {
         // The copy out of the ring.
-        let mut harvest = harvest.clone();
-        harvest.chunks.iter_mut().for_each(|chunk| chunk.bytes = Arc::new(chunk.bytes.to_vec()));
+        let mut readout = readout.clone();
+        readout.chunks.iter_mut().for_each(|chunk| chunk.bytes = Arc::new(chunk.bytes.to_vec()));
         decoding
-            .round(&harvest, Duration::MAX, &Waits::default(), |call| histograms.add(call))
+            .round(&readout, Duration::MAX, &Waits::default(), |call| histograms.add(call))
             .instructions
     };
-    harvests.iter().map(round).sum()
+    readouts.iter().map(round).sum()
 }
 
 fn offline(path: &Path) -> Result<u64> {
@@ -135,11 +136,11 @@ pub fn beside_offline(_: &Path) -> Result<()> {
         &["PT of", "Offline, MB/s", "Histograms of `malloc` and `free`", "All calls from 1 ms"],
     );
     for input in Input::all("pt")? {
-        let (description, harvests) = harvests(&input.recording)?;
+        let (description, readouts) = readouts(&input.recording)?;
         let ways: [&dyn Fn() -> Result<u64>; 3] = [
             &|| offline(&input.recording),
-            &|| Ok(stream(&description, &harvests, &["malloc", "free"], 0)),
-            &|| Ok(stream(&description, &harvests, &["*"], 1_000_000)),
+            &|| Ok(stream(&description, &readouts, &["malloc", "free"], 0)),
+            &|| Ok(stream(&description, &readouts, &["*"], 1_000_000)),
         ];
         let mut best = [f64::INFINITY; 3];
         for way in (0..RUNS).flat_map(|_| 0..3) {

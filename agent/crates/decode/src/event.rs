@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::stack::{Landing, Link};
-use crate::{BranchKind, Cause, Function, Mode, Role, Space, Thread};
+use crate::stack::{Destination, Link};
+use crate::{BranchKind, Function, ImageId, Range, Role, Space, Thread};
 
 /// Why the flow of control was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -54,18 +54,18 @@ impl fmt::Display for Gap {
     }
 }
 
-/// Instructions that ran one after the other. Only the last can be a branch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Range {
-    pub start: u64,
-    pub len: u16,
-    pub instructions: u16,
-    pub mode: Mode,
+/// What a stretch of undecodable trace is blamed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Cause {
+    pub gap: Gap,
+    /// For missing or disagreeing code, its image, if one is mapped there.
+    pub image: Option<ImageId>,
 }
 
-impl Range {
-    pub fn end(&self) -> u64 {
-        self.start.wrapping_add(self.len.into())
+impl Cause {
+    pub(crate) fn new(gap: Gap, image: Option<ImageId>) -> Self {
+        let is_about_code = matches!(gap, Gap::NoCode | Gap::Mismatch | Gap::Loop);
+        Self { gap, image: image.filter(|_| is_about_code) }
     }
 }
 
@@ -95,7 +95,7 @@ pub(crate) enum Event {
     Space(Space),
     /// Tracing is on. With `resumes`, it may have been on at the end of the previous piece.
     Begin {
-        at: Landing,
+        at: Destination,
         resumes: bool,
     },
     End,
@@ -111,7 +111,7 @@ pub(crate) enum Event {
     /// A branch that matters to the call stack.
     Move {
         role: Role,
-        to: Landing,
+        to: Destination,
         return_to: u64,
     },
     /// A call that the walker had hoped to see the end of.

@@ -9,7 +9,8 @@ use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::{Batch, Detail, Profile, Replay, Sideband, Sink, Source, Stream, Totals, Walker, lock};
+use crate::mutex::lock;
+use crate::{Batch, Detail, Profile, Replay, Sideband, Sink, Source, Stream, Totals, Walker};
 
 /// For output that is many times the size of its trace.
 const DETAILED_PIECE: usize = 8 << 10;
@@ -54,12 +55,12 @@ struct Queue {
     /// How many slots the replay has taken.
     taken: usize,
     /// How far the stream's decoded pieces reach in time.
-    horizon: u64,
+    latest_time: u64,
     is_being_cut: bool,
     has_ended: bool,
 }
 
-struct Board {
+struct WorkState {
     queues: Vec<Queue>,
     /// The slots of all queues.
     ahead: usize,
@@ -71,7 +72,7 @@ struct Board {
 struct Shared<'a> {
     streams: Vec<Mutex<Box<dyn Stream>>>,
     sources: &'a [Source],
-    board: Mutex<Board>,
+    state: Mutex<WorkState>,
     changed: Condvar,
     window: RangeInclusive<u64>,
     piece_size: Option<usize>,
@@ -95,7 +96,7 @@ pub fn decode(
     let is_cut = options.window.is_some() && options.detail == Detail::Profile;
     let detail = if is_cut { Detail::Calls } else { options.detail };
     let shared = Shared {
-        board: Mutex::new(Board {
+        state: Mutex::new(WorkState {
             queues: sources.iter().map(|_| Queue::default()).collect(),
             ahead: 0,
             ahead_bytes: 0,
@@ -111,18 +112,19 @@ pub fn decode(
     let new_walker = || Walker::new(sideband, detail, options.log);
     let mut replay = Replay::new(sideband, &sources, shared.window.clone());
     std::thread::scope(|scope| {
-        let helpers: Vec<_> =
-            (1..options.threads.get()).map(|_| scope.spawn(|| shared.help(new_walker))).collect();
+        let workers: Vec<_> = (1..options.threads.get())
+            .map(|_| scope.spawn(|| shared.run_worker(new_walker)))
+            .collect();
         let mut walker = new_walker();
-        let closer = Closer(&shared);
+        let guard = CloseGuard(&shared);
         let outcome = shared.replay(&mut replay, &mut walker, sink);
-        drop(closer);
+        drop(guard);
         replay.finish(sink);
         // The replay's own is the smaller.
-        let told = std::mem::replace(&mut replay.profile, walker.into_profile());
-        replay.profile.merge(&told);
-        for helper in helpers {
-            let profile = helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let replayed = std::mem::replace(&mut replay.profile, walker.into_profile());
+        replay.profile.merge(&replayed);
+        for worker in workers {
+            let profile = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             replay.profile.merge(&profile);
         }
         outcome
@@ -131,11 +133,11 @@ pub fn decode(
 }
 
 /// Lets no thread wait for one that has finished or panicked.
-struct Closer<'a>(&'a Shared<'a>);
+struct CloseGuard<'a>(&'a Shared<'a>);
 
-impl Drop for Closer<'_> {
+impl Drop for CloseGuard<'_> {
     fn drop(&mut self) {
-        lock(&self.0.board).is_closed = true;
+        lock(&self.0.state).is_closed = true;
         self.0.changed.notify_all();
     }
 }
@@ -171,51 +173,51 @@ impl Shared<'_> {
 
     /// Waits for the next batch of `source`, decoding whatever is useful meanwhile.
     fn next_batch(&self, source: usize, walker: &mut Walker) -> Outcome {
-        let mut board = lock(&self.board);
-        while !board.is_closed {
-            let queue = &mut board.queues[source];
+        let mut state = lock(&self.state);
+        while !state.is_closed {
+            let queue = &mut state.queues[source];
             if let Some(outcome) = queue.slots.pop_front_if(|slot| slot.is_some()).flatten() {
                 queue.taken += 1;
-                board.ahead -= 1;
-                board.ahead_bytes -= weight(&outcome);
+                state.ahead -= 1;
+                state.ahead_bytes -= weight(&outcome);
                 self.changed.notify_all();
                 return outcome;
             }
-            let chosen = if queue.slots.is_empty() { Some(source) } else { self.choose(&board) };
-            board = match chosen {
-                Some(chosen) => self.work(board, chosen, walker),
-                None => self.changed.wait(board).unwrap_or_else(PoisonError::into_inner),
+            let chosen = if queue.slots.is_empty() { Some(source) } else { self.choose(&state) };
+            state = match chosen {
+                Some(chosen) => self.work(state, chosen, walker),
+                None => self.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
             };
         }
         Ok(None)
     }
 
-    fn help<'a>(&self, new_walker: impl Fn() -> Walker<'a>) -> Profile {
-        let _closer = Closer(self);
+    fn run_worker<'a>(&self, new_walker: impl Fn() -> Walker<'a>) -> Profile {
+        let _guard = CloseGuard(self);
         let mut walker = None;
-        let mut board = lock(&self.board);
-        while !board.is_closed {
-            board = match self.choose(&board) {
-                Some(source) => self.work(board, source, walker.get_or_insert_with(&new_walker)),
-                None => self.changed.wait(board).unwrap_or_else(PoisonError::into_inner),
+        let mut state = lock(&self.state);
+        while !state.is_closed {
+            state = match self.choose(&state) {
+                Some(source) => self.work(state, source, walker.get_or_insert_with(&new_walker)),
+                None => self.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
             };
         }
-        drop(board);
+        drop(state);
         walker.map(Walker::into_profile).unwrap_or_default()
     }
 
     /// The stream whose next piece the replay is likely to need first.
-    fn choose(&self, board: &Board) -> Option<usize> {
+    fn choose(&self, state: &WorkState) -> Option<usize> {
         let ready =
-            board.queues.iter().enumerate().filter(|(_, it)| !it.has_ended && !it.is_being_cut);
-        let (source, _) = ready.min_by_key(|(_, queue)| (queue.horizon, queue.slots.len()))?;
-        let has_room = board.ahead < PIECES_AHEAD * self.threads
-            || self.threads > 1 && board.ahead_bytes < BYTES_AHEAD * self.threads;
+            state.queues.iter().enumerate().filter(|(_, it)| !it.has_ended && !it.is_being_cut);
+        let (source, _) = ready.min_by_key(|(_, queue)| (queue.latest_time, queue.slots.len()))?;
+        let has_room = state.ahead < PIECES_AHEAD * self.threads
+            || self.threads > 1 && state.ahead_bytes < BYTES_AHEAD * self.threads;
         has_room.then_some(source)
     }
 
     /// Long pieces put the threads in different phases of a program, so that less of its code is
-    /// learnt twice. Short ones at the end let them finish together.
+    /// cached twice. Short ones at the end let them finish together.
     fn piece_size(&self, stream: &dyn Stream) -> usize {
         self.piece_size.unwrap_or_else(|| {
             let usual = 2 * SMALLEST_PROFILE_PIECE;
@@ -225,19 +227,19 @@ impl Shared<'_> {
         })
     }
 
-    /// Cuts and decodes one piece, with the board unlocked meanwhile.
+    /// Cuts and decodes one piece, with the state unlocked meanwhile.
     fn work<'a>(
         &'a self,
-        mut board: MutexGuard<'a, Board>,
+        mut state: MutexGuard<'a, WorkState>,
         source: usize,
         walker: &mut Walker,
-    ) -> MutexGuard<'a, Board> {
-        board.ahead += 1;
-        let queue = &mut board.queues[source];
+    ) -> MutexGuard<'a, WorkState> {
+        state.ahead += 1;
+        let queue = &mut state.queues[source];
         let number = queue.taken + queue.slots.len();
         queue.slots.push_back(None);
         queue.is_being_cut = true;
-        drop(board);
+        drop(state);
 
         let mut stream = lock(&self.streams[source]);
         let size = self.piece_size(&**stream);
@@ -250,10 +252,10 @@ impl Shared<'_> {
             }
         };
         drop(stream);
-        let mut board = lock(&self.board);
-        board.queues[source].is_being_cut = false;
-        board.queues[source].has_ended = !matches!(piece, Ok(Some(_)));
-        drop(board);
+        let mut state = lock(&self.state);
+        state.queues[source].is_being_cut = false;
+        state.queues[source].has_ended = !matches!(piece, Ok(Some(_)));
+        drop(state);
         self.changed.notify_all();
 
         let outcome = piece.map(|piece| {
@@ -262,12 +264,12 @@ impl Shared<'_> {
             piece.decode(walker);
             Some((walker.take_batch(), piece.bytes()))
         });
-        let mut board = lock(&self.board);
-        board.ahead_bytes += weight(&outcome);
-        let queue = &mut board.queues[source];
-        queue.horizon = queue.horizon.max(walker.time());
+        let mut state = lock(&self.state);
+        state.ahead_bytes += weight(&outcome);
+        let queue = &mut state.queues[source];
+        queue.latest_time = queue.latest_time.max(walker.time());
         queue.slots[number - queue.taken] = Some(outcome);
         self.changed.notify_all();
-        board
+        state
     }
 }

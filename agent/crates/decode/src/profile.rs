@@ -96,7 +96,7 @@ impl Profile {
         self.row(call.function.index()).merge(&rest);
     }
 
-    /// Calls that took no time, by [`Function::index`]. That of no function is free to scribble on.
+    /// Calls that took no time, by [`Function::index`]. The unknown function's is scratch.
     #[inline(always)]
     pub(crate) fn instant_counts(&mut self) -> &mut [u64] {
         &mut self.instant

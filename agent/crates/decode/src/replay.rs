@@ -65,7 +65,7 @@ pub struct Totals {
 }
 
 /// One stream's progress.
-struct Lane {
+struct StreamState {
     source: Source,
     context: Context,
     /// The stack of `context.thread`, from the first event that needs it.
@@ -82,24 +82,24 @@ struct Lane {
 pub struct Replay<'a> {
     sideband: &'a Sideband,
     window: RangeInclusive<u64>,
-    lanes: Vec<Lane>,
+    streams: Vec<StreamState>,
     /// Each stack, and where it was last seen.
     stacks: Vec<(ThreadStack, Context)>,
     stack_numbers: FxHashMap<(Option<u32>, Option<usize>), usize>,
     pub totals: Totals,
-    /// The calls that the batches told of.
+    /// The calls that the batches reported.
     pub profile: Profile,
 }
 
 /// Passes on the calls that overlap the window, cut to it.
-struct Watcher<'a, S> {
+struct WindowFilter<'a, S> {
     sink: &'a mut S,
     profile: &'a mut Profile,
     context: &'a Context,
     is_open: bool,
 }
 
-impl<S: Sink> Observer for Watcher<'_, S> {
+impl<S: Sink> Observer for WindowFilter<'_, S> {
     fn enter(&mut self, call: &Call) {
         if self.is_open {
             self.sink.enter(self.context, call);
@@ -117,7 +117,7 @@ impl<S: Sink> Observer for Watcher<'_, S> {
 impl<'a> Replay<'a> {
     /// Whatever happens outside `window` is left out.
     pub fn new(sideband: &'a Sideband, sources: &[Source], window: RangeInclusive<u64>) -> Self {
-        let lane = |(index, source): (usize, &Source)| Lane {
+        let stream = |(index, source): (usize, &Source)| StreamState {
             source: source.clone(),
             context: Context { source: index, thread: source.thread, ..Context::default() },
             stack: None,
@@ -131,7 +131,7 @@ impl<'a> Replay<'a> {
         Self {
             sideband,
             window,
-            lanes: sources.iter().enumerate().map(lane).collect(),
+            streams: sources.iter().enumerate().map(stream).collect(),
             stacks: Vec::new(),
             stack_numbers: FxHashMap::default(),
             totals: Totals::default(),
@@ -141,37 +141,37 @@ impl<'a> Replay<'a> {
 
     /// Queues the next batch of a source whose previous one has been played.
     pub fn load(&mut self, source: usize, batch: Batch) {
-        let lane = &mut self.lanes[source];
+        let stream = &mut self.streams[source];
         self.totals.packets += batch.packets;
         for &(cause, bytes) in &batch.skipped {
-            if let Some(cause) = cause.or(lane.cause) {
+            if let Some(cause) = cause.or(stream.cause) {
                 self.totals.losses.entry(cause).or_default().1 += bytes;
             }
         }
-        (lane.batch, lane.next_event, lane.next_text) = (batch, 0, 0);
+        (stream.batch, stream.next_event, stream.next_text) = (batch, 0, 0);
     }
 
     /// Plays the batch of `source` up to and including the time `limit`.
     ///
     /// Returns the time of its next event, or `None` at the end of the batch.
     pub fn play(&mut self, source: usize, limit: u64, sink: &mut impl Sink) -> Option<u64> {
-        let lane = &mut self.lanes[source];
-        let (events, first) = (std::mem::take(&mut lane.batch.events), lane.next_event);
+        let stream = &mut self.streams[source];
+        let (events, first) = (std::mem::take(&mut stream.batch.events), stream.next_event);
         for (index, event) in events.iter().enumerate().skip(first) {
-            let lane = &mut self.lanes[source];
+            let stream = &mut self.streams[source];
             match *event {
-                Event::Range(ref range) if self.window.contains(&lane.context.time) => {
-                    sink.range(&lane.context, range)
+                Event::Range(ref range) if self.window.contains(&stream.context.time) => {
+                    sink.range(&stream.context, range)
                 }
-                Event::Branch(ref taken) if self.window.contains(&lane.context.time) => {
-                    sink.branch(&lane.context, taken)
+                Event::Branch(ref taken) if self.window.contains(&stream.context.time) => {
+                    sink.branch(&stream.context, taken)
                 }
                 Event::Time(time) if time > limit => {
-                    (lane.batch.events, lane.next_event) = (events, index);
+                    (stream.batch.events, stream.next_event) = (events, index);
                     return Some(time);
                 }
                 Event::Time(time) => {
-                    lane.context.time = lane.context.time.max(time);
+                    stream.context.time = stream.context.time.max(time);
                     let (first, last) = self.totals.times.unwrap_or((time, time));
                     self.totals.times = Some((first.min(time), last.max(time)));
                 }
@@ -183,36 +183,39 @@ impl<'a> Replay<'a> {
 
     /// The time that `source` has reached.
     pub fn time(&self, source: usize) -> u64 {
-        self.lanes[source].context.time
+        self.streams[source].context.time
     }
 
     fn apply(&mut self, source: usize, event: Event, sink: &mut impl Sink) {
-        let lane = &mut self.lanes[source];
-        let is_open = self.window.contains(&lane.context.time);
+        let stream = &mut self.streams[source];
+        let is_open = self.window.contains(&stream.context.time);
         match event {
-            Event::Sample(address) if is_open => sink.sample(&lane.context, address),
+            Event::Sample(address) if is_open => sink.sample(&stream.context, address),
             Event::Progress { instructions, calls } if is_open => {
                 self.totals.instructions += instructions;
                 self.totals.calls += calls;
             }
             Event::Log(len) => {
-                lane.next_text += len;
+                stream.next_text += len;
                 if is_open {
-                    sink.log(&lane.context, &lane.batch.text[lane.next_text - len..lane.next_text]);
+                    sink.log(
+                        &stream.context,
+                        &stream.batch.text[stream.next_text - len..stream.next_text],
+                    );
                 }
             }
-            Event::Thread(thread) if thread != lane.context.thread => {
+            Event::Thread(thread) if thread != stream.context.thread => {
                 self.catch_up(source, sink);
-                let lane = &mut self.lanes[source];
-                (lane.context.thread, lane.stack) = (thread, None);
+                let stream = &mut self.streams[source];
+                (stream.context.thread, stream.stack) = (thread, None);
             }
             Event::Whole { function, start, end, own } => {
                 let (saw_entry, is_whole) = (true, true);
                 let call =
                     Call { function, depth: 0, start, end, own, off_cpu: 0, saw_entry, is_whole };
-                sink.whole(&lane.context, &call);
+                sink.whole(&stream.context, &call);
             }
-            Event::Space(space) => lane.context.space = space,
+            Event::Space(space) => stream.context.space = space,
             Event::Begin { .. }
             | Event::End
             | Event::Gap { .. }
@@ -224,49 +227,52 @@ impl<'a> Replay<'a> {
     }
 
     fn apply_to_stack(&mut self, source: usize, event: Event, is_open: bool, sink: &mut impl Sink) {
-        let is_back = self.lanes[source].stack.is_none() || matches!(event, Event::Begin { .. });
+        let is_back = self.streams[source].stack.is_none() || matches!(event, Event::Begin { .. });
         let number = self.stack_of(source);
-        let (lane, (stack, seen)) = (&mut self.lanes[source], &mut self.stacks[number]);
-        let context = &lane.context;
-        let mut watcher = Watcher { sink, profile: &mut self.profile, context, is_open };
+        let (stream, (stack, seen)) = (&mut self.streams[source], &mut self.stacks[number]);
+        let context = &stream.context;
+        let mut filter = WindowFilter { sink, profile: &mut self.profile, context, is_open };
         if seen.space.program != context.space.program && seen.thread.is_some() {
-            stack.replace_program(&mut watcher);
+            stack.replace_program(&mut filter);
         }
         *seen = *context;
         if is_open && stack.now() < *self.window.start() {
-            stack.open_window(*self.window.start(), &mut watcher);
+            stack.open_window(*self.window.start(), &mut filter);
         }
-        if let (true, Some(thread), Clock::Kernel) = (is_back, context.thread, lane.source.clock) {
-            stack.come_back(context.time, self.sideband.time_off_cpu(thread.tid, context.time));
+        if let (true, Some(thread), Clock::Kernel) = (is_back, context.thread, stream.source.clock)
+        {
+            stack.back_on_cpu(context.time, self.sideband.time_off_cpu(thread.tid, context.time));
         }
         stack.advance(context.time);
         match event {
             Event::Begin { at, resumes } => {
-                if is_open && !(resumes && lane.is_tracing) {
+                if is_open && !(resumes && stream.is_tracing) {
                     let begin = Taken { to: at.address, begins_trace: true, ..Taken::default() };
-                    watcher.sink.branch(context, &begin);
+                    filter.sink.branch(context, &begin);
                 }
-                (lane.is_tracing, lane.is_lost) = (true, false);
-                stack.begin(at, &mut watcher);
+                (stream.is_tracing, stream.is_lost) = (true, false);
+                stack.begin(at, &mut filter);
             }
             Event::End => {
-                lane.is_tracing = false;
+                stream.is_tracing = false;
                 stack.end();
             }
             Event::Gap { gap, address, cause } => {
                 let address = Some(address).filter(|address| *address != 0);
-                let goes_on = lane.is_lost && gap.can_last() && lane.cause == Some(cause);
-                (lane.is_tracing, lane.is_lost, lane.cause) = (false, true, Some(cause));
-                stack.gap(&mut watcher);
+                let goes_on = stream.is_lost && gap.can_last() && stream.cause == Some(cause);
+                (stream.is_tracing, stream.is_lost, stream.cause) = (false, true, Some(cause));
+                stack.gap(&mut filter);
                 if is_open && !goes_on {
-                    self.totals.errors += u64::from(gap.is_error());
+                    if gap.is_error() {
+                        self.totals.errors += 1;
+                    }
                     self.totals.losses.entry(cause).or_default().0 += 1;
-                    watcher.sink.gap(context, gap, address, stack.depth());
+                    filter.sink.gap(context, gap, address, stack.depth());
                 }
             }
-            Event::Move { role, to, return_to } => stack.branch(role, to, return_to, &mut watcher),
+            Event::Move { role, to, return_to } => stack.branch(role, to, return_to, &mut filter),
             Event::Open { function, link, return_to } => {
-                stack.push(function, link, return_to, &mut watcher);
+                stack.push(function, link, return_to, &mut filter);
             }
             Event::Folded(time) => stack.spend_elsewhere(time),
             _ => {}
@@ -275,15 +281,15 @@ impl<'a> Replay<'a> {
 
     #[inline(always)]
     fn stack_of(&mut self, source: usize) -> usize {
-        let lane = &mut self.lanes[source];
-        *lane.stack.get_or_insert_with(|| {
+        let stream = &mut self.streams[source];
+        *stream.stack.get_or_insert_with(|| {
             // Idle tasks share an id, and without a clock a thread cannot be followed across CPUs.
-            let tid = lane.context.thread.map(|thread| thread.tid);
-            let is_local = tid.is_none_or(|tid| tid == 0) || lane.source.clock == Clock::None;
+            let tid = stream.context.thread.map(|thread| thread.tid);
+            let is_local = tid.is_none_or(|tid| tid == 0) || stream.source.clock == Clock::None;
             let key = (tid, is_local.then_some(source));
             let number = *self.stack_numbers.entry(key).or_insert(self.stacks.len());
             if number == self.stacks.len() {
-                self.stacks.push((ThreadStack::default(), lane.context));
+                self.stacks.push((ThreadStack::default(), stream.context));
             }
             number
         })
@@ -291,20 +297,20 @@ impl<'a> Replay<'a> {
 
     /// Brings the stack of the thread that `source` is tracing up to the source's time.
     fn catch_up(&mut self, source: usize, sink: &mut impl Sink) {
-        let lane = &self.lanes[source];
-        if lane.is_tracing && lane.stack.is_some() {
-            let is_open = self.window.contains(&lane.context.time);
+        let stream = &self.streams[source];
+        if stream.is_tracing && stream.stack.is_some() {
+            let is_open = self.window.contains(&stream.context.time);
             self.apply_to_stack(source, Event::Folded(0), is_open, sink);
         }
     }
 
     /// Ends the calls that are still open, as partial ones.
     pub fn finish(&mut self, sink: &mut impl Sink) {
-        (0..self.lanes.len()).for_each(|source| self.catch_up(source, sink));
+        (0..self.streams.len()).for_each(|source| self.catch_up(source, sink));
         for (stack, seen) in &mut self.stacks {
             let context = &Context { time: stack.now(), ..*seen };
             let is_open = self.window.contains(&context.time);
-            stack.abandon(&mut Watcher { sink, profile: &mut self.profile, context, is_open });
+            stack.abandon(&mut WindowFilter { sink, profile: &mut self.profile, context, is_open });
         }
     }
 }

@@ -2,29 +2,7 @@
 
 use std::{fmt, io};
 
-use crate::{Thread, Walker};
-
-/// What a stream's times mean.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Clock {
-    /// Nanoseconds on the clock of the recording's other events.
-    Kernel,
-    /// Ticks of the trace's own clock.
-    Relative,
-    #[default]
-    None,
-}
-
-/// Where a stream came from.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Source {
-    /// One word.
-    pub name: String,
-    pub cpu: Option<u32>,
-    /// The one thread that the stream follows, if it does.
-    pub thread: Option<Thread>,
-    pub clock: Clock,
-}
+use crate::{Source, Walker};
 
 /// The trace of one CPU or thread.
 pub trait Stream: Send {

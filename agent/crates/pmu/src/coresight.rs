@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::plan::Terms;
-use crate::{Error, Plan, Pmu};
+use crate::sysfs::Words;
+use crate::terms::Terms;
+use crate::{Error, Pmu};
 
 /// A timestamp every 256 cycles interleaves CPUs well enough, in far less trace than one per cycle.
 const TIMESTAMP: u64 = 9;
@@ -53,7 +54,9 @@ impl Unit {
         let ids = ["trcidr/trcidr0", "trcidr/trcidr1", "trcidr/trcidr2", "trcidr/trcidr8"];
         let mut registers = all(&[&ids[..], &["mgmt/trcauthstatus"]].concat())?;
         let ete = register("mgmt/trcdevarch").filter(|devarch| devarch & 0xffff == 0x5a13);
-        registers.extend(ete);
+        if let Some(devarch) = ete {
+            registers.push(devarch);
+        }
         let time_source = pmu.text(&format!("{folder}/ts_source")).and_then(|it| it.parse().ok());
         let kind = if ete.is_some() { UnitKind::Ete } else { UnitKind::Etm4 };
         Ok(Self { kind, registers, time_source: time_source.unwrap_or(-1) })
@@ -68,7 +71,7 @@ impl Unit {
     }
 
     /// The highest value that the unit and its driver take for a term.
-    fn most(&self, term: &str) -> u64 {
+    fn max(&self, term: &str) -> u64 {
         match (term, self.is_v3()) {
             ("timestamp", true) => self.field(0, 22, 1),
             ("cycacc" | "retstack", true) => 1,
@@ -84,7 +87,7 @@ impl Unit {
     }
 
     /// ETMCR or TRCCONFIGR, as the driver sets it. It drops `retstack` where the unit has none.
-    fn control(&self, plan: &Plan) -> u64 {
+    fn control(&self, pmu: &Pmu, config: &Words) -> u64 {
         let (bits, has_return_stack): (&[_], _) = if self.is_v3() {
             (
                 &[("cycacc", 1 << 12), ("timestamp", 1 << 28), ("retstack", 1 << 29)],
@@ -102,9 +105,9 @@ impl Unit {
             (&BITS, self.field(0, 9, 1))
         };
         let is_set = |term| match term {
-            "retstack" => plan.term(term) & has_return_stack != 0,
-            "contextid1" if plan.pmu.mask(term) == 0 => plan.term("contextid") != 0,
-            _ => plan.term(term) != 0,
+            "retstack" => pmu.get(config, term) & has_return_stack != 0,
+            "contextid1" if pmu.mask(term) == 0 => pmu.get(config, "contextid") != 0,
+            _ => pmu.get(config, term) != 0,
         };
         bits.iter().filter(|(term, _)| is_set(term)).map(|(_, bits)| bits).sum()
     }
@@ -145,23 +148,23 @@ impl CoreSight {
         // `contextid` is another name for whichever register the kernel keeps the pid in.
         let is_at_el2 = pmu.mask("contextid") == pmu.mask("contextid2");
         let pid_register = if is_at_el2 { "contextid2" } else { "contextid1" };
-        let most = |term: &str| {
+        let max = |term: &str| {
             let term = if term == "contextid" { pid_register } else { term };
-            units.iter().map(|(cpu, unit)| (unit.most(term), *cpu)).min().unwrap_or_default()
+            units.iter().map(|(cpu, unit)| (unit.max(term), *cpu)).min().unwrap_or_default()
         };
         let is_wide = pmu.mask("timestamp").count_ones() > 1;
-        terms.default_to("timestamp", most("timestamp").0.min(if is_wide { TIMESTAMP } else { 1 }));
+        terms.default_to("timestamp", max("timestamp").0.min(if is_wide { TIMESTAMP } else { 1 }));
         // A thread's own ring says whose trace it is.
         if !is_per_thread && !CONTEXT_IDS.iter().any(|term| terms.is_chosen(term)) {
-            terms.default_to("contextid", most("contextid").0);
+            terms.default_to("contextid", max("contextid").0);
         }
         // The driver would find fault only as tracing starts, and not say with what.
         for term in pmu.fields.keys() {
-            let (value, (most, cpu)) = (terms.get(term), most(term));
-            if value > most {
+            let (value, (max, cpu)) = (terms.get(term), max(term));
+            if value > max {
                 let kind = units[&cpu].kind.name();
                 return Err(Error::Term(format!(
-                    "{term}={value}: the {kind} unit of CPU {cpu} takes at most {most}"
+                    "{term}={value}: the {kind} unit of CPU {cpu} takes at most {max}"
                 )));
             }
         }
@@ -181,9 +184,15 @@ impl CoreSight {
     }
 
     /// The words of perf's `AUXTRACE_INFO`, version 2.
-    pub(crate) fn info(&self, plan: &Plan, cpus: &[u32], is_snapshot: bool) -> Vec<u64> {
+    pub(crate) fn info(
+        &self,
+        pmu: &Pmu,
+        config: &Words,
+        cpus: &[u32],
+        is_snapshot: bool,
+    ) -> Vec<u64> {
         let units = Vec::from_iter(self.units.iter().filter(|(cpu, _)| cpus.contains(cpu)));
-        let mut words = vec![2, u64::from(plan.pmu.number) << 32 | units.len() as u64];
+        let mut words = vec![2, u64::from(pmu.number) << 32 | units.len() as u64];
         words.push(is_snapshot.into());
         for (&cpu, unit) in units {
             let magic = match unit.kind {
@@ -193,8 +202,10 @@ impl CoreSight {
             };
             // Kernels that assign trace ids themselves announce them in records.
             let trace_id = 0x10 + 2 * u64::from(cpu);
-            let mut block = [&[unit.control(plan), trace_id][..], &unit.registers].concat();
-            block.extend((!unit.is_v3()).then_some(unit.time_source as u64));
+            let mut block = [&[unit.control(pmu, config), trace_id][..], &unit.registers].concat();
+            if !unit.is_v3() {
+                block.push(unit.time_source as u64);
+            }
             words.extend([magic, cpu.into(), block.len() as u64]);
             words.extend(block);
         }

@@ -20,10 +20,10 @@ pub enum Error {
     PerThread(&'static str),
     #[error("no process has id {0}")]
     NoProcess(u32),
-    #[error("none of the chosen CPUs is online and has a trace unit")]
+    #[error("none of the selected CPUs is online and has a trace unit")]
     NoCpu,
     #[error(
-        "the kernel gives no conversion from trace time to its own, as its clock is not the CPU's \
+        "the kernel cannot convert trace timestamps to its own time, because its clock source is not the CPU's \
          counter; this is usual in virtual machines"
     )]
     NoClock,

@@ -1,12 +1,12 @@
-//! Adds harvests to a perf.data file, as `perf record` would have written them.
+//! Adds readouts to a perf.data file, as `perf record` would have written them.
 
 use std::io::{self, Seek, Write};
 
 use runlag_perfdata::{Attr, Auxtrace, Body, Header, IdIndexEntry, SampleId, Writer, kind};
 
-use crate::{CoreSight, Description, Hardware, Harvest, Records, harvest};
+use crate::{CoreSight, Description, Hardware, Readout, Records, attrs};
 
-/// Event ids are made up, clear of those of the scheduler's events.
+/// Event ids are synthesized, clear of those of the scheduler's events.
 const SIDEBAND_ID: u64 = 1000;
 const FIRST_TRACE_ID: u64 = 1001;
 
@@ -24,14 +24,17 @@ fn trace_id(owner: u32) -> u64 {
 }
 
 impl TraceWriter {
-    /// Adds the events to `header`. `clock_offset` is that of a harvest.
+    /// Adds the events to `header`. `clock_offset` is that of a readout.
     pub fn new(description: &Description, clock_offset: u64, header: &mut Header) -> Self {
         let plan = &description.plan;
         header.add_attr(Attr {
             ids: description.owners().iter().copied().map(trace_id).collect(),
             ..plan.attr.clone()
         });
-        header.add_attr(Attr { ids: vec![SIDEBAND_ID], ..harvest::sideband_attr(plan) });
+        header.add_attr(Attr {
+            ids: vec![SIDEBAND_ID],
+            ..attrs::sideband_attr(plan.traces_kernel())
+        });
         header.set_pmus(&[(plan.pmu.number, plan.pmu.kind.name())]);
         let mut description = description.clone();
         description.time.zero = description.time.zero.wrapping_add(clock_offset);
@@ -92,7 +95,7 @@ impl TraceWriter {
                 }
                 _ => SIDEBAND_ID,
             };
-            // Records that were made up have no time.
+            // Records that were synthesized have no time.
             let time = id
                 .time
                 .filter(|time| *time != 0)
@@ -109,14 +112,14 @@ impl TraceWriter {
     pub fn write_chunks<W: Write + Seek>(
         &mut self,
         writer: &mut Writer<W>,
-        harvest: &Harvest,
+        readout: &Readout,
     ) -> io::Result<()> {
         self.write_records(writer, &Records::default())?;
-        for chunk in harvest.chunks.iter().filter(|chunk| !chunk.bytes.is_empty()) {
+        for chunk in readout.chunks.iter().filter(|chunk| !chunk.bytes.is_empty()) {
             let IdIndexEntry { index, cpu, tid, .. } = self.entry(chunk.owner);
             let record = Auxtrace {
                 offset: chunk.offset,
-                reference: harvest.reference,
+                reference: readout.reference,
                 index: index as u32,
                 tid,
                 cpu,

@@ -29,9 +29,9 @@ pub(crate) fn resolve(text: &str, plan: &Plan, is_per_task: bool) -> Result<Stri
         Filter::parse(filter).and_then(|it| it.resolve(plan, is_per_task)).map_err(failure)
     };
     let filters = filters.map(resolve).collect::<Result<Vec<_>, _>>()?;
-    let most = plan.pmu.decimal("nr_addr_filters").unwrap_or(0);
-    if filters.len() > most as usize {
-        return Err(Error::Filter(format!("this hardware has room for {most}")));
+    let max = plan.pmu.decimal("nr_addr_filters").unwrap_or(0);
+    if filters.len() > max as usize {
+        return Err(Error::Filter(format!("too many filters: this hardware supports {max}")));
     }
     Ok(filters.join(","))
 }
@@ -50,7 +50,7 @@ impl<'a> Filter<'a> {
             "tracestop" if !start.is_empty() => ("stop", true),
             "start" | "stop" if !start.is_empty() => (action, false),
             _ => {
-                return Err("expected filter, tracestop, start or stop, then what and @FILE".into());
+                return Err("expected filter, tracestop, start or stop, then a function or address, as in 'filter main @ /bin/ls'".into());
             }
         };
         if size.is_some() && (!is_range || start == "*") {
@@ -63,18 +63,22 @@ impl<'a> Filter<'a> {
         let Some(file) = self.file else {
             if !plan.traces_kernel() {
                 return Err(
-                    "without @FILE it is about the kernel, which is not being traced".into()
+                    "without @FILE it applies to the kernel, which is not being traced; add @FILE"
+                        .into(),
                 );
             }
             let symbols = Symbols::from_kallsyms(fs::read("/proc/kallsyms").unwrap_or_default());
             return self.locate(&symbols, Some);
         };
         if !is_per_task {
-            return Err("the kernel filters by file only for chosen processes".into());
+            return Err(
+                "the kernel filters by file only for chosen processes; select some by pid".into()
+            );
         }
         let path = Path::new(file).canonicalize().map_err(|error| error.to_string())?;
         let name = path.to_str().filter(|name| !name.contains([' ', ',', '\n']));
-        let name = name.ok_or("the kernel takes no path with a space or a comma in it")?;
+        let name =
+            name.ok_or("the kernel does not accept a path that contains a space or a comma")?;
         let binary = Binary::open(&path).map_err(|error| error.to_string())?;
         let located = match self.start {
             "*" if self.is_range => format!("{} 0x0/{:#x}", self.action, binary.bytes().len()),

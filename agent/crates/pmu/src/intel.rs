@@ -4,8 +4,8 @@ use std::fs;
 
 use runlag_perfdata::TimeConv;
 
-use crate::plan::Terms;
-use crate::{Error, Plan};
+use crate::terms::Terms;
+use crate::{Error, Pmu};
 
 /// An MTC every 8 ticks of the crystal, and a PSB every 16 KiB.
 const PERIOD: u32 = 3;
@@ -92,13 +92,14 @@ impl Intel {
     /// The words of perf's `AUXTRACE_INFO`.
     pub(crate) fn info(
         &self,
-        plan: &Plan,
+        pmu: &Pmu,
+        is_per_thread: bool,
         time: &TimeConv,
         is_snapshot: bool,
         filter: &str,
     ) -> Vec<u64> {
         const CPU_WIDE_SWITCHES: u64 = 3;
-        let (pmu, per_cpu) = (&plan.pmu, u64::from(!plan.is_per_thread));
+        let per_cpu = u64::from(!is_per_thread);
         let [tsc, noretcomp, mtc, period, cyc] =
             ["tsc", "noretcomp", "mtc", "mtc_period", "cyc"].map(|term| pmu.mask(term));
         let (ticks, per) = self.tsc_per_crystal;

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use runlag_perfdata::{Attr, AttrFlags};
 
-use crate::sysfs::{Field, WORD_NAMES, Words};
-use crate::{CoreSight, Error, Intel, Kind, Pmu, Spec, harvest};
+use crate::sysfs::Words;
+use crate::terms::Terms;
+use crate::{CoreSight, Error, Intel, Kind, Pmu, Spec, attrs};
 
 #[derive(Clone, Debug)]
 pub enum Hardware {
@@ -23,57 +24,15 @@ pub struct Plan {
     pub is_per_thread: bool,
 }
 
-/// The configuration as it takes shape.
-pub(crate) struct Terms<'a> {
-    pub pmu: &'a Pmu,
-    pub words: Words,
-    /// The bits that the user has decided.
-    chosen: Words,
-}
-
-impl Terms<'_> {
-    pub fn get(&self, term: &str) -> u64 {
-        self.pmu.get(&self.words, term)
-    }
-
-    pub fn is_chosen(&self, term: &str) -> bool {
-        self.pmu.get(&self.chosen, term) != 0
-    }
-
-    /// Sets a term, if the PMU has it and the user has not set it.
-    pub fn default_to(&mut self, term: &str, value: u64) {
-        if let Some(field) = self.pmu.fields.get(term).filter(|_| !self.is_chosen(term)) {
-            field.set(&mut self.words, value);
-        }
-    }
-
-    pub fn choose(&mut self, term: &str, value: u64) -> Result<(), Error> {
-        let name = self.pmu.kind.name();
-        let whole = WORD_NAMES.iter().position(|word| *word == term);
-        let field = whole.map(|word| Field { word, mask: u64::MAX });
-        let Some(field) = field.or(self.pmu.fields.get(term).copied()) else {
-            let known = Vec::from_iter(self.pmu.fields.keys().map(String::as_str)).join(", ");
-            return Err(Error::Term(format!("{name} has no term {term}; it has {known}")));
-        };
-        if value > field.max() {
-            let max = field.max();
-            return Err(Error::Term(format!("{term}={value}: on this kernel it is at most {max}")));
-        }
-        field.set(&mut self.words, value);
-        self.chosen[field.word] |= field.mask;
-        Ok(())
-    }
-}
-
 impl Plan {
-    /// Takes the first of `specs` whose PMU is in `devices`, or with none [`Spec::usual`].
+    /// Takes the first of `specs` whose PMU is in `devices`, or with none [`Spec::default_for`].
     pub fn new(devices: &Path, specs: &[Spec]) -> Result<Self, Error> {
         Self::with(devices, specs, false)
     }
 
     pub fn with(devices: &Path, specs: &[Spec], is_per_thread: bool) -> Result<Self, Error> {
-        let usual = Kind::ALL.map(Spec::usual);
-        let specs = if specs.is_empty() { &usual } else { specs };
+        let defaults = Kind::ALL.map(Spec::default_for);
+        let specs = if specs.is_empty() { &defaults } else { specs };
         let pmu = Pmu::find(devices, &Vec::from_iter(specs.iter().map(|spec| spec.kind)))?;
         let spec = specs.iter().find(|spec| spec.kind == pmu.kind).unwrap_or(&specs[0]);
 
@@ -88,7 +47,7 @@ impl Plan {
                 is_per_thread,
             )?),
         };
-        let mut attr = harvest::attr(&spec.to_string(), pmu.number, 0);
+        let mut attr = attrs::attr(&spec.to_string(), pmu.number, 0);
         [attr.config, attr.config1, attr.config2, attr.config3] = terms.words;
         attr.flags.set(AttrFlags::EXCLUDE_USER, !spec.traces('u'));
         attr.flags.set(AttrFlags::EXCLUDE_KERNEL, !spec.traces('k'));
@@ -98,9 +57,13 @@ impl Plan {
         Ok(Self { pmu, attr, hardware, is_per_thread })
     }
 
-    pub fn term(&self, term: &str) -> u64 {
+    pub(crate) fn words(&self) -> Words {
         let Attr { config, config1, config2, config3, .. } = self.attr;
-        self.pmu.get(&[config, config1, config2, config3], term)
+        [config, config1, config2, config3]
+    }
+
+    pub fn term(&self, term: &str) -> u64 {
+        self.pmu.get(&self.words(), term)
     }
 
     /// Every term that is not 0, in perf's syntax.

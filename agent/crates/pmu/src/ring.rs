@@ -76,7 +76,9 @@ impl Ring {
 
     pub fn copy_aux(&self, range: Range<u64>) -> Vec<u8> {
         let mut bytes = Vec::new();
-        self.aux.iter().for_each(|aux| copy(aux, 0, range.clone(), &mut bytes));
+        if let Some(aux) = &self.aux {
+            copy(aux, 0, range, &mut bytes);
+        }
         bytes
     }
 

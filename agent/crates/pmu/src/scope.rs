@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::attrs;
 use crate::event::{Event, Target};
-use crate::harvest;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Scope {
@@ -16,8 +16,8 @@ pub enum Scope {
     Cgroup(PathBuf),
     /// The programs that the calling thread starts from now on.
     Children,
-    /// A process that is about to exec, from then on. See [`spawn_held`](crate::spawn_held).
-    Held(u32),
+    /// A process that is about to exec, from then on. See [`spawn_paused`](crate::spawn_paused).
+    PausedChild(u32),
 }
 
 impl Scope {
@@ -35,7 +35,7 @@ impl Scope {
         let folder = root.join(path.strip_prefix(root).or(path.strip_prefix("/")).unwrap_or(path));
         // Under cgroup v2 the controller is implicit, but only once some other has been enabled.
         let (file, cpu) = (fs::File::open(&folder).ok()?, *online_cpus().first()?);
-        let probe = Event::open(&harvest::dummy_attr(), 0, Target::Cgroup(&file), Some(cpu));
+        let probe = Event::open(&attrs::dummy_attr(), 0, Target::Cgroup(&file), Some(cpu));
         let is_unknown = probe.is_err_and(|error| {
             matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EBADF | libc::EINVAL))
         });

@@ -18,7 +18,7 @@ pub struct Spec {
 
 impl Spec {
     /// What runlag traces unless told otherwise: user code, with the default terms.
-    pub fn usual(kind: Kind) -> Self {
+    pub fn default_for(kind: Kind) -> Self {
         Self { kind, terms: Vec::new(), sink: None, modifiers: "u".into() }
     }
 
@@ -50,7 +50,7 @@ impl FromStr for Spec {
         if !modifiers.chars().all(|modifier| "ukh".contains(modifier)) {
             return Err(format!("{}: the modifiers are u, k and h", shown(modifiers)));
         }
-        let mut spec = Self { modifiers: modifiers.into(), ..Self::usual(kind) };
+        let mut spec = Self { modifiers: modifiers.into(), ..Self::default_for(kind) };
         for term in terms.split(',').map(str::trim).filter(|term| !term.is_empty()) {
             if let Some(sink) = term.strip_prefix('@') {
                 spec.sink = Some(shown(sink));

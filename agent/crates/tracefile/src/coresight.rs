@@ -15,7 +15,8 @@ use runlag_text::escape;
 
 use crate::images::FileImage;
 use crate::recording::Recording;
-use crate::{Error, FileStorage, Input};
+use crate::storage::FileStorage;
+use crate::{Error, Input};
 
 /// The largest `.ini` file of a debugger's snapshot has some ten kilobytes.
 const MAX_TEXT: u64 = 1 << 20;
@@ -75,10 +76,10 @@ pub fn open_snapshot(folder: &Path) -> Result<Input, Error> {
     Ok(input)
 }
 
-fn add(Opened { streams, notes, strays }: Opened, input: &mut Input) {
+fn add(Opened { streams, notes, unknown_ids }: Opened, input: &mut Input) {
     (input.protocol, input.streams) = ("cs_etm", streams);
     input.notes.extend(notes);
-    input.late_notes = Some(Box::new(move || strays.note()));
+    input.late_notes = Some(Box::new(move || unknown_ids.note()));
 }
 
 struct Folder(PathBuf);

@@ -156,7 +156,9 @@ fn open_file(
     };
     // The message will start with the file's name.
     found.map_err(|error| match error {
-        Error::NotFound(_) | Error::NoFile => "not found; see --symfs".into(),
+        Error::NotFound(_) | Error::NoFile => {
+            "not found; pass --symfs with the folder that holds it".into()
+        }
         Error::Unreadable(_, error) => format!("cannot be read: {error}"),
         Error::WrongBuild { found, wanted, .. } => {
             format!("this is another build, with the id {found} instead of {wanted}")

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use runlag_decode::pt::{Buffer, Config, Conversion, Filter, PtStream, Seam};
+use runlag_decode::pt::{Boundary, Buffer, Config, Conversion, Filter, PtStream};
 use runlag_decode::{Clock, Source, Thread};
 use runlag_perfdata::{AttrFlags, Auxtrace};
 
@@ -71,9 +71,9 @@ pub fn add_streams(
     input.protocol = "intel_pt";
     input.tick = config.conversion.map(|it| f64::from(it.mult) / f64::from(it.shift).exp2());
     if terms & (PASS_THROUGH | BRANCH) == PASS_THROUGH {
-        input
-            .notes
-            .push("the trace was recorded with branch=0, so it shows no flow of control".into());
+        input.notes.push(
+            "the trace was recorded with branch=0, so it does not show which code ran".into(),
+        );
     }
     let is_per_cpu = word(word::PER_CPU_MMAPS) != 0;
     if attr.is_none_or(|attr| !attr.flags.contains(AttrFlags::EXCLUDE_KERNEL))
@@ -107,9 +107,10 @@ pub fn add_streams(
         let name = cpu.map_or_else(|| format!("tid{}", ring.1), |cpu| format!("cpu{cpu}"));
         let buffers = match word(word::SNAPSHOT_MODE) {
             0 => continuous(&saved, losses.remove(&ring).unwrap_or_default()),
-            _ => {
-                saved.iter().map(|saved| Buffer { then: Seam::Snapshot, ..buffer(saved) }).collect()
-            }
+            _ => saved
+                .iter()
+                .map(|saved| Buffer { then: Boundary::Snapshot, ..buffer(saved) })
+                .collect(),
         };
         let source = Source { name, cpu, thread, clock };
         let mut stream = PtStream::new(source, config.clone(), recording.storage.clone(), buffers);
@@ -124,7 +125,7 @@ fn buffer(saved: &Auxtrace) -> Buffer {
         position: saved.file_offset,
         len: saved.size,
         reference: saved.reference,
-        then: Seam::None,
+        then: Boundary::None,
     }
 }
 
@@ -143,7 +144,7 @@ fn continuous(saved: &[Auxtrace], mut losses: Vec<u64>) -> Vec<Buffer> {
         let (mut start, end) = (this.offset, this.offset.saturating_add(rest.len));
         while let Some(loss) = losses.next_if(|loss| *loss <= end || index + 1 == saved.len()) {
             let len = loss.clamp(start, end) - start;
-            buffers.push(Buffer { len, then: Seam::Lost, ..rest });
+            buffers.push(Buffer { len, then: Boundary::Lost, ..rest });
             (start, rest.position, rest.len) = (start + len, rest.position + len, rest.len - len);
         }
         buffers.push(rest);

@@ -11,7 +11,8 @@ use runlag_symbols::Binary;
 use runlag_text::escape;
 
 use crate::images::FileImage;
-use crate::{Error, FileStorage, Input};
+use crate::storage::FileStorage;
+use crate::{Error, Input};
 
 /// A file whose bytes were in memory from `address` on.
 #[derive(Clone, Debug, PartialEq, Eq)]

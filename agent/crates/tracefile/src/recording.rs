@@ -1,18 +1,12 @@
 //! One pass over perf.data, which notes all but the trace itself.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use runlag_decode::Storage;
 use runlag_perfdata::{Aux, Auxtrace, Body, Header, Reader, Record, SampleId, TimeConv, kind};
 
-use crate::images::Images;
-use crate::sideband::Facts;
-use crate::{Error, Input, Options, coresight, intel};
-
-/// `PERF_AUXTRACE_*`.
-const INTEL_PT: u32 = 1;
-const CS_ETM: u32 = 3;
+use crate::sideband::SidebandQueue;
+use crate::{Error, Options};
 
 pub struct Recording {
     pub header: Header,
@@ -25,10 +19,10 @@ pub struct Recording {
     /// AUX_OUTPUT_HW_ID records, with their CPUs.
     pub hardware_ids: Vec<(Option<u32>, u64)>,
     pub time_conv: Option<TimeConv>,
-    facts: Facts,
-    lost_records: u64,
-    events: Vec<(u64, String)>,
-    fault: Option<Error>,
+    pub queue: SidebandQueue,
+    pub lost_records: u64,
+    pub events: Vec<(u64, String)>,
+    pub fault: Option<Error>,
 }
 
 impl Recording {
@@ -46,7 +40,7 @@ impl Recording {
             aux: Vec::new(),
             hardware_ids: Vec::new(),
             time_conv: None,
-            facts: Facts::default(),
+            queue: SidebandQueue::default(),
             lost_records: 0,
             events: Vec::new(),
             fault: None,
@@ -80,37 +74,9 @@ impl Recording {
             Body::AuxOutputHwId(hardware_id) => self.hardware_ids.push((id.cpu, hardware_id)),
             Body::TimeConv(time_conv) => self.time_conv = Some(time_conv),
             Body::Lost { count, .. } => self.lost_records = self.lost_records.saturating_add(count),
-            body => self.facts.add(record, body, &id)?,
+            body => self.queue.add(record, body, &id)?,
         }
         Ok(())
-    }
-
-    pub fn open(mut self, kcore_dir: Option<PathBuf>, options: &Options) -> Result<Input, Error> {
-        let (trace_type, words) = self.info.take().ok_or(Error::NoTrace)?;
-        self.events.sort_by_key(|(time, _)| *time);
-        let mut input = Input {
-            bytes: Some(self.buffers.iter().map(|buffer| buffer.size).sum()),
-            events: std::mem::take(&mut self.events),
-            fault: self.fault.take(),
-            ..Input::default()
-        };
-        if self.lost_records > 0 {
-            input.notes.push(format!(
-                "the recorder lost {} records, so mappings and threads may be missing",
-                self.lost_records
-            ));
-        }
-        let mut images = Images::new(&self.header, kcore_dir, options);
-        std::mem::take(&mut self.facts).apply(&mut input.sideband, &mut images);
-        images.map_rest_of_kernel(&mut input.sideband);
-        match trace_type {
-            INTEL_PT => intel::add_streams(&self, &words, &mut images, options, &mut input)?,
-            CS_ETM => coresight::add_streams(&self, words, &mut input)?,
-            2 => return Err(Error::Unsupported("Intel BTS")),
-            4 => return Err(Error::Unsupported("Arm SPE")),
-            _ => return Err(Error::Unsupported("this kind of AUX data")),
-        }
-        Ok(input)
     }
 }
 

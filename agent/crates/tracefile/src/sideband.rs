@@ -12,7 +12,7 @@ use crate::images::{Images, Map};
 /// On a FORK that perf made up for a task that was there already. Its mappings follow.
 const MISC_FORK_EXEC: u16 = 1 << 13;
 
-enum Fact {
+enum SidebandEvent {
     Map(Box<Map>),
     Name {
         thread: Thread,
@@ -23,7 +23,7 @@ enum Fact {
         parent: Thread,
         child: Thread,
     },
-    Poke(Box<(u64, Vec<u8>, Vec<u8>)>),
+    TextPoke(Box<(u64, Vec<u8>, Vec<u8>)>),
     In {
         cpu: Option<u32>,
         thread: Thread,
@@ -42,8 +42,8 @@ enum Fact {
 }
 
 #[derive(Default)]
-pub struct Facts {
-    facts: Vec<(u64, Fact)>,
+pub struct SidebandQueue {
+    queue: Vec<(u64, SidebandEvent)>,
     /// The number of `sched_switch` and its `next_pid`, once a sample has called for them.
     sched_switch: Option<Option<(u64, Field)>>,
     has_switch_records: bool,
@@ -54,10 +54,10 @@ fn thread(pid: i32, tid: i32) -> Thread {
     Thread { pid: pid as u32, tid: tid as u32 }
 }
 
-impl Facts {
+impl SidebandQueue {
     pub fn add(&mut self, record: &Record, body: Body, id: &SampleId) -> Result<(), Error> {
         let (cpu, own) = (id.cpu, id.pid.zip(id.tid).map(|(pid, tid)| thread(pid, tid)));
-        let fact = match (body, own) {
+        let event = match (body, own) {
             (Body::Mmap(map), _) => {
                 let pid = match map.cpu_mode {
                     PERF_RECORD_MISC_KERNEL => None,
@@ -66,36 +66,42 @@ impl Facts {
                 };
                 let (start, len, offset) = (map.address, map.length, map.file_offset);
                 let (path, build_id) = (map.path.to_vec(), map.build_id);
-                Fact::Map(Box::new(Map { pid, start, len, offset, path, build_id }))
+                SidebandEvent::Map(Box::new(Map { pid, start, len, offset, path, build_id }))
             }
             (Body::Comm(comm), _) => {
                 let name = escape(comm.name).into();
-                Fact::Name { thread: thread(comm.pid, comm.tid), name, is_exec: comm.is_exec }
+                SidebandEvent::Name {
+                    thread: thread(comm.pid, comm.tid),
+                    name,
+                    is_exec: comm.is_exec,
+                }
             }
-            (Body::Fork(task), _) if record.misc & MISC_FORK_EXEC == 0 => Fact::Fork {
+            (Body::Fork(task), _) if record.misc & MISC_FORK_EXEC == 0 => SidebandEvent::Fork {
                 parent: thread(task.ppid, task.ptid),
                 child: thread(task.pid, task.tid),
             },
             (Body::TextPoke { address, old, new }, _) => {
-                Fact::Poke(Box::new((address, old.to_vec(), new.to_vec())))
+                SidebandEvent::TextPoke(Box::new((address, old.to_vec(), new.to_vec())))
             }
-            (Body::ItraceStart { pid, tid }, _) => Fact::In { cpu, thread: thread(pid, tid) },
+            (Body::ItraceStart { pid, tid }, _) => {
+                SidebandEvent::In { cpu, thread: thread(pid, tid) }
+            }
             (Body::Switch(switch), Some(own)) => {
                 self.has_switch_records = true;
                 let next = switch.other.map(|(pid, tid)| thread(pid, tid));
                 if switch.is_out {
-                    Fact::Out { cpu, thread: own, next }
+                    SidebandEvent::Out { cpu, thread: own, next }
                 } else {
-                    Fact::In { cpu, thread: own }
+                    SidebandEvent::In { cpu, thread: own }
                 }
             }
             (_, Some(thread)) if record.kind == kind::SAMPLE => match self.next_task(record)? {
-                Some(next) => Fact::Tracepoint { cpu, thread, next },
+                Some(next) => SidebandEvent::Tracepoint { cpu, thread, next },
                 None => return Ok(()),
             },
             _ => return Ok(()),
         };
-        self.facts.push((id.time.filter(|time| *time != u64::MAX).unwrap_or(0), fact));
+        self.queue.push((id.time.filter(|time| *time != u64::MAX).unwrap_or(0), event));
         Ok(())
     }
 
@@ -117,29 +123,33 @@ impl Facts {
         self.apply_until(u64::MAX, sideband, |sideband, time, map| images.map(sideband, time, map));
     }
 
-    /// Keeps the facts that are later than `until`. `map` adds each mapping to the sideband.
+    /// Keeps the events that are later than `until`. `map` adds each mapping to the sideband.
     pub fn apply_until(
         &mut self,
         until: u64,
         sideband: &mut Sideband,
         mut map: impl FnMut(&mut Sideband, u64, Map),
     ) {
-        self.facts.sort_by_key(|(time, _)| *time);
-        for (time, fact) in self.facts.drain(..self.facts.partition_point(|it| it.0 <= until)) {
-            match fact {
-                Fact::Map(it) => map(sideband, time, *it),
-                Fact::Name { thread, name, is_exec } => {
+        self.queue.sort_by_key(|(time, _)| *time);
+        for (time, event) in self.queue.drain(..self.queue.partition_point(|it| it.0 <= until)) {
+            match event {
+                SidebandEvent::Map(it) => map(sideband, time, *it),
+                SidebandEvent::Name { thread, name, is_exec } => {
                     sideband.name_thread(thread, time, &name);
                     if is_exec {
                         sideband.exec(thread.pid, time);
                     }
                 }
-                Fact::Fork { parent, child } => sideband.fork(parent, child, time),
-                Fact::Poke(poke) => sideband.poke(time, poke.0, &poke.1, &poke.2),
-                Fact::In { cpu, thread } => sideband.switch_in(cpu, time, thread),
-                Fact::Out { cpu, thread, next } => sideband.switch_out(cpu, time, thread, next),
-                Fact::Tracepoint { .. } if self.has_switch_records => {}
-                Fact::Tracepoint { cpu, thread, next } => {
+                SidebandEvent::Fork { parent, child } => sideband.fork(parent, child, time),
+                SidebandEvent::TextPoke(text_poke) => {
+                    sideband.text_poke(time, text_poke.0, &text_poke.1, &text_poke.2)
+                }
+                SidebandEvent::In { cpu, thread } => sideband.switch_in(cpu, time, thread),
+                SidebandEvent::Out { cpu, thread, next } => {
+                    sideband.switch_out(cpu, time, thread, next)
+                }
+                SidebandEvent::Tracepoint { .. } if self.has_switch_records => {}
+                SidebandEvent::Tracepoint { cpu, thread, next } => {
                     let next =
                         sideband.thread(next, time).unwrap_or(Thread { pid: next, tid: next });
                     sideband.switch_out(cpu, time, thread, Some(next));

@@ -16,8 +16,8 @@ use runlag_text::escape;
 use runlag_tracefile::{FileImage, Map};
 use rustc_hash::FxHashMap;
 
-const MOST_FILES: usize = 8192;
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_FILES: usize = 8192;
+const MAX_BYTES: u64 = 1 << 30;
 
 /// What makes two files the same.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -29,7 +29,7 @@ pub(crate) enum Key {
     Missing(Vec<u8>),
 }
 
-struct Held {
+struct OpenFile {
     file: File,
     path: Vec<u8>,
     image: OnceLock<Result<FileImage, String>>,
@@ -38,21 +38,21 @@ struct Held {
 /// Clones share what has been read so far.
 #[derive(Clone, Default)]
 pub struct Files {
-    held: FxHashMap<Key, Arc<Held>>,
+    open: FxHashMap<Key, Arc<OpenFile>>,
     bytes: Arc<AtomicU64>,
 }
 
 impl Files {
     /// Whether it is time to start afresh, to bound memory and descriptors.
     pub fn is_full(&self) -> bool {
-        self.held.len() > MOST_FILES || self.bytes.load(Ordering::Relaxed) > MOST_BYTES
+        self.open.len() > MAX_FILES || self.bytes.load(Ordering::Relaxed) > MAX_BYTES
     }
 
     /// If the process `pid` has gone, its `parent` probably sees the same files.
     pub(crate) fn find(&mut self, map: &Map, pid: u32, parent: Option<u32>) -> Key {
         let name = map.path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
         let build = map.build_id.clone().map(|id| Key::Build(id, name.to_vec()));
-        if let Some(key) = build.clone().filter(|key| self.held.contains_key(key)) {
+        if let Some(key) = build.clone().filter(|key| self.open.contains_key(key)) {
             return key;
         }
         let is_right = |file: &File| build.is_none() || build_id_of(file) == map.build_id;
@@ -69,28 +69,30 @@ impl Files {
             found.ino(),
             (found.mtime(), found.mtime_nsec()),
         ));
-        let hold = || Arc::new(Held { file, path: map.path.clone(), image: OnceLock::new() });
-        self.held.entry(key.clone()).or_insert_with(hold);
+        let keep = || Arc::new(OpenFile { file, path: map.path.clone(), image: OnceLock::new() });
+        self.open.entry(key.clone()).or_insert_with(keep);
         key
     }
 
     pub(crate) fn image(&self, key: &Key, path: &[u8]) -> Image {
-        let (held, bytes) = (self.held.get(key).cloned(), self.bytes.clone());
+        let (open, bytes) = (self.open.get(key).cloned(), self.bytes.clone());
         Image::new(escape(path), move || {
-            let held = held.clone().ok_or("it is no file, or its process has gone or is hidden")?;
-            let image = held.image.get_or_init(|| {
-                let copied = Finder::new(None).copy(&held.file, &held.path);
+            let open = open.clone().ok_or(
+                "it is not a regular file, or its process has exited or is not visible to runlag",
+            )?;
+            let image = open.image.get_or_init(|| {
+                let copied = Finder::new(None).copy(&open.file, &open.path);
                 let (binary, size) = copied.map_err(|error| error.to_string())?;
                 bytes.fetch_add(size, Ordering::Relaxed);
                 Ok(FileImage(binary))
             });
             image.as_ref().map_err(String::clone)?;
-            Ok(Box::new(Shared(held)))
+            Ok(Box::new(Shared(open)))
         })
     }
 }
 
-struct Shared(Arc<Held>);
+struct Shared(Arc<OpenFile>);
 
 impl Shared {
     fn image(&self) -> Option<&FileImage> {

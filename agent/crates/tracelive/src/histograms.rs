@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::{Call, Name, Patterns};
 
 /// Names are asked about anew after so many.
-const MOST_ANSWERS: usize = 1 << 18;
+const MAX_CACHED_NAMES: usize = 1 << 18;
 
 #[derive(Clone, Debug)]
 pub struct Histogram {
@@ -24,43 +24,42 @@ pub struct Histogram {
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+enum Slot {
     Unwanted,
     NoRoom,
     At(usize),
 }
 
-/// The first functions to be called get the places.
+/// The first functions to be called get the slots.
 pub struct Histograms {
     patterns: Patterns,
     bounds: Vec<u64>,
-    most: usize,
-    places: FxHashMap<u64, Place>,
+    max: usize,
+    slots: FxHashMap<u64, Slot>,
     pub functions: Vec<Histogram>,
-    /// Calls of functions that there was no place for.
-    pub crowded_out: u64,
+    /// Calls of functions that there was no slot for.
+    pub over_limit: u64,
 }
 
 impl Histograms {
-    pub fn new(patterns: Patterns, bounds: Vec<u64>, most: usize) -> Self {
+    pub fn new(patterns: Patterns, bounds: Vec<u64>, max: usize) -> Self {
         Self {
             patterns,
             bounds,
-            most,
-            places: FxHashMap::default(),
+            max,
+            slots: FxHashMap::default(),
             functions: Vec::new(),
-            crowded_out: 0,
+            over_limit: 0,
         }
     }
 
     #[inline]
     pub fn add(&mut self, call: &Call) {
-        let place =
-            self.places.get(&call.name.id).copied().unwrap_or_else(|| self.place(call.name));
-        let histogram = match place {
-            Place::Unwanted => return,
-            Place::NoRoom => return self.crowded_out += 1,
-            Place::At(index) => &mut self.functions[index],
+        let slot = self.slots.get(&call.name.id).copied().unwrap_or_else(|| self.slot(call.name));
+        let histogram = match slot {
+            Slot::Unwanted => return,
+            Slot::NoRoom => return self.over_limit += 1,
+            Slot::At(index) => &mut self.functions[index],
         };
         if !call.is_whole {
             return histogram.cut += 1;
@@ -78,13 +77,13 @@ impl Histograms {
     }
 
     #[cold]
-    fn place(&mut self, name: &Arc<Name>) -> Place {
+    fn slot(&mut self, name: &Arc<Name>) -> Slot {
         let is_it =
             |it: &Histogram| (&it.name.dso, &it.name.function) == (&name.dso, &name.function);
-        let place = match self.functions.iter().position(is_it) {
-            Some(index) => Place::At(index),
-            None if !self.patterns.matches(name) => Place::Unwanted,
-            None if self.functions.len() == self.most => Place::NoRoom,
+        let slot = match self.functions.iter().position(is_it) {
+            Some(index) => Slot::At(index),
+            None if !self.patterns.matches(name) => Slot::Unwanted,
+            None if self.functions.len() == self.max => Slot::NoRoom,
             None => {
                 let (name, counts) = (name.clone(), vec![0; self.bounds.len() + 1]);
                 let [on_cpu_ns, waiting_ns, asleep_ns, unknown_ns, cut] = [0; 5];
@@ -97,13 +96,13 @@ impl Histograms {
                     unknown_ns,
                     cut,
                 });
-                Place::At(self.functions.len() - 1)
+                Slot::At(self.functions.len() - 1)
             }
         };
-        if self.places.len() == MOST_ANSWERS {
-            self.places.clear();
+        if self.slots.len() == MAX_CACHED_NAMES {
+            self.slots.clear();
         }
-        self.places.insert(name.id, place);
-        place
+        self.slots.insert(name.id, slot);
+        slot
     }
 }

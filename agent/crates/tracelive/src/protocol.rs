@@ -1,4 +1,4 @@
-//! Turns a harvest into each CPU's work for its protocol's decoder.
+//! Turns a readout into each CPU's work for its protocol's decoder.
 
 use std::io;
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use runlag_decode::coresight::perf::{Aux, Auxtrace, Owner, Recording};
 use runlag_decode::pt::{Config, Conversion};
 use runlag_decode::{Clock, Storage, Thread};
 use runlag_perfdata::{Body, kind};
-use runlag_pmu::{Chunk, Description, Hardware, Harvest};
+use runlag_pmu::{Chunk, Description, Hardware, Readout};
 
-use crate::lane::Work;
+use crate::cpu_decoder::Work;
 
 pub(crate) enum Protocol {
     Pt(Arc<Config>),
@@ -55,27 +55,27 @@ impl Protocol {
     }
 
     /// The work of each CPU that has any, or why the trace cannot be decoded at all.
-    pub fn divide(&mut self, harvest: &Harvest) -> Result<Vec<(u32, Work)>, String> {
+    pub fn divide(&mut self, readout: &Readout) -> Result<Vec<(u32, Work)>, String> {
         match self {
             Self::Pt(config) => {
                 let work = |chunks: &[Chunk]| {
-                    let (config, reference) = (config.clone(), harvest.reference);
+                    let (config, reference) = (config.clone(), readout.reference);
                     (chunks[0].owner, Work::Pt { config, reference, chunks: chunks.to_vec() })
                 };
-                Ok(harvest.chunks.chunk_by(|one, next| one.owner == next.owner).map(work).collect())
+                Ok(readout.chunks.chunk_by(|one, next| one.owner == next.owner).map(work).collect())
             }
-            Self::CoreSight(recording) => divide_coresight(recording, harvest),
+            Self::CoreSight(recording) => divide_coresight(recording, readout),
         }
     }
 }
 
 fn divide_coresight(
     recording: &mut Recording,
-    harvest: &Harvest,
+    readout: &Readout,
 ) -> Result<Vec<(u32, Work)>, String> {
     recording.aux.clear();
     for record in
-        harvest.records.iter().filter(|it| matches!(it.kind, kind::AUX | kind::AUX_OUTPUT_HW_ID))
+        readout.records.iter().filter(|it| matches!(it.kind, kind::AUX | kind::AUX_OUTPUT_HW_ID))
     {
         let (Ok(body), Ok(id)) = (record.parse(), record.sample_id()) else { continue };
         match body {
@@ -98,8 +98,8 @@ fn divide_coresight(
         size: chunk.bytes.len() as u64,
         file_offset: (index as u64) << u32::BITS,
     };
-    recording.auxtrace = harvest.chunks.iter().enumerate().map(place).collect();
-    let storage: Arc<dyn Storage> = Arc::new(Chunks(harvest.chunks.clone()));
+    recording.auxtrace = readout.chunks.iter().enumerate().map(place).collect();
+    let storage: Arc<dyn Storage> = Arc::new(Chunks(readout.chunks.clone()));
     let streams = recording.open(&storage).map_err(|error| error.to_string())?.streams.into_iter();
     Ok(streams.filter_map(|stream| Some((stream.source().cpu?, Work::Pieces(stream)))).collect())
 }

@@ -5,39 +5,41 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 /// A call's start and end are both asked about sooner than this.
-const MEMORY_NS: u64 = 2_000_000_000;
+const HISTORY_NS: u64 = 2_000_000_000;
 
 /// A thread's running totals. Only the difference between two means anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Mark {
+pub(crate) struct WaitTotals {
     waited: u64,
     /// Delays of unknown length, and gaps in the events.
-    doubts: u64,
+    unknowns: u64,
 }
 
-impl Mark {
+impl WaitTotals {
     pub fn waited_since(self, earlier: Self) -> Option<u64> {
-        self.waited.checked_sub(earlier.waited).filter(|_| self.doubts == earlier.doubts)
+        self.waited.checked_sub(earlier.waited).filter(|_| self.unknowns == earlier.unknowns)
     }
 }
 
 /// Totals, each with the time from which it holds.
 #[derive(Default)]
-struct History(VecDeque<(u64, Mark)>);
+struct History(VecDeque<(u64, WaitTotals)>);
 
 impl History {
     fn add(&mut self, time: u64, delay: Option<u64>) {
-        let Mark { waited, doubts } = self.0.back().map_or(Mark::default(), |(_, mark)| *mark);
-        while self.0.get(1).is_some_and(|(since, _)| since + MEMORY_NS < time) {
+        let WaitTotals { waited, unknowns } =
+            self.0.back().map_or(WaitTotals::default(), |(_, totals)| *totals);
+        while self.0.get(1).is_some_and(|(since, _)| since + HISTORY_NS < time) {
             self.0.pop_front();
         }
-        let (waited, doubts) = (waited + delay.unwrap_or(0), doubts + u64::from(delay.is_none()));
-        self.0.push_back((time, Mark { waited, doubts }));
+        let (waited, unknowns) =
+            (waited + delay.unwrap_or(0), unknowns + u64::from(delay.is_none()));
+        self.0.push_back((time, WaitTotals { waited, unknowns }));
     }
 
-    fn at(&self, time: u64) -> Mark {
+    fn at(&self, time: u64) -> WaitTotals {
         let begun = self.0.partition_point(|(since, _)| *since <= time);
-        begun.checked_sub(1).map_or(Mark::default(), |last| self.0[last].1)
+        begun.checked_sub(1).map_or(WaitTotals::default(), |last| self.0[last].1)
     }
 }
 
@@ -64,9 +66,9 @@ impl Waits {
     }
 
     /// The thread must be on a CPU at `time`.
-    pub(crate) fn mark(&self, tid: u32, time: u64) -> Mark {
-        let own = self.threads.get(&tid).map_or(Mark::default(), |history| history.at(time));
-        Mark { doubts: own.doubts + self.gaps.at(time).doubts, ..own }
+    pub(crate) fn totals(&self, tid: u32, time: u64) -> WaitTotals {
+        let own = self.threads.get(&tid).map_or(WaitTotals::default(), |history| history.at(time));
+        WaitTotals { unknowns: own.unknowns + self.gaps.at(time).unknowns, ..own }
     }
 }
 
@@ -83,7 +85,7 @@ mod tests {
             waits.arrive(1, time, delay);
         }
         waits.lose(100, 110);
-        let between = |from, to| waits.mark(1, to).waited_since(waits.mark(1, from));
+        let between = |from, to| waits.totals(1, to).waited_since(waits.totals(1, from));
         assert_eq!(
             [between(11, 55), between(11, 12), between(75, 95)],
             [Some(9), Some(0), Some(1)]
@@ -92,11 +94,11 @@ mod tests {
     }
 
     #[test]
-    fn a_mark_outlasts_the_history_that_it_came_from() {
+    fn totals_outlast_the_history_that_they_came_from() {
         let mut waits = Waits::default();
-        let start = waits.mark(1, 0);
+        let start = waits.totals(1, 0);
         (1..=100).for_each(|second| waits.arrive(1, second * 1_000_000_000, Some(3)));
-        assert_eq!(waits.mark(1, u64::MAX).waited_since(start), Some(300));
+        assert_eq!(waits.totals(1, u64::MAX).waited_since(start), Some(300));
         assert!(waits.threads[&1].0.len() < 6);
     }
 }

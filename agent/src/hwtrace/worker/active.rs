@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use runlag_capture::host;
-use runlag_pmu::{Census, Error, Harvest, Records, Scope, Session};
-use runlag_tracelive::{Call, Decoding, Options, Patterns, Round};
+use runlag_pmu::{Error, Readout, Records, Scope, Session, Synthesizer};
+use runlag_tracelive::{Call, LiveDecoder, Options, Patterns, Round};
 
-use super::own::{Job, Kind};
+use super::agent_mode::{Job, Kind};
 use super::{Client, Worker};
-use crate::hwtrace::join::{Join, Picker};
+use crate::hwtrace::join::{CallFilter, Join};
 use crate::hwtrace::snapshot::History;
 use crate::hwtrace::{Snapshot, lock, plan};
 
@@ -26,7 +26,7 @@ pub struct Active<'a> {
     pub job: Job,
     pub is_broken: bool,
     session: Session,
-    census: Census,
+    synthesizer: Synthesizer,
     history: History,
     /// Only where calls are wanted.
     join: Option<Join<'a>>,
@@ -37,15 +37,15 @@ pub struct Active<'a> {
 }
 
 impl Active<'_> {
-    pub fn wait(&mut self, bell: BorrowedFd) {
+    pub fn wait(&mut self, wakeup: BorrowedFd) {
         let until = self.end.map_or(self.next_round, |end| end.min(self.next_round));
-        self.session.wait(until.saturating_duration_since(Instant::now()), Some(bell));
+        self.session.wait(until.saturating_duration_since(Instant::now()), Some(wakeup));
     }
 
     fn plan_round(&mut self) {
-        let is_hurried =
+        let has_shared_sink =
             self.job.decodes() && !self.is_paused && self.session.description().plan.shares_sink();
-        self.next_round = Instant::now() + if is_hurried { SHARED_SINK_ROUND } else { ROUND };
+        self.next_round = Instant::now() + if has_shared_sink { SHARED_SINK_ROUND } else { ROUND };
     }
 }
 
@@ -53,36 +53,36 @@ impl Worker<'_> {
     pub(super) fn open(&mut self, job: Job) -> Result<()> {
         let plan = plan(&job.events)?;
         let mut session = Session::open(&plan, &job.setup, host::now)?;
-        let (mut census, mut known) = (Census::default(), Records::default());
+        let (mut synthesizer, mut known) = (Synthesizer::default(), Records::default());
         if job.decodes() {
             // Whatever else turns up is looked at then, unless it has already exited.
             match &job.setup.scope {
-                Scope::Processes(pids) => census.add(pids.iter().copied(), &mut known),
-                _ if job.kind == Kind::Stream => census.add_all(&mut known),
+                Scope::Processes(pids) => synthesizer.add(pids.iter().copied(), &mut known),
+                _ if job.kind == Kind::Stream => synthesizer.add_all(&mut known),
                 _ => {}
             }
             if plan.traces_kernel() {
-                Census::add_kernel(&mut known);
+                Synthesizer::add_kernel(&mut known);
             }
             let kept = self.decoding.take().filter(|(_, watch)| *watch == job.watch);
             let (decoding, _) = self.decoding.insert(kept.unwrap_or_else(|| {
                 let (functions, shortest) = (Patterns::new(&job.watch.0), job.watch.1);
                 let options = Options { functions, shortest, threads: self.budget.threads() };
-                (Decoding::new(options, self.files.0.clone()), job.watch.clone())
+                (LiveDecoder::new(options, self.files.0.clone()), job.watch.clone())
             }));
             decoding.begin(session.description(), &known, 0..=u64::MAX);
         }
         let join = (job.decodes() && !job.watch.0.is_empty()).then(|| Join::new(self.capture));
         session.resume()?;
         let (now, history) = (Instant::now(), History::default());
-        let end = (job.kind == Kind::Window).then(|| now + self.own.window);
+        let end = (job.kind == Kind::Window).then(|| now + self.agent_mode.window);
         let (is_broken, is_paused) = (false, false);
         self.active
             .insert(Active {
                 job,
                 is_broken,
                 session,
-                census,
+                synthesizer,
                 history,
                 join,
                 next_round: now,
@@ -104,22 +104,22 @@ impl Worker<'_> {
             return Ok(());
         }
         active.plan_round();
-        let harvest = active.session.harvest()?;
-        let (is_stale, has_ended) = (harvest.is_stale, active.session.has_ended());
-        self.take(harvest);
+        let readout = active.session.read()?;
+        let (is_stale, has_ended) = (readout.is_stale, active.session.has_ended());
+        self.take(readout);
         let Some(active) = &mut self.active else { return Ok(()) };
         if is_stale || has_ended || active.end.is_some() && self.budget.is_spent() {
             self.close();
             if has_ended {
-                self.clients.retain(|client| !client.is_welcome());
+                self.clients.retain(|client| !client.is_confirmed());
             }
         } else if active.is_paused && self.budget.time_to_recover().is_zero() {
             active.is_paused = false;
             active.session.resume()?;
         } else if !active.is_paused && active.job.decodes() && self.budget.is_spent() {
             active.is_paused = true;
-            let harvest = active.session.pause()?;
-            self.take(harvest);
+            let readout = active.session.pause()?;
+            self.take(readout);
         }
         Ok(())
     }
@@ -127,49 +127,54 @@ impl Worker<'_> {
     /// Releases the hardware, after a last round.
     pub(super) fn close(&mut self) {
         let Some(active) = &mut self.active else { return };
-        if let Some(Ok(harvest)) = (!active.is_broken).then(|| active.session.pause()) {
-            self.take(harvest);
+        if !active.is_broken
+            && let Ok(readout) = active.session.pause()
+        {
+            self.take(readout);
         }
-        let round = self.listen(|decoding, waits, listener| decoding.end(waits, listener));
-        self.publish(&round.map(|()| Round::default()).unwrap_or_default(), 0);
+        self.listen(|decoding, waits, listener| decoding.end(waits, listener));
+        self.publish(&Round::default(), 0);
         if self.active.take().is_some_and(|active| active.job.kind == Kind::Window) {
             self.sampling.end_window();
         }
         lock(self.stats).counts.is_active = false;
     }
 
-    /// Decodes a harvest if the job is to, and keeps it for snapshots.
-    fn take(&mut self, harvest: Harvest) {
+    /// Decodes a readout if the job is to, and keeps it for snapshots.
+    fn take(&mut self, readout: Readout) {
         self.charge(Duration::ZERO);
         let Some(active) = &mut self.active else { return };
         let description = active.session.description();
         let cpus = active.job.share_of.unwrap_or(description.cpus.len());
         if let Some((decoding, _)) = self.decoding.as_mut().filter(|_| active.job.decodes()) {
-            decoding.learn(&active.census.complete(&harvest.records, description.is_selective));
-            active.join.iter_mut().for_each(Join::catch_up);
+            decoding.add_synthesized(
+                &active.synthesizer.complete(&readout.records, description.is_selective),
+            );
+            if let Some(join) = &mut active.join {
+                join.catch_up();
+            }
             lock(self.stats).counts.backlog_bytes =
-                harvest.chunks.iter().map(|it| it.bytes.len() as u64).sum();
+                readout.chunks.iter().map(|it| it.bytes.len() as u64).sum();
         }
-        let allowance = self.budget.allowance().min(LONGEST_DECODE);
+        let time_per_thread = self.budget.time_per_thread().min(LONGEST_DECODE);
         let round = self.listen(|decoding, waits, listener| {
-            decoding.round(&harvest, allowance, waits, listener)
+            decoding.round(&readout, time_per_thread, waits, listener)
         });
         let round = round.unwrap_or_default();
         let kept = 1.0 - round.dropped_bytes as f64 / round.bytes.max(1) as f64;
         lock(self.stats).counts.traced +=
-            Duration::from_nanos(harvest.traced_ns).mul_f64(kept / cpus as f64);
-        self.publish(&round, harvest.until.wrapping_add(harvest.clock_offset));
+            Duration::from_nanos(readout.traced_ns).mul_f64(kept / cpus as f64);
+        self.publish(&round, readout.until.wrapping_add(readout.clock_offset));
         let Some(active) = &mut self.active else { return };
-        active
-            .join
-            .iter_mut()
-            .for_each(|join| round.departed.iter().for_each(|tid| join.forget(*tid)));
+        if let Some(join) = &mut active.join {
+            round.exited.iter().for_each(|tid| join.forget(*tid));
+        }
         if round.lost_records > 0 {
             // Mappings may be among them.
-            active.census = Census::default();
+            active.synthesizer = Synthesizer::default();
         }
-        active.history.keep(harvest);
-        self.charge(round.helpers_time);
+        active.history.keep(readout);
+        self.charge(round.workers_time);
         if round.bytes > 0 {
             self.budget.rest();
         }
@@ -178,29 +183,30 @@ impl Worker<'_> {
     /// Runs `decode` with a listener that hands each call to whoever wants it.
     fn listen<T>(
         &mut self,
-        decode: impl FnOnce(&mut Decoding, &runlag_tracelive::Waits, &mut dyn FnMut(&Call)) -> T,
+        decode: impl FnOnce(&mut LiveDecoder, &runlag_tracelive::Waits, &mut dyn FnMut(&Call)) -> T,
     ) -> Option<T> {
         let active = self.active.as_mut().filter(|active| active.job.decodes())?;
         let (decoding, _) = self.decoding.as_mut()?;
         let Some(Join { waits, cgroups, .. }) = &mut active.join else {
             return Some(decode(decoding, &Default::default(), &mut |_| {}));
         };
-        let mut own = active.job.feeds_metrics.then(|| Picker::new(&self.own.wish.selection));
+        let mut metrics_filter =
+            active.job.updates_metrics.then(|| CallFilter::new(&self.agent_mode.request.selection));
         let mut listeners = Vec::from_iter(
-            self.clients.iter_mut().filter(|it| it.is_welcome()).map(Client::listener),
+            self.clients.iter_mut().filter(|it| it.is_confirmed()).map(Client::listener),
         );
         Some(decode(decoding, waits, &mut |call| {
-            if own.as_mut().is_some_and(|own| own.picks(call, cgroups)) {
+            if metrics_filter.as_mut().is_some_and(|filter| filter.matches(call, cgroups)) {
                 self.histograms.add(call);
             }
-            listeners.iter_mut().for_each(|listener| listener.hear(call, cgroups));
+            listeners.iter_mut().for_each(|listener| listener.add(call, cgroups));
         }))
     }
 
     fn publish(&mut self, round: &Round, until: u64) {
-        let clients = self.clients.iter_mut().filter(|client| client.is_welcome());
+        let clients = self.clients.iter_mut().filter(|client| client.is_confirmed());
         let lost: u64 = clients.map(|client| client.end_round(round, until)).sum();
-        let crowded_out = std::mem::take(&mut self.histograms.crowded_out);
+        let over_limit = std::mem::take(&mut self.histograms.over_limit);
         let mut stats = lock(self.stats);
         stats.functions.clone_from(&self.histograms.functions);
         let counts = &mut stats.counts;
@@ -209,16 +215,18 @@ impl Worker<'_> {
         counts.instructions += round.instructions;
         counts.dropped_bytes += round.dropped_bytes;
         counts.lost_records += round.lost_records;
-        counts.lost_calls += lost + crowded_out;
+        counts.lost_calls += lost + over_limit;
         round.errors.iter().for_each(|(gap, count, _)| counts.add_gaps(*gap, *count));
         drop(stats);
-        if crowded_out > 0 {
-            let most = self.own.most_functions;
+        if over_limit > 0 {
+            let most = self.agent_mode.max_functions;
             self.warn(format!(
                 "more than {most} functions match --hw-trace-function; raise --max-series for more"
             ));
         }
-        round.failure.iter().for_each(|why| self.warn(format!("cannot decode the trace: {why}")));
+        if let Some(why) = &round.failure {
+            self.warn(format!("cannot decode the trace: {why}"));
+        }
     }
 
     pub(super) fn snapshot(
@@ -234,9 +242,9 @@ impl Worker<'_> {
             return Ok(None);
         }
         let overwrites = !active.job.decodes();
-        let harvest =
-            if overwrites { active.session.snapshot(cpu) } else { active.session.harvest() }?;
-        self.take(harvest);
+        let readout =
+            if overwrites { active.session.snapshot(cpu) } else { active.session.read() }?;
+        self.take(readout);
         let Some(Active { history, session, job, .. }) = &mut self.active else { return Ok(None) };
         let mut snapshot =
             Snapshot::cut(history, session.description(), cpu, *span.start(), job.setup.aux_bytes);

@@ -7,15 +7,15 @@ use runlag_text::escape;
 use runlag_tracelive::{Call, Patterns, Round};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::hwtrace::join::{Cgroups, Picker};
-use crate::hwtrace::{CallBatch, CallRow, Wish, plan};
+use crate::hwtrace::join::{CallFilter, Cgroups};
+use crate::hwtrace::{CallBatch, CallRow, TraceRequest, plan};
 
 /// In one round. With the backlog, this bounds the memory that a client takes.
-const MOST_CALLS: usize = 20_000;
+const MAX_CALLS: usize = 20_000;
 
 pub struct Client {
     pub id: u64,
-    pub wish: Wish,
+    pub request: TraceRequest,
     /// Until it has been told whether tracing has started.
     reply: Option<Sender<Result<()>>>,
     outbox: Outbox,
@@ -27,60 +27,75 @@ struct Outbox {
     patterns: Patterns,
     /// Whether each name matches them.
     matches: FxHashMap<u64, bool>,
-    said: FxHashSet<String>,
+    warned: FxHashSet<String>,
 }
 
 /// Collects one round's calls.
-pub struct Listener<'a>(&'a mut Outbox, Picker<'a>, u64);
+pub struct CallCollector<'a>(&'a mut Outbox, CallFilter<'a>, u64);
 
 impl Client {
     pub fn new(
         id: u64,
-        wish: Wish,
+        request: TraceRequest,
         batches: SyncSender<CallBatch>,
         reply: Sender<Result<()>>,
     ) -> Self {
-        let (batch, matches, said) = Default::default();
+        let (batch, matches, warned) = Default::default();
         let outbox =
-            Outbox { batches, batch, patterns: Patterns::new(&wish.functions), matches, said };
-        Self { id, wish, reply: Some(reply), outbox }
+            Outbox { batches, batch, patterns: Patterns::new(&request.functions), matches, warned };
+        Self { id, request, reply: Some(reply), outbox }
     }
 
-    /// Refuses a client that cannot be served beside `others`. What it leaves open is as in `own`.
-    pub fn admit(mut self, others: Option<&Wish>, own: &Wish, is_lent: bool) -> Option<Self> {
-        let hardware = &mut self.wish.hardware;
-        let usual = &others.unwrap_or(own).hardware;
+    /// Refuses a client that cannot be served beside `others`. What it leaves open is as in `agent_mode`.
+    pub fn admit(
+        mut self,
+        others: Option<&TraceRequest>,
+        agent_mode: &TraceRequest,
+        is_reserved: bool,
+    ) -> Option<Self> {
+        let hardware = &mut self.request.hardware;
+        let defaults = &others.unwrap_or(agent_mode).hardware;
         if hardware.hw_trace_event.is_empty() {
-            hardware.hw_trace_event.clone_from(&usual.hw_trace_event);
+            hardware.hw_trace_event.clone_from(&defaults.hw_trace_event);
         }
-        hardware.hw_trace_buffer = hardware.hw_trace_buffer.or(usual.hw_trace_buffer);
+        hardware.hw_trace_buffer = hardware.hw_trace_buffer.or(defaults.hw_trace_buffer);
         let check = || {
-            ensure!(!is_lent, "a recording has the trace hardware");
+            ensure!(
+                !is_reserved,
+                "`runlag record --hw-trace` is using the trace hardware; try again when it ends"
+            );
             ensure!(
                 others.is_none()
-                    || hardware.hw_trace_event == usual.hw_trace_event
+                    || hardware.hw_trace_event == defaults.hw_trace_event
                         && (hardware.hw_trace_filter.is_none()
-                            || hardware.hw_trace_filter == usual.hw_trace_filter),
-                "the agent is tracing with another event or address filter, and the hardware has only one"
+                            || hardware.hw_trace_filter == defaults.hw_trace_filter),
+                "the agent is tracing with another event or address filter, and the hardware can use only one at a time; leave out --hw-trace-event and --hw-trace-filter"
             );
-            let problem = plan(&hardware.hw_trace_event)?.timing_problem();
-            problem.map_or(Ok(()), |why| anyhow::bail!("calls cannot be timed: {why}"))
+            if let Some(why) = plan(&hardware.hw_trace_event)?.timing_problem() {
+                anyhow::bail!("calls cannot be timed: {why}");
+            }
+            Ok(())
         };
         if let Err(error) = check() {
             self.refuse(error);
             return None;
         }
         if let Some(filter) = others.and_then(|it| it.hardware.hw_trace_filter.as_ref()) {
-            self.outbox.note(format!("the agent traces only this: {}", escape(filter.as_bytes())));
+            self.outbox.note(format!(
+                "the agent's address filter limits the trace to: {}",
+                escape(filter.as_bytes())
+            ));
         }
         Some(self)
     }
 
-    pub fn welcome(&mut self) {
-        self.reply.take().map(|reply| reply.send(Ok(())));
+    pub fn confirm(&mut self) {
+        if let Some(reply) = self.reply.take() {
+            let _ = reply.send(Ok(()));
+        }
     }
 
-    pub fn is_welcome(&self) -> bool {
+    pub fn is_confirmed(&self) -> bool {
         self.reply.is_none()
     }
 
@@ -94,8 +109,12 @@ impl Client {
         }
     }
 
-    pub fn listener(&mut self) -> Listener<'_> {
-        Listener(&mut self.outbox, Picker::new(&self.wish.selection), self.wish.shortest_ns)
+    pub fn listener(&mut self) -> CallCollector<'_> {
+        CallCollector(
+            &mut self.outbox,
+            CallFilter::new(&self.request.selection),
+            self.request.shortest_ns,
+        )
     }
 
     /// Sends the round's calls. Returns how many have been dropped since the last time.
@@ -113,7 +132,7 @@ impl Client {
 
 impl Outbox {
     fn note(&mut self, note: String) {
-        if self.said.len() < 32 && self.said.insert(note.clone()) {
+        if self.warned.len() < 32 && self.warned.insert(note.clone()) {
             self.batch.notes.push(note);
         }
     }
@@ -132,19 +151,19 @@ impl Outbox {
     }
 }
 
-impl Listener<'_> {
-    pub fn hear(&mut self, call: &Call, cgroups: &mut Cgroups) {
-        let Self(Outbox { batch, patterns, matches, .. }, picker, shortest) = self;
+impl CallCollector<'_> {
+    pub fn add(&mut self, call: &Call, cgroups: &mut Cgroups) {
+        let Self(Outbox { batch, patterns, matches, .. }, filter, shortest) = self;
         if call.duration < *shortest
             || !*matches.entry(call.name.id).or_insert_with(|| patterns.matches(call.name))
-            || !picker.picks(call, cgroups)
+            || !filter.matches(call, cgroups)
         {
             return;
         }
         if !call.is_whole {
             return batch.cut += 1;
         }
-        if batch.calls.len() == MOST_CALLS {
+        if batch.calls.len() == MAX_CALLS {
             return batch.lost += 1;
         }
         batch.calls.push(CallRow {

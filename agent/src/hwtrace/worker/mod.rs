@@ -1,8 +1,8 @@
 //! The trace thread: decides what the hardware should be doing, and keeps it at that.
 
 mod active;
+mod agent_mode;
 mod client;
-mod own;
 
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,14 +13,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use runlag_capture::Capture;
 use runlag_pmu::Error;
-use runlag_tracelive::{Decoding, Files, Histograms, Patterns};
+use runlag_tracelive::{Files, Histograms, LiveDecoder, Patterns};
 use rustc_hash::FxHashSet;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::active::Active;
+pub use self::agent_mode::AgentMode;
+use self::agent_mode::Sampling;
 pub use self::client::Client;
-pub use self::own::Own;
-use self::own::Sampling;
 use super::budget::Budget;
 use super::{Mode, Snapshot, Stats, lock};
 
@@ -28,12 +28,12 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// An open file keeps its space and its file system in use.
 const FILES_LIFE: Duration = Duration::from_secs(900);
 
-pub enum Order {
+pub enum Message {
     /// Answered once the agent's own mode has been tried.
     Begin(Sender<Result<()>>),
     Follow(Box<Client>),
-    Lend(u64, Sender<()>),
-    /// Ends a `Follow` or a `Lend`.
+    Release(u64, Sender<()>),
+    /// Ends a `Follow` or a `Release`.
     Leave(u64),
     /// Of one CPU, with its functions, or of all without.
     Snapshot {
@@ -45,66 +45,66 @@ pub enum Order {
 
 struct Worker<'a> {
     capture: &'a Capture,
-    own: Own,
+    agent_mode: AgentMode,
     stats: &'a Mutex<Stats>,
     clients: Vec<Client>,
-    borrowers: Vec<u64>,
-    beginner: Option<Sender<Result<()>>>,
+    reservations: Vec<u64>,
+    start_reply: Option<Sender<Result<()>>>,
     sampling: Sampling,
     active: Option<Active<'a>>,
     /// With the functions and the shortest call that it watches for.
-    decoding: Option<(Decoding, (Vec<String>, u64))>,
+    decoding: Option<(LiveDecoder, (Vec<String>, u64))>,
     files: (Files, Instant),
     histograms: Histograms,
     budget: Budget,
     retry_at: Instant,
     /// The warnings that have been given.
-    said: FxHashSet<String>,
+    warned: FxHashSet<String>,
 }
 
 pub fn run(
     capture: &Capture,
-    own: Own,
+    agent_mode: AgentMode,
     stats: &Mutex<Stats>,
-    orders: &Receiver<Order>,
-    bell: &OwnedFd,
+    messages: &Receiver<Message>,
+    wakeup: &OwnedFd,
 ) {
     let mut worker = Worker {
         histograms: Histograms::new(
-            Patterns::new(&own.wish.functions),
-            own.bounds.clone(),
-            own.most_functions,
+            Patterns::new(&agent_mode.request.functions),
+            agent_mode.bounds.clone(),
+            agent_mode.max_functions,
         ),
         capture,
-        own,
+        agent_mode,
         stats,
         clients: Vec::new(),
-        borrowers: Vec::new(),
-        beginner: None,
+        reservations: Vec::new(),
+        start_reply: None,
         sampling: Sampling::new(),
         active: None,
         decoding: None,
         files: (Files::default(), Instant::now()),
         budget: Budget::new(),
         retry_at: Instant::now(),
-        said: FxHashSet::default(),
+        warned: FxHashSet::default(),
     };
-    // The first order comes before any work, so that it hears how that went.
-    let Ok(first) = orders.recv() else { return };
-    worker.obey(first);
+    // The first message comes before any work, so that it learns how that went.
+    let Ok(first) = messages.recv() else { return };
+    worker.handle(first);
     loop {
         let pause = worker.reconcile();
         match &mut worker.active {
-            Some(active) => active.wait(bell.as_fd()),
+            Some(active) => active.wait(wakeup.as_fd()),
             None => {
                 let pause = pause.and_then(|pause| Timespec::try_from(pause).ok());
-                let _ = poll(&mut [PollFd::new(bell, PollFlags::IN)], pause.as_ref());
+                let _ = poll(&mut [PollFd::new(wakeup, PollFlags::IN)], pause.as_ref());
             }
         }
-        let _ = rustix::io::read(bell, &mut [0; 8]);
+        let _ = rustix::io::read(wakeup, &mut [0; 8]);
         loop {
-            match orders.try_recv() {
-                Ok(order) => worker.obey(order),
+            match messages.try_recv() {
+                Ok(message) => worker.handle(message),
                 Err(TryRecvError::Empty) => break,
                 Err(TryRecvError::Disconnected) => return,
             }
@@ -116,61 +116,67 @@ pub fn run(
 }
 
 impl Worker<'_> {
-    fn obey(&mut self, order: Order) {
-        match order {
-            Order::Begin(reply) => self.beginner = Some(reply),
-            Order::Follow(client) => {
-                let others = self.own.streaming_wish().or(self.clients.first().map(|it| &it.wish));
-                let is_lent = !self.borrowers.is_empty();
-                self.clients.extend(client.admit(others, &self.own.wish, is_lent));
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Begin(reply) => self.start_reply = Some(reply),
+            Message::Follow(client) => {
+                let others = self
+                    .agent_mode
+                    .streaming_request()
+                    .or(self.clients.first().map(|it| &it.request));
+                let is_reserved = !self.reservations.is_empty();
+                if let Some(client) = client.admit(others, &self.agent_mode.request, is_reserved) {
+                    self.clients.push(client);
+                }
                 self.retry_at = Instant::now();
             }
-            Order::Lend(id, reply) => {
-                self.borrowers.push(id);
+            Message::Release(id, reply) => {
+                self.reservations.push(id);
                 self.close();
                 let _ = reply.send(());
             }
-            Order::Leave(id) => {
+            Message::Leave(id) => {
                 self.clients.retain(|client| client.id != id);
-                self.borrowers.retain(|borrower| *borrower != id);
+                self.reservations.retain(|reservation| *reservation != id);
             }
-            Order::Snapshot { cpu, span, reply } => {
+            Message::Snapshot { cpu, span, reply } => {
                 let snapshot = self.snapshot(cpu, &span).unwrap_or_else(|error| {
                     self.fail(error.into());
                     None
                 });
                 let _ = reply.send(snapshot);
-                if let (Mode::Sample, Some(cpu)) = (self.own.mode, cpu) {
+                if let (Mode::Sample, Some(cpu)) = (self.agent_mode.mode, cpu) {
                     self.sampling.arm(cpu);
                 }
             }
         }
     }
 
-    fn charge(&mut self, helpers_time: Duration) {
-        lock(self.stats).counts.cpu_time += self.budget.settle(helpers_time);
+    fn charge(&mut self, workers_time: Duration) {
+        lock(self.stats).counts.cpu_time += self.budget.settle(workers_time);
     }
 
-    /// Opens and closes sessions as the demands have it. Without one, says when to look again.
+    /// Opens and closes sessions as the requests have it. Without one, says when to look again.
     fn reconcile(&mut self) -> Option<Duration> {
         self.charge(Duration::ZERO);
-        self.budget.set(self.own.share(!self.clients.is_empty()));
+        self.budget.set(self.agent_mode.share(!self.clients.is_empty()));
         let running = self.active.as_ref().map(|active| &active.job);
-        let job = match self.borrowers.is_empty() {
-            true => self.own.job(&self.clients, running, &mut self.sampling),
-            false => None,
+        let job = if self.reservations.is_empty() {
+            self.agent_mode.job(&self.clients, running, &mut self.sampling)
+        } else {
+            None
         };
-        let is_worn = self.files.1.elapsed() > FILES_LIFE
+        let needs_reset = self.files.1.elapsed() > FILES_LIFE
             || self.files.0.is_full()
             || self.decoding.as_ref().is_some_and(|(decoding, _)| decoding.is_full());
-        if is_worn || self.budget.is_overdrawn() || job.as_ref() != running {
+        if needs_reset || self.budget.is_overdrawn() || job.as_ref() != running {
             self.close();
         }
-        if is_worn || job.is_none() && self.own.mode != Mode::Sample {
+        if needs_reset || job.is_none() && self.agent_mode.mode != Mode::Sample {
             (self.decoding, self.files) = (None, (Files::default(), Instant::now()));
         }
         let Some(job) = job else {
-            return self.sampling.time_to_window(&self.own, &self.borrowers);
+            return self.sampling.time_to_window(&self.agent_mode, &self.reservations);
         };
         let pause = self
             .retry_at
@@ -185,14 +191,18 @@ impl Worker<'_> {
                 return Some(Duration::ZERO);
             }
         }
-        self.clients.iter_mut().for_each(Client::welcome);
-        self.beginner.take().map(|reply| reply.send(Ok(())));
+        self.clients.iter_mut().for_each(Client::confirm);
+        if let Some(reply) = self.start_reply.take() {
+            let _ = reply.send(Ok(()));
+        }
         None
     }
 
-    /// The newest demand gets the blame. With none to tell, tracing is tried again and again.
+    /// The newest request gets the blame. With none to tell, tracing is tried again and again.
     fn fail(&mut self, error: anyhow::Error) {
-        self.active.iter_mut().for_each(|active| active.is_broken = true);
+        if let Some(active) = &mut self.active {
+            active.is_broken = true;
+        }
         self.close();
         let cause = error.downcast_ref::<Error>();
         let is_busy = matches!(cause, Some(Error::Busy));
@@ -201,22 +211,26 @@ impl Worker<'_> {
             return client.refuse(error);
         }
         if let Some(Error::NoProcess(pid)) = cause {
-            self.own.forget_process(*pid);
+            self.agent_mode.forget_process(*pid);
         }
         self.retry_at = Instant::now() + RETRY_INTERVAL;
-        match self.beginner.take() {
+        match self.start_reply.take() {
             Some(reply) if !is_busy => drop(reply.send(Err(error))),
-            beginner => {
-                self.warn(format!("hardware trace is waiting: {error:#}"));
-                beginner.map(|reply| reply.send(Ok(())));
+            start_reply => {
+                self.warn(format!(
+                    "hardware trace cannot start yet, and will be retried: {error:#}"
+                ));
+                if let Some(reply) = start_reply {
+                    let _ = reply.send(Ok(()));
+                }
             }
         }
     }
 
     fn warn(&mut self, warning: String) {
-        if self.said.len() < 64 && !self.said.contains(&warning) {
+        if self.warned.len() < 64 && !self.warned.contains(&warning) {
             log::warn!("{warning}");
-            self.said.insert(warning);
+            self.warned.insert(warning);
         }
     }
 }

@@ -8,15 +8,16 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::frames::{Census, Deformatter, Framing, Share, Shares};
-use crate::{Storage, lock};
+use super::frames::{BytesById, Deformatter, FrameSummary, Framing, IdBytes};
+use crate::Storage;
+use crate::mutex::lock;
 
 const CHUNK: u64 = 64 << 10;
 const KEPT_CHUNKS: usize = 64;
 
 /// The chunks that were last taken apart, of all the buffers of a recording.
 #[derive(Default)]
-pub struct Recent(Mutex<VecDeque<Arc<Shares>>>);
+pub struct Recent(Mutex<VecDeque<Arc<BytesById>>>);
 
 /// Trace that was captured in one go: an AUX record's, or a snapshot's buffer.
 pub struct Buffer {
@@ -34,8 +35,8 @@ struct Frames {
 
 struct Chunk {
     start: Deformatter,
-    census: Census,
-    shares: Weak<Shares>,
+    summary: FrameSummary,
+    by_id: Weak<BytesById>,
 }
 
 impl Buffer {
@@ -51,12 +52,17 @@ impl Buffer {
     /// The ids in the frames read so far, one bit each.
     pub fn ids(&self) -> u128 {
         let ids =
-            |frames| lock::<Frames>(frames).chunks.iter().fold(0, |ids, at| ids | at.census.ids);
+            |frames| lock::<Frames>(frames).chunks.iter().fold(0, |ids, at| ids | at.summary.ids);
         self.frames.as_ref().map_or(0, ids)
     }
 
     /// One id's part of a chunk, or `None` past the end. Ask for chunks in order.
-    pub(super) fn read(&self, chunk: usize, id: u8, recent: &Recent) -> io::Result<Option<Share>> {
+    pub(super) fn read(
+        &self,
+        chunk: usize,
+        id: u8,
+        recent: &Recent,
+    ) -> io::Result<Option<IdBytes>> {
         let start = self.range.start.saturating_add(chunk as u64 * CHUNK);
         if start >= self.range.end {
             return Ok(None);
@@ -66,40 +72,40 @@ impl Buffer {
             self.storage.read_at(start, &mut bytes).map(|()| bytes)
         };
         let Some(frames) = &self.frames else {
-            return Ok(Some(Share { bytes: load()?, barriers: Vec::new() }));
+            return Ok(Some(IdBytes { bytes: load()?, barriers: Vec::new() }));
         };
         let Frames { deformatter, chunks } = &mut *lock(frames);
         let mut loaded = None;
         if chunk >= chunks.len() {
-            let (start, mut census) = (deformatter.clone(), Census::default());
-            deformatter.push(loaded.insert(load()?), &mut census);
-            chunks.push(Chunk { start, census, shares: Weak::new() });
+            let (start, mut summary) = (deformatter.clone(), FrameSummary::default());
+            deformatter.push(loaded.insert(load()?), &mut summary);
+            chunks.push(Chunk { start, summary, by_id: Weak::new() });
         }
         let (id, known) = (id & 0x7f, &mut chunks[chunk]);
-        if known.census.ids >> id & 1 == 0 {
-            let barriers = Vec::from_iter(known.census.has_barrier.then_some(0));
-            return Ok(Some(Share { bytes: Vec::new(), barriers }));
+        if known.summary.ids >> id & 1 == 0 {
+            let barriers = Vec::from_iter(known.summary.has_barrier.then_some(0));
+            return Ok(Some(IdBytes { bytes: Vec::new(), barriers }));
         }
-        if let Some(shares) = known.shares.upgrade() {
-            return Ok(Some(shares.0[usize::from(id)].clone()));
+        if let Some(by_id) = known.by_id.upgrade() {
+            return Ok(Some(by_id.0[usize::from(id)].clone()));
         }
-        let (frames, mut shares) = (loaded.map_or_else(load, Ok)?, Shares::default());
-        shares.0[usize::from(id)].bytes.reserve(frames.len());
-        known.start.clone().push(&frames, &mut shares);
+        let (frames, mut by_id) = (loaded.map_or_else(load, Ok)?, BytesById::default());
+        by_id.0[usize::from(id)].bytes.reserve(frames.len());
+        known.start.clone().push(&frames, &mut by_id);
         // Padding has the id 0.
-        if known.census.ids & !(1 << id | 1) == 0 {
-            return Ok(Some(std::mem::take(&mut shares.0[usize::from(id)])));
+        if known.summary.ids & !(1 << id | 1) == 0 {
+            return Ok(Some(std::mem::take(&mut by_id.0[usize::from(id)])));
         }
-        let share = shares.0[usize::from(id)].clone();
-        known.shares = recent.keep(shares);
+        let share = by_id.0[usize::from(id)].clone();
+        known.by_id = recent.keep(by_id);
         Ok(Some(share))
     }
 }
 
 impl Recent {
-    fn keep(&self, shares: Shares) -> Weak<Shares> {
+    fn keep(&self, by_id: BytesById) -> Weak<BytesById> {
         let mut recent = lock(&self.0);
         recent.truncate(KEPT_CHUNKS - 1);
-        Arc::downgrade(recent.push_front_mut(Arc::new(shares)))
+        Arc::downgrade(recent.push_front_mut(Arc::new(by_id)))
     }
 }

@@ -1,6 +1,6 @@
-//! What decoding a piece takes in every protocol: seams, time, threads and accounts.
+//! What decoding a piece takes in every protocol: split points, time, threads and accounts.
 //!
-//! **Seams.** After a sync packet, a decoder that starts there needs an address before it can
+//! **Split points.** After a sync packet, a decoder that starts there needs an address before it can
 //! follow the code, while one that was already running can use the packets in between. So both
 //! pieces read them. The flow changes hands where the later piece *settles*, or else [`OVERLAP`]
 //! bytes after the sync.
@@ -43,7 +43,7 @@ pub struct Flow<'a, 'b, P> {
     /// In a quick decode, the branch that the next address completes.
     unfinished: Option<Taken>,
     /// Runs ahead in search of a timestamp, and the one that it has just read.
-    scout: (Packets<'a, P>, Option<u64>),
+    lookahead: (Packets<'a, P>, Option<u64>),
 }
 
 impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
@@ -67,9 +67,9 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
             walker.gap(if piece.start == Start::Barrier { Gap::Lost } else { Gap::Unrecorded });
             walker.skip(before_sync.len() as u64);
         }
-        let phase = if piece.start == Start::Seam { Phase::Joining } else { Phase::Leading };
+        let phase = if piece.start == Start::Split { Phase::Joining } else { Phase::Leading };
         Self {
-            scout: (packets.clone(), None),
+            lookahead: (packets.clone(), None),
             walker,
             packets,
             piece,
@@ -182,7 +182,9 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
     fn sample(&mut self, address: u64) {
         let branch = self.unfinished.take();
         if self.is_leading() {
-            branch.inspect(|&branch| self.walker.sample_branch(Taken { to: address, ..branch }));
+            if let Some(branch) = branch {
+                self.walker.sample_branch(Taken { to: address, ..branch });
+            }
             self.walker.sample(address);
         }
     }
@@ -254,16 +256,16 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
         if matches!(self.piece.setup.timebase, Timebase::None) {
             return None;
         }
-        // Carrying on from its last search, the scout reads no byte twice.
+        // Carrying on from its last search, the lookahead reads no byte twice.
         let here = self.packets.input.at;
-        if self.scout.0.input.at <= here {
-            self.scout = (self.packets.clone(), None);
+        if self.lookahead.0.input.at <= here {
+            self.lookahead = (self.packets.clone(), None);
         }
-        let (scout, found) = &mut self.scout;
-        while found.is_none() && scout.input.at < here + LOOK_AHEAD {
-            *found = scout.next()?.1.ok().as_ref().and_then(P::timestamp);
+        let (lookahead, found) = &mut self.lookahead;
+        while found.is_none() && lookahead.input.at < here + LOOK_AHEAD {
+            *found = lookahead.next()?.1.ok().as_ref().and_then(P::timestamp);
         }
-        self.piece.setup.timebase.convert(self.scout.1?)
+        self.piece.setup.timebase.convert(self.lookahead.1?)
     }
 
     pub fn finish(mut self) {

@@ -54,13 +54,13 @@ pub trait Receiver {
 
 /// What is in some frames, without the bytes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Census {
+pub struct FrameSummary {
     /// One bit for each id that has bytes.
     pub ids: u128,
     pub has_barrier: bool,
 }
 
-impl Receiver for Census {
+impl Receiver for FrameSummary {
     #[inline(always)]
     fn bytes(&mut self, id: u8, _: u128, count: usize) {
         self.ids |= u128::from(count > 0) << (id & 0x7f);
@@ -73,7 +73,7 @@ impl Receiver for Census {
 
 /// What some frames held for one trace id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Share {
+pub struct IdBytes {
     pub bytes: Vec<u8>,
     /// The offsets in `bytes` at which barriers stood, each once.
     pub barriers: Vec<usize>,
@@ -81,15 +81,15 @@ pub struct Share {
 
 /// By trace id.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Shares(pub Box<[Share; 128]>);
+pub struct BytesById(pub Box<[IdBytes; 128]>);
 
-impl Default for Shares {
+impl Default for BytesById {
     fn default() -> Self {
-        Self(Box::new(std::array::from_fn(|_| Share::default())))
+        Self(Box::new(std::array::from_fn(|_| IdBytes::default())))
     }
 }
 
-impl Receiver for Shares {
+impl Receiver for BytesById {
     #[inline(always)]
     fn bytes(&mut self, id: u8, data: u128, count: usize) {
         // One copy of constant size is much cheaper than one of each run's own size.
@@ -100,7 +100,7 @@ impl Receiver for Shares {
 
     #[cold]
     fn barrier(&mut self) {
-        for Share { bytes, barriers } in self.0.iter_mut() {
+        for IdBytes { bytes, barriers } in self.0.iter_mut() {
             if barriers.last() != Some(&bytes.len()) {
                 barriers.push(bytes.len());
             }

@@ -17,7 +17,7 @@ pub enum ThreadIds {
 
 /// The exception levels and security states that have memory of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum World {
+pub enum Regime {
     Secure1,
     NonSecure1,
     Realm1,
@@ -28,13 +28,13 @@ pub enum World {
     Root,
 }
 
-pub const WORLDS: usize = 8;
+pub const REGIMES: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Identity {
     pub ids: ThreadIds,
-    /// For each world, the made-up process that has its memory, where that differs between them.
-    pub processes: Option<[u32; WORLDS]>,
+    /// For each regime, the made-up process that has its memory, where that differs between them.
+    pub processes: Option<[u32; REGIMES]>,
 }
 
 /// What a packet says of who runs. An id that is left out has not changed.
@@ -42,7 +42,7 @@ pub struct Identity {
 pub struct Report {
     pub context_id: Option<u32>,
     pub vmid: Option<u32>,
-    pub world: Option<World>,
+    pub regime: Option<Regime>,
 }
 
 impl Identity {
@@ -66,7 +66,7 @@ impl Identity {
             let tid = tid.filter(|&tid| current.is_none_or(|current| current.tid != tid))?;
             return sideband.thread(tid, time()).or(Some(Thread { pid: tid, tid }));
         };
-        let pid = report.world.map(|world| processes[world as usize]);
+        let pid = report.regime.map(|regime| processes[regime as usize]);
         let pid = pid.or(current.map(|current| current.pid))?;
         let tid = tid.or(current.map(|current| current.tid)).unwrap_or(0);
         Some(Thread { pid, tid }).filter(|&thread| Some(thread) != current)

@@ -13,7 +13,7 @@ pub mod etm4;
 mod flow;
 mod frames;
 mod identity;
-mod isa;
+
 mod opened;
 mod packets;
 pub mod perf;
@@ -23,9 +23,9 @@ mod stream;
 mod unit;
 
 pub use buffer::{Buffer, Recent};
-pub use frames::{Deformatter, Framing, Share, Shares};
+pub use frames::{BytesById, Deformatter, Framing, IdBytes};
 pub use identity::{Identity, ThreadIds};
-pub(crate) use isa::scan;
-pub use opened::{Opened, Strays};
+
+pub use opened::{Opened, UnknownIds};
 pub use stream::{Capture, Setup, Timebase, UnitStream};
 pub use unit::{Protocol, Unit, Unsupported};

@@ -9,14 +9,14 @@ pub struct Opened {
     pub streams: Vec<Box<dyn Stream>>,
     /// What the recording has or lacks that the streams will not show.
     pub notes: Vec<String>,
-    pub strays: Strays,
+    pub unknown_ids: UnknownIds,
 }
 
 /// Notices trace in frames whose id belongs to no known unit.
 #[derive(Default)]
-pub struct Strays(Vec<(Arc<Buffer>, u128)>);
+pub struct UnknownIds(Vec<(Arc<Buffer>, u128)>);
 
-impl Strays {
+impl UnknownIds {
     /// `known` has a bit for each id that is expected.
     pub(super) fn watch(&mut self, buffer: &Arc<Buffer>, known: u128) {
         if buffer.is_framed() {
@@ -26,11 +26,14 @@ impl Strays {
 
     /// About the frames that have been read so far.
     pub fn note(&self) -> Option<String> {
-        let strays = self.0.iter().fold(0, |ids, (buffer, known)| ids | buffer.ids() & !known);
+        let unknown_ids = self.0.iter().fold(0, |ids, (buffer, known)| ids | buffer.ids() & !known);
         // The other ids are padding, triggers and flushes.
-        let ids = (1..0x70).filter(|id| strays >> id & 1 == 1);
+        let ids = (1..0x70).filter(|id| unknown_ids >> id & 1 == 1);
         let ids: Vec<_> = ids.map(|id| format!("{id:#x}")).collect();
-        let ids = (!ids.is_empty()).then(|| ids.join(", "))?;
+        if ids.is_empty() {
+            return None;
+        }
+        let ids = ids.join(", ");
         Some(format!("trace with the ids {ids} comes from no known trace unit, and is left out"))
     }
 }

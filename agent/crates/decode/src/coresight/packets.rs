@@ -94,20 +94,20 @@ pub struct Packets<'a, P> {
     pub parser: P,
     pub input: Input<'a>,
     /// The parser as it was before any packet, to start again with.
-    fresh: P,
+    uncommitted: P,
 }
 
 impl<'a, P: Parser> Packets<'a, P> {
     pub fn new(parser: P, bytes: &'a [u8]) -> Self {
         let at = find_sync(P::SYNC, bytes, 0).unwrap_or(bytes.len());
-        Self { fresh: parser.clone(), parser, input: Input { bytes, at } }
+        Self { uncommitted: parser.clone(), parser, input: Input { bytes, at } }
     }
 
     #[cold]
     fn resync(&mut self, from: usize) {
         let bytes = self.input.bytes;
         self.input.at = find_sync(P::SYNC, bytes, from).unwrap_or(bytes.len());
-        self.parser = self.fresh.clone();
+        self.parser = self.uncommitted.clone();
     }
 }
 

@@ -14,7 +14,7 @@ pub enum Start {
     Nothing,
     Barrier,
     /// The piece before, which hands over at this one's first sync.
-    Seam,
+    Split,
 }
 
 pub struct UnitPiece {

@@ -74,7 +74,7 @@ pub struct UnitStream {
     /// The capture being read, and its next chunk.
     current: Option<(Capture, usize)>,
     /// Read, and not yet cut. All but the last are complete.
-    runs: VecDeque<Run>,
+    run_cache: VecDeque<Run>,
     offset: u64,
 }
 
@@ -118,7 +118,15 @@ impl UnitStream {
     ) -> Self {
         let source = Source { clock: setup.timebase.clock(), ..source };
         let (setup, recent, captures) = (Arc::new(setup), recent.clone(), Box::new(captures));
-        Self { source, setup, recent, captures, current: None, runs: VecDeque::new(), offset: 0 }
+        Self {
+            source,
+            setup,
+            recent,
+            captures,
+            current: None,
+            run_cache: VecDeque::new(),
+            offset: 0,
+        }
     }
 
     /// False at the end of the capture.
@@ -134,11 +142,11 @@ impl UnitStream {
         for (to, is_barrier) in
             share.barriers.iter().map(|&at| (at, true)).chain([(share.bytes.len(), false)])
         {
-            if let Some(run) = self.runs.back_mut() {
+            if let Some(run) = self.run_cache.back_mut() {
                 run.extend(&share.bytes[from..to]);
             }
             if is_barrier {
-                self.runs.push_back(Run::new(Start::Barrier));
+                self.run_cache.push_back(Run::new(Start::Barrier));
             }
             from = to;
         }
@@ -153,11 +161,12 @@ impl Stream for UnitStream {
 
     fn next_piece(&mut self, size: usize) -> io::Result<Option<Box<dyn Piece>>> {
         loop {
-            let is_complete = self.runs.len() > 1;
-            let (Some(run), Some((capture, _))) = (self.runs.front_mut(), &self.current) else {
+            let is_complete = self.run_cache.len() > 1;
+            let (Some(run), Some((capture, _))) = (self.run_cache.front_mut(), &self.current)
+            else {
                 let Some(capture) = self.captures.next() else { return Ok(None) };
                 self.current = Some((capture, 0));
-                self.runs.push_back(Run::new(Start::Nothing));
+                self.run_cache.push_back(Run::new(Start::Nothing));
                 continue;
             };
             let capture = capture.clone();
@@ -168,17 +177,17 @@ impl Stream for UnitStream {
             let (bytes, own, start) = if let Some(cut) = run.find_cut(sync, size) {
                 let from = mem::replace(&mut run.taken, cut);
                 let bytes = run.bytes[from..cut + TAIL].to_vec();
-                (bytes, cut - from, mem::replace(&mut run.start, Start::Seam))
+                (bytes, cut - from, mem::replace(&mut run.start, Start::Split))
             } else if !is_complete && self.read_more()? {
                 continue;
-            } else if let Some(Run { mut bytes, taken, start, .. }) = self.runs.pop_front() {
+            } else if let Some(Run { mut bytes, taken, start, .. }) = self.run_cache.pop_front() {
                 bytes.drain(..taken);
                 let own = bytes.len();
                 (bytes, own, start)
             } else {
                 continue;
             };
-            let ends_in_loss = capture.is_truncated && self.runs.is_empty();
+            let ends_in_loss = capture.is_truncated && self.run_cache.is_empty();
             if own > 0 || ends_in_loss {
                 let (setup, offset) = (self.setup.clone(), self.offset);
                 self.offset += own as u64;

@@ -47,12 +47,3 @@ pub struct Unit {
     pub trace_id: u8,
     pub protocol: Protocol,
 }
-
-/// The `width` bits of a register that start at bit `low`.
-pub(super) const fn field(register: u32, low: u32, width: u32) -> u32 {
-    register >> low & ((1 << width) - 1)
-}
-
-pub(super) const fn bit(register: u32, number: u32) -> bool {
-    register >> number & 1 == 1
-}

@@ -1,5 +1,6 @@
 //! What decoders need to know of an instruction: its length, and where it may go.
 
+pub(crate) mod arm;
 mod x86;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -102,10 +103,25 @@ impl Branch {
     }
 }
 
+/// Instructions that ran one after the other. Only the last can be a branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Range {
+    pub start: u64,
+    pub len: u16,
+    pub instructions: u16,
+    pub mode: Mode,
+}
+
+impl Range {
+    pub fn end(&self) -> u64 {
+        self.start.wrapping_add(self.len.into())
+    }
+}
+
 /// Classifies `code` from its start, until `visit` says no or the bytes are no instruction.
 pub fn scan(mode: Mode, address: u64, code: &[u8], visit: impl FnMut(Instruction) -> bool) {
     match mode.isa {
         Isa::X86_16 | Isa::X86_32 | Isa::X86_64 => x86::scan(mode.isa, address, code, visit),
-        Isa::A64 | Isa::A32 | Isa::T32 => crate::coresight::scan(mode, address, code, visit),
+        Isa::A64 | Isa::A32 | Isa::T32 => arm::scan(mode, address, code, visit),
     }
 }

@@ -52,7 +52,7 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    pub fn feed(&mut self, mut bytes: &[u8], walker: &mut Walker) {
+    pub fn push(&mut self, mut bytes: &[u8], walker: &mut Walker) {
         while !self.carried.is_empty() && !bytes.is_empty() {
             let mut joined = std::mem::take(&mut self.carried);
             let (carried, added) = (joined.len(), bytes.len().min(LOOKAHEAD));
@@ -110,7 +110,7 @@ impl<'a> Decoder<'a> {
                     break;
                 }
             }
-            if self.is_calm(walker) {
+            if self.can_decode_fast(walker) {
                 at += self.decode_common(&bytes[at..], walker);
             }
             match self.parser.parse(&bytes[at..]) {
@@ -159,7 +159,9 @@ impl<'a> Decoder<'a> {
         }
         match packet {
             Packet::Pad => {
-                self.cyc_end = self.cyc_end.wrapping_add((self.cyc_end == offset).into())
+                if self.cyc_end == offset {
+                    self.cyc_end = offset.wrapping_add(1);
+                }
             }
             Packet::Tsc(tsc) if !self.is_in_guest() => self.tick(walker, |timer| timer.tsc(tsc)),
             Packet::Tma { crystal, fast } if !self.is_in_guest() => self.timer.tma(crystal, fast),
@@ -172,7 +174,7 @@ impl<'a> Decoder<'a> {
                 self.tick(walker, |timer| timer.cyc(cycles));
             }
             Packet::Cbr(ratio) => self.timer.cbr(ratio),
-            _ if walker.quick() => self.skim(packet, is_own, walker),
+            _ if walker.quick() => self.decode_quick(packet, is_own, walker),
             _ => self.follow(packet, walker),
         }
         let is_wasted = walker.is_lost()

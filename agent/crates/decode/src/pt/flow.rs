@@ -11,9 +11,9 @@ impl Decoder<'_> {
     }
 
     /// Whether TNT and TIP packets mean no more than they say.
-    pub(super) fn is_calm(&self, walker: &Walker) -> bool {
+    pub(super) fn can_decode_fast(&self, walker: &Walker) -> bool {
         let is_plain = self.flow.binding == Binding::None && !self.parser.is_in_block();
-        is_plain && walker.can_sprint() && !walker.logging() && !self.is_in_guest()
+        is_plain && walker.can_use_fast_path() && !walker.logging() && !self.is_in_guest()
     }
 
     pub(super) fn follow(&mut self, packet: Packet, walker: &mut Walker) {
@@ -116,12 +116,13 @@ impl Decoder<'_> {
         let is_deferred = walker.position() == Position::Pending;
         let was_in_kernel = matches!(walker.position(), Position::At(here) if is_kernel(here));
         self.flow.is_enabled = true;
-        self.depart(binding, walker);
+        self.start_pending(binding, walker);
         let Some(address) = address.filter(|_| !self.is_in_guest()) else {
             walker.end();
-            return if address.is_some() {
-                walker.gap(Gap::Guest)
-            };
+            if address.is_some() {
+                walker.gap(Gap::Guest);
+            }
+            return;
         };
         if walker.position() == Position::Unknown {
             walker.follow_cpu();
@@ -135,7 +136,7 @@ impl Decoder<'_> {
     }
 
     /// Runs to the branch or interrupt that a TIP or TIP.PGD completes.
-    fn depart(&mut self, binding: Binding, walker: &mut Walker) {
+    fn start_pending(&mut self, binding: Binding, walker: &mut Walker) {
         match binding {
             _ if !walker.is_following() => {}
             Binding::Target { is_abort: true } => walker.abort(),
@@ -182,7 +183,7 @@ impl Decoder<'_> {
         match binding {
             Binding::Target { .. } if !is_vm_entry => {
                 self.flow.interrupted_at = Some(last_ip);
-                self.depart(binding, walker);
+                self.start_pending(binding, walker);
             }
             _ if walker.is_following() => self.leave_filter(address, walker),
             _ => {}

@@ -158,7 +158,7 @@ impl Parser {
                 let header = (word >> (8 * (count & 7))) as u8;
                 let payload =
                     window[(count & 7) + 1..].first_chunk().map_or(0, |it| u64::from_le_bytes(*it));
-                let tip = is_tip(header).then(|| Ip::read(header, payload)).flatten();
+                let tip = if is_tip(header) { Ip::read(header, payload) } else { None };
                 match tip {
                     _ if count == 8 => rest = &rest[count..],
                     Some((ip, len)) => {

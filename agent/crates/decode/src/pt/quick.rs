@@ -7,12 +7,12 @@ use crate::{Taken, Walker};
 
 impl Decoder<'_> {
     /// `is_own` is false for a packet that another decoder will report.
-    pub(super) fn skim(&mut self, packet: Packet, is_own: bool, walker: &mut Walker) {
+    pub(super) fn decode_quick(&mut self, packet: Packet, is_own: bool, walker: &mut Walker) {
         let (Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip)) = packet
         else {
             return match packet {
                 Packet::Ovf => self.overflow(walker),
-                Packet::PsbEnd => self.end_skimmed_sync(is_own, walker),
+                Packet::PsbEnd => self.end_quick_sync(is_own, walker),
                 _ => self.flow.note(packet),
             };
         };
@@ -52,7 +52,7 @@ impl Decoder<'_> {
         }
     }
 
-    fn end_skimmed_sync(&mut self, is_own: bool, walker: &mut Walker) {
+    fn end_quick_sync(&mut self, is_own: bool, walker: &mut Walker) {
         let address = self.flow.sync_ip.take();
         (self.flow.binding, self.flow.is_enabled) = (Binding::None, address.is_some());
         if let Some(address) = address.filter(|_| is_own) {

@@ -51,7 +51,8 @@ pub(super) fn is_kernel(address: u64) -> bool {
 
 impl Flow {
     pub fn address(&mut self, ip: Ip) -> Option<u64> {
-        ip.expand(self.last_ip).inspect(|address| self.last_ip = *address)
+        self.last_ip = ip.expand(self.last_ip)?;
+        Some(self.last_ip)
     }
 
     /// Takes note of a packet that moves nothing by itself.

@@ -16,7 +16,7 @@ const LONGEST_PIECE: usize = 128 << 20;
 
 /// What lies between one buffer and the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Seam {
+pub enum Boundary {
     /// Nothing: the next buffer carries on.
     #[default]
     None,
@@ -32,7 +32,7 @@ pub struct Buffer {
     pub len: u64,
     /// The TSC when the buffer was saved, or 0.
     pub reference: u64,
-    pub then: Seam,
+    pub then: Boundary,
 }
 
 pub struct PtStream {
@@ -94,7 +94,7 @@ impl PtStream {
         self.unclear = known.map(|switch| (switch.earliest, switch.latest)).collect();
     }
 
-    /// Reads about `len` more bytes. At a seam that breaks the stream, says what it is.
+    /// Reads about `len` more bytes. At a boundary that breaks the stream, says what it is.
     fn read(&mut self, len: usize) -> io::Result<Option<Option<Gap>>> {
         self.drop_overlap()?;
         let Some(buffer) = self.buffers.front_mut() else { return Ok(Some(None)) };
@@ -106,12 +106,12 @@ impl PtStream {
         if len > 0 {
             return Ok(None);
         }
-        let seam = buffer.then;
+        let boundary = buffer.then;
         self.buffers.pop_front();
         self.is_compared = false;
-        Ok(match seam {
-            Seam::Lost => Some(Some(Gap::Lost)),
-            Seam::Snapshot if !self.buffers.is_empty() => Some(Some(Gap::Unrecorded)),
+        Ok(match boundary {
+            Boundary::Lost => Some(Some(Gap::Lost)),
+            Boundary::Snapshot if !self.buffers.is_empty() => Some(Some(Gap::Unrecorded)),
             _ => None,
         })
     }
@@ -121,7 +121,7 @@ impl PtStream {
         let (Some(&earlier), Some(&later)) = (self.buffers.front(), self.buffers.get(1)) else {
             return Ok(());
         };
-        if earlier.then != Seam::Snapshot || std::mem::replace(&mut self.is_compared, true) {
+        if earlier.then != Boundary::Snapshot || std::mem::replace(&mut self.is_compared, true) {
             return Ok(());
         }
         let read = |buffer: Buffer| {
@@ -129,7 +129,7 @@ impl PtStream {
             self.storage.read_at(buffer.position, &mut bytes).map(|()| bytes)
         };
         if let Some((kept, skipped)) = overlap(&read(earlier)?, &read(later)?) {
-            self.buffers[0] = Buffer { len: kept as u64, then: Seam::None, ..earlier };
+            self.buffers[0] = Buffer { len: kept as u64, then: Boundary::None, ..earlier };
             let (position, len) = (later.position + skipped as u64, later.len - skipped as u64);
             self.buffers[1] = Buffer { position, len, ..later };
         }
@@ -189,7 +189,10 @@ impl Stream for PtStream {
             }
             if let Some(gap) = self.read(size.saturating_sub(self.ahead.len()) + (8 << 10))? {
                 let is_over = gap.is_none() && self.ahead.is_empty();
-                return Ok((!is_over).then(|| self.cut(self.ahead.len(), gap)));
+                if is_over {
+                    return Ok(None);
+                }
+                return Ok(Some(self.cut(self.ahead.len(), gap)));
             }
         }
     }
@@ -203,13 +206,15 @@ impl Piece for PtPiece {
     fn decode(&self, walker: &mut Walker) {
         let (own, next) = self.bytes.split_at(self.len);
         let mut decoder = Decoder::new(&self.config, self.offset, self.reference);
-        decoder.feed(own, walker);
+        decoder.push(own, walker);
         if next.is_empty() {
             decoder.finish(walker)
         } else {
             decoder.hand_over(next, walker)
         }
-        self.gap.inspect(|gap| walker.gap(*gap));
+        if let Some(gap) = self.gap {
+            walker.gap(gap);
+        }
     }
 
     fn dump(&self, line: &mut dyn FnMut(u64, fmt::Arguments)) {

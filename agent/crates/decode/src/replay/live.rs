@@ -1,17 +1,17 @@
 //! What a replay needs to go on for as long as a host runs.
 
-use super::{Context, Replay, Sink, Watcher};
+use super::{Context, Replay, Sink, WindowFilter};
 use crate::Sideband;
 
 impl Replay<'_> {
-    /// Lets go of the sideband, so that it can grow. [`Self::moved`] gives it back.
-    pub fn parked(self) -> Replay<'static> {
-        self.moved(Sideband::empty())
+    /// Lets go of the sideband, so that it can grow. [`Self::attach`] gives it back.
+    pub fn detach(self) -> Replay<'static> {
+        self.attach(Sideband::empty())
     }
 
-    pub fn moved(self, sideband: &Sideband) -> Replay<'_> {
-        let Self { window, lanes, stacks, stack_numbers, totals, profile, sideband: _ } = self;
-        Replay { window, lanes, stacks, stack_numbers, totals, profile, sideband }
+    pub fn attach(self, sideband: &Sideband) -> Replay<'_> {
+        let Self { window, streams, stacks, stack_numbers, totals, profile, sideband: _ } = self;
+        Replay { window, streams, stacks, stack_numbers, totals, profile, sideband }
     }
 
     /// Ends the open calls of threads that have exited, as partial ones, and drops their stacks.
@@ -20,17 +20,26 @@ impl Replay<'_> {
         let mut kept = 0;
         self.stacks.retain_mut(|(stack, seen)| {
             let stays = !seen.thread.is_some_and(|thread| has_exited(thread.tid));
-            if !stays {
+            if stays {
+                numbers.push(Some(kept));
+                kept += 1;
+            } else {
+                numbers.push(None);
                 let (context, profile) =
                     (&Context { time: stack.now(), ..*seen }, &mut self.profile);
                 let is_open = self.window.contains(&context.time);
-                stack.abandon(&mut Watcher { sink, profile, context, is_open });
+                stack.abandon(&mut WindowFilter { sink, profile, context, is_open });
             }
-            numbers.push(stays.then_some(kept));
-            kept += usize::from(stays);
+
             stays
         });
-        self.stack_numbers.retain(|_, number| numbers[*number].map(|new| *number = new).is_some());
-        self.lanes.iter_mut().for_each(|lane| lane.stack = lane.stack.and_then(|it| numbers[it]));
+        self.stack_numbers.retain(|_, number| {
+            let Some(new) = numbers[*number] else { return false };
+            *number = new;
+            true
+        });
+        self.streams
+            .iter_mut()
+            .for_each(|stream| stream.stack = stream.stack.and_then(|it| numbers[it]));
     }
 }

@@ -1,4 +1,4 @@
-//! What live decoding needs: to hear of chosen functions' calls, and to forget the past.
+//! What live decoding needs: to report chosen functions' calls, and to forget the past.
 
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
@@ -63,12 +63,12 @@ impl Sideband {
         }
     }
 
-    /// Drops all threads and processes. Images stay, and so what walkers have learnt stays good.
+    /// Drops all threads and processes. Images stay, and so what walkers have cached stays good.
     pub fn forget_tasks(&mut self) {
         self.tasks.clear();
-        Vec::from_iter(self.processes.keys().copied())
-            .into_iter()
-            .for_each(|it| self.forget_process(it));
+        for pid in Vec::from_iter(self.processes.keys().copied()) {
+            self.forget_process(pid);
+        }
     }
 
     /// The number of programs that have ever been started.

@@ -4,8 +4,8 @@
 
 mod layout;
 mod live;
-mod pokes;
 mod tasks;
+mod text_pokes;
 
 use std::borrow::Cow;
 
@@ -13,10 +13,10 @@ use rustc_hash::FxHashMap;
 
 use self::layout::Layout;
 pub use self::layout::Mapping;
-use self::pokes::Pokes;
 pub(crate) use self::tasks::Switch;
 use self::tasks::Tasks;
 pub use self::tasks::Thread;
+use self::text_pokes::TextPokes;
 use crate::image::Functions;
 use crate::{Function, Image, ImageId, Range, isa};
 
@@ -26,7 +26,7 @@ pub struct Sideband {
     pub(crate) functions: Functions,
     /// What every process sees: the kernel, or the images of a bare buffer.
     shared: Layout,
-    pokes: Pokes,
+    text_pokes: TextPokes,
     /// One for each fork and exec.
     layouts: Vec<Layout>,
     processes: FxHashMap<u32, Vec<(u64, u32)>>,
@@ -44,7 +44,7 @@ pub struct Space {
     pub(crate) program: u32,
     version: u32,
     shared_version: u32,
-    pokes: u32,
+    text_pokes: u32,
 }
 
 /// Addresses that hold the same code in every space where they have the same `Region`.
@@ -105,8 +105,8 @@ impl Sideband {
     }
 
     /// The kernel replaced the bytes `old` at `address` with `new`.
-    pub fn poke(&mut self, time: u64, address: u64, old: &[u8], new: &[u8]) {
-        self.pokes.add(time, address, old, new);
+    pub fn text_poke(&mut self, time: u64, address: u64, old: &[u8], new: &[u8]) {
+        self.text_pokes.add(time, address, old, new);
     }
 
     /// Where the kernel's `__switch_to` starts: a branch there is the exact place of a switch.
@@ -133,9 +133,9 @@ impl Sideband {
     /// What the process `pid` sees at `time`, and when that next changes.
     pub fn space(&self, pid: Option<u32>, time: u64) -> (Space, u64) {
         let (shared_version, shared_until) = self.shared.version(time);
-        let (pokes, pokes_until) = self.pokes.done(time);
-        let space = Space { program: 0, version: 0, shared_version, pokes };
-        let until = shared_until.min(pokes_until);
+        let (text_pokes, text_until) = self.text_pokes.done(time);
+        let space = Space { program: 0, version: 0, shared_version, text_pokes };
+        let until = shared_until.min(text_until);
         match pid.and_then(|pid| in_force(self.processes.get(&pid)?, time)) {
             Some((&index, next_exec)) => {
                 let (version, next_map) = self.layouts[index as usize].version(time);
@@ -152,7 +152,7 @@ impl Sideband {
                 Some(found) => (found, None),
                 None => (
                     self.shared.find(space.shared_version, address)?,
-                    Some((space.shared_version, space.pokes)),
+                    Some((space.shared_version, space.text_pokes)),
                 ),
             };
         Some(Region { start: range.start, end: range.end, image, bias, shared })
@@ -175,9 +175,9 @@ impl Sideband {
         let offset = address.wrapping_sub(region.bias);
         let mut code = contents.map(|contents| contents.read(offset, limit)).unwrap_or_default();
         if let Some((_, done)) = region.shared
-            && self.pokes.near(address, limit).next().is_some()
+            && self.text_pokes.near(address, limit).next().is_some()
         {
-            self.pokes.apply(done, address, code.to_mut(), limit);
+            self.text_pokes.apply(done, address, code.to_mut(), limit);
         }
         code
     }

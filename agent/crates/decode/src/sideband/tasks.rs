@@ -26,7 +26,7 @@ struct Task {
     names: Vec<(u64, Arc<str>)>,
     left_at: Option<u64>,
     /// The time spent off any CPU, summed up to the end of the absence that began at each time.
-    absences: Vec<(u64, u64)>,
+    off_cpu_totals: Vec<(u64, u64)>,
 }
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ impl Tasks {
         }
         self.switches.values_mut().for_each(|switches| trim(switches, |it| it.earliest < time));
         for task in self.tasks.values_mut() {
-            trim(&mut task.absences, |it| it.0 < time);
+            trim(&mut task.off_cpu_totals, |it| it.0 < time);
             trim(&mut task.names, |it| it.0 < time);
             trim(&mut task.pids, |it| it.0 < time);
         }
@@ -78,7 +78,9 @@ impl Sideband {
         let name = self.tasks.tasks.get(&parent.tid).and_then(|task| task.names.last());
         let name = name.map(|(_, name)| (time, name.clone()));
         let task = self.tasks.task(child, time);
-        task.names.extend(name);
+        if let Some(name) = name {
+            task.names.push(name);
+        }
         task.left_at = None;
     }
 
@@ -112,8 +114,9 @@ impl Sideband {
         let task = self.tasks.task(thread, time);
         // Every CPU has an idle task with this id.
         if let Some(left_at) = task.left_at.take().filter(|_| thread.tid != 0) {
-            let before = task.absences.last().map_or(0, |&(_, sum)| sum);
-            task.absences.push((left_at, before.saturating_add(time.saturating_sub(left_at))));
+            let before = task.off_cpu_totals.last().map_or(0, |&(_, sum)| sum);
+            task.off_cpu_totals
+                .push((left_at, before.saturating_add(time.saturating_sub(left_at))));
         }
         let Some(cpu) = cpu else { return };
         // The kernel starts the trace, and so stamps its time, before it writes this record.
@@ -149,7 +152,7 @@ impl Sideband {
     /// How long `tid` has been off any CPU, in the absences that began before `time`.
     pub(crate) fn time_off_cpu(&self, tid: u32, time: u64) -> u64 {
         let Some(task) = self.tasks.tasks.get(&tid) else { return 0 };
-        let begun = task.absences.partition_point(|&(left_at, _)| left_at < time);
-        task.absences[..begun].last().map_or(0, |&(_, sum)| sum)
+        let begun = task.off_cpu_totals.partition_point(|&(left_at, _)| left_at < time);
+        task.off_cpu_totals[..begun].last().map_or(0, |&(_, sum)| sum)
     }
 }

@@ -30,15 +30,15 @@ pub(crate) enum Link {
 /// Where a branch arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C, packed(4))]
-pub(crate) struct Landing {
+pub(crate) struct Destination {
     /// 0 when the trace does not say.
     pub address: u64,
     pub function: Function,
-    pub spot: Spot,
+    pub entry_kind: EntryKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Spot {
+pub(crate) enum EntryKind {
     Entry,
     Inside,
     /// Inside, by a direct jump. That is how two functions share code, and never a longjmp.
@@ -47,8 +47,9 @@ pub(crate) enum Spot {
     Unnamed,
 }
 
-impl Landing {
-    pub const NOWHERE: Self = Self { address: 0, function: Function::UNKNOWN, spot: Spot::Unnamed };
+impl Destination {
+    pub const NOWHERE: Self =
+        Self { address: 0, function: Function::UNKNOWN, entry_kind: EntryKind::Unnamed };
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +70,7 @@ impl Frame {
     }
 }
 
-/// One stay in a function.
+/// One call of a function, from its entry to its return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
     pub function: Function,
@@ -103,7 +104,7 @@ pub(crate) trait Frames {
     fn base(&self) -> Option<usize>;
 
     /// What a jump to `to` means, if the frames from `base` on are enough to tell.
-    fn jump(&self, to: Landing) -> Option<Jump>;
+    fn jump(&self, to: Destination) -> Option<Jump>;
 }
 
 impl Frames for [Frame] {
@@ -113,7 +114,7 @@ impl Frames for [Frame] {
     }
 
     #[inline]
-    fn jump(&self, to: Landing) -> Option<Jump> {
+    fn jump(&self, to: Destination) -> Option<Jump> {
         // `strlen@plt` says more than the bare address of whichever strlen suits the CPU.
         if self.last()?.function.is_stub() {
             return Some(if to.function.is_named() {
@@ -124,10 +125,10 @@ impl Frames for [Frame] {
         }
         let (base, function) = (self.base()?, to.function);
         let earlier = self[base..].iter().rposition(|frame| frame.function == function);
-        match (earlier.map(|index| base + index), to.spot) {
-            (Some(index), Spot::Inside | Spot::Shared) => Some(Jump::Unwind(index + 1)),
-            (None, Spot::Inside) => None,
-            (None, Spot::Shared) => Some(Jump::Unwind(self.len())),
+        match (earlier.map(|index| base + index), to.entry_kind) {
+            (Some(index), EntryKind::Inside | EntryKind::Shared) => Some(Jump::Unwind(index + 1)),
+            (None, EntryKind::Inside) => None,
+            (None, EntryKind::Shared) => Some(Jump::Unwind(self.len())),
             (Some(index), _) => Some(Jump::Tail(index.max(base + 1))),
             (None, _) => Some(Jump::Tail(self.len().min(base + MAX_TAIL_CALLS))),
         }

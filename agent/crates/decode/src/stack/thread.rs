@@ -1,6 +1,6 @@
 //! One thread's call stack, kept right through whatever is not a plain call or return.
 
-use super::{Call, Frame, Frames, Jump, Landing, Link, Spot};
+use super::{Call, Destination, EntryKind, Frame, Frames, Jump, Link};
 use crate::{Function, Role};
 
 /// Past this depth the outer half of a stack is given up.
@@ -36,7 +36,7 @@ pub(crate) struct ThreadStack {
     cut: usize,
     /// This many outer frames began before the window.
     early: usize,
-    /// The observer has heard of this many. A stub is kept from it until its target is known.
+    /// This many have been reported to the observer. A stub is kept from it until its target is known.
     announced: usize,
     flow: Flow,
     now: u64,
@@ -61,7 +61,7 @@ impl ThreadStack {
     }
 
     /// The thread is seen again at `time`, having been off the CPU for `off_cpu` in all.
-    pub fn come_back(&mut self, time: u64, off_cpu: u64) {
+    pub fn back_on_cpu(&mut self, time: u64, off_cpu: u64) {
         let absent = off_cpu.saturating_sub(self.off_cpu);
         self.off_cpu += absent;
         if self.flow != Flow::Unknown {
@@ -88,7 +88,7 @@ impl ThreadStack {
     }
 
     /// Tracing is on at `to`.
-    pub fn begin(&mut self, to: Landing, observer: &mut impl Observer) {
+    pub fn begin(&mut self, to: Destination, observer: &mut impl Observer) {
         // ETMv3 and PTM give an exception's vector even where the kernel is not traced.
         let is_untraced_kernel = |top: &&Frame| top.link == Link::Far && !top.function.is_named();
         if matches!(self.flow, Flow::Filtered | Flow::Suspended(_))
@@ -98,15 +98,15 @@ impl ThreadStack {
             self.unwind(self.frames.len() - 1, observer);
         }
         match std::mem::replace(&mut self.flow, Flow::Traced) {
-            Flow::Suspended(expected) => self.carry_on(expected, to, observer),
+            Flow::Suspended(expected) => self.resume_after_kernel(expected, to, observer),
             Flow::Filtered => match self.returning_to(to.address) {
                 Some(index) => self.unwind(index, observer),
-                None => self.carry_on(0, to, observer),
+                None => self.resume_after_kernel(0, to, observer),
             },
-            Flow::Unknown if to.spot == Spot::Entry && self.frames.is_empty() => {
+            Flow::Unknown if to.entry_kind == EntryKind::Entry && self.frames.is_empty() => {
                 self.push(to.function, Link::Outside, 0, observer);
             }
-            Flow::Unknown | Flow::Traced => self.land(to, observer),
+            Flow::Unknown | Flow::Traced => self.arrive_at(to, observer),
         }
     }
 
@@ -143,7 +143,7 @@ impl ThreadStack {
     pub fn branch(
         &mut self,
         role: Role,
-        to: Landing,
+        to: Destination,
         return_to: u64,
         observer: &mut impl Observer,
     ) {
@@ -156,17 +156,19 @@ impl ThreadStack {
             Role::Jump => self.jump(to, observer),
             Role::Return => match self.returning_to(to.address) {
                 Some(index) => self.unwind(index, observer),
-                None => self.stray_return(to, observer),
+                None => self.unmatched_return(to, observer),
             },
             Role::FarReturn => self.far_return(to, return_to, observer),
         }
     }
 
     /// A return to where no call on the stack would return.
-    fn stray_return(&mut self, to: Landing, observer: &mut impl Observer) {
+    fn unmatched_return(&mut self, to: Destination, observer: &mut impl Observer) {
         let base = self.frames.base().unwrap_or(0);
         // A retpoline that was interrupted just before its last instruction looks like a return.
-        if to.spot == Spot::Entry && self.frames.get(base).is_some_and(|it| it.link == Link::Call) {
+        if to.entry_kind == EntryKind::Entry
+            && self.frames.get(base).is_some_and(|it| it.link == Link::Call)
+        {
             return self.jump(to, observer);
         }
         let handler = self.frames.get(base).filter(|frame| frame.link == Link::Outside);
@@ -175,11 +177,11 @@ impl ThreadStack {
         if interrupted != 0 && to.address != 0 {
             self.push(to.function, Link::Unseen, interrupted, observer);
         } else {
-            self.land(to, observer);
+            self.arrive_at(to, observer);
         }
     }
 
-    fn jump(&mut self, to: Landing, observer: &mut impl Observer) {
+    fn jump(&mut self, to: Destination, observer: &mut impl Observer) {
         let function = to.function;
         let jump = self.frames.jump(to).or_else(|| Some(Jump::Unwind(self.find(function)? + 1)));
         match jump {
@@ -204,7 +206,7 @@ impl ThreadStack {
     }
 
     /// `next` is the address behind the returning instruction.
-    fn far_return(&mut self, to: Landing, next: u64, observer: &mut impl Observer) {
+    fn far_return(&mut self, to: Destination, next: u64, observer: &mut impl Observer) {
         // The kernel returns to itself just to serialise the CPU.
         if to.address == next {
             return;
@@ -217,20 +219,26 @@ impl ThreadStack {
             Some(index) => {
                 let expected = self.frames[index].return_to;
                 self.unwind(index, observer);
-                self.carry_on(expected, to, observer);
+                self.resume_after_kernel(expected, to, observer);
             }
             None => {
                 self.unwind(0, observer);
-                self.land(to, observer);
+                self.arrive_at(to, observer);
             }
         }
     }
 
     /// The thread is back from the kernel: where it left off, in a signal handler, or past one.
-    fn carry_on(&mut self, expected: u64, to: Landing, observer: &mut impl Observer) {
+    fn resume_after_kernel(
+        &mut self,
+        expected: u64,
+        to: Destination,
+        observer: &mut impl Observer,
+    ) {
         let is_near = to.address.abs_diff(expected) <= LONGEST_INSTRUCTION;
-        if to.address == 0 || to.address == expected || is_near && to.spot != Spot::Entry {
-            return self.land_if_empty(to, observer);
+        if to.address == 0 || to.address == expected || is_near && to.entry_kind != EntryKind::Entry
+        {
+            return self.arrive_if_empty(to, observer);
         }
         // A handler leaves a frame for the code that it returns to, which then makes this return.
         let is_restorer = |frame: &Frame| frame.link == Link::Unseen && frame.return_to != 0;
@@ -239,31 +247,31 @@ impl ThreadStack {
         {
             return self.unwind(self.frames.len() - 1, observer);
         }
-        match to.spot {
-            Spot::Inside | Spot::Shared => {
+        match to.entry_kind {
+            EntryKind::Inside | EntryKind::Shared => {
                 // The same, for a handler that began before the trace or in a gap.
                 let has_left =
                     |top: &Frame| top.link == Link::Unseen && top.function != to.function;
                 if expected != 0 && self.frames.last().is_some_and(has_left) {
                     self.unwind(self.frames.len() - 1, observer);
                 }
-                self.land(to, observer);
+                self.arrive_at(to, observer);
             }
-            Spot::Entry | Spot::Unnamed => {
+            EntryKind::Entry | EntryKind::Unnamed => {
                 self.push(to.function, Link::Outside, expected, observer)
             }
         }
     }
 
-    fn land_if_empty(&mut self, to: Landing, observer: &mut impl Observer) {
+    fn arrive_if_empty(&mut self, to: Destination, observer: &mut impl Observer) {
         if self.frames.is_empty() {
-            self.land(to, observer);
+            self.arrive_at(to, observer);
         }
     }
 
     /// Makes the stack agree that the thread is at `to`, however it came there.
-    fn land(&mut self, to: Landing, observer: &mut impl Observer) {
-        if to.spot == Spot::Unnamed {
+    fn arrive_at(&mut self, to: Destination, observer: &mut impl Observer) {
+        if to.entry_kind == EntryKind::Unnamed {
             return;
         }
         match self.find(to.function) {

@@ -2,7 +2,7 @@
 //! one's target follows in a packet of its own or comes from the return stack.
 
 use super::blocks::{NOWHERE, NodeId, PENDING};
-use super::{Departure, Walker};
+use super::{PendingBranch, Walker};
 use crate::{BranchKind, Gap, Isa, Mode, Position};
 
 impl Walker<'_> {
@@ -59,11 +59,11 @@ impl Walker<'_> {
     #[cold]
     fn guess(&mut self, limit: u64) {
         let is_dropped = self.is_lost && self.cause.is_some_and(|it| it.gap == Gap::Mismatch);
-        let (address, mode) = match self.departure {
-            Departure::Branch(from) if is_dropped && !self.awaits_sync => {
+        let (address, mode) = match self.pending {
+            PendingBranch::Branch(from) if is_dropped && !self.awaits_sync => {
                 (self.blocks.get(from).range.end(), self.blocks.get(from).range.mode)
             }
-            Departure::Interrupt { from, .. } if self.at == PENDING => (from, self.mode),
+            PendingBranch::Interrupt { from, .. } if self.at == PENDING => (from, self.mode),
             _ => return,
         };
         if self.is_tolerant && (1..limit).contains(&address) {
@@ -143,7 +143,7 @@ impl Walker<'_> {
 
     /// Some `instructions` ran and led to `address`, and the trace does not say how. They can be
     /// followed if no branch comes before the last.
-    pub(crate) fn run_untold(&mut self, instructions: Option<u32>, address: u64) {
+    pub(crate) fn run_uncertain(&mut self, instructions: Option<u32>, address: u64) {
         let (mut node, mut left) = (self.at, instructions.unwrap_or(0));
         while node > PENDING && left > 0 {
             let block = self.blocks.get(node);

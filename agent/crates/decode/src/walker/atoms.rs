@@ -1,15 +1,15 @@
 //! The fast path for Arm: remembers, in 16 bytes a block, what each kind of atom does there.
 //!
 //! An atom that only moves on within a function then costs one load, and no jump that depends on
-//! its value. The [steps](super::steps) define what each hop has to do.
+//! its value. The [steps](super::single_step) define what each transition has to do.
 
 use super::blocks::{NOWHERE, NodeId, PENDING};
-use super::{Departure, Detail, Walker};
+use super::{Detail, PendingBranch, Walker};
 use crate::{BranchKind, Function, Gap, Mode, Role};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Effect {
-    NotLearnt,
+    NotCached,
     None,
     Call,
     /// A direct jump to another function.
@@ -24,18 +24,18 @@ enum Effect {
 /// Arrays are by atom: N, then E.
 #[derive(Clone, Copy)]
 #[repr(align(16))]
-pub(super) struct Hop {
+pub(super) struct Transition {
     next: [NodeId; 2],
     callee: Function,
     instructions: u16,
     effects: [Effect; 2],
 }
 
-const NOT_LEARNT: Hop = Hop {
+const NOT_CACHED: Transition = Transition {
     next: [NOWHERE; 2],
     callee: Function::UNKNOWN,
     instructions: 0,
-    effects: [Effect::NotLearnt; 2],
+    effects: [Effect::NotCached; 2],
 };
 
 impl Walker<'_> {
@@ -44,20 +44,21 @@ impl Walker<'_> {
     pub(crate) fn atoms(&mut self, bits: u64, mut count: u32, has_return_stack: bool) {
         while count > 0 {
             let (mut at, mut instructions) = (self.at, self.instructions);
-            let (hop, is_taken) = loop {
+            let (transition, is_taken) = loop {
                 count -= 1;
-                let (hop, atom) = (self.hop(at), (bits >> count & 1) as usize);
-                if hop.effects[atom] != Effect::None {
-                    break (*hop, atom == 1);
+                let (transition, atom) = (self.transition(at), (bits >> count & 1) as usize);
+                if transition.effects[atom] != Effect::None {
+                    break (*transition, atom == 1);
                 }
-                (at, instructions) = (hop.next[atom], instructions + u64::from(hop.instructions));
+                (at, instructions) =
+                    (transition.next[atom], instructions + u64::from(transition.instructions));
                 if count == 0 {
                     (self.at, self.instructions) = (at, instructions);
                     return;
                 }
             };
             (self.at, self.instructions) = (at, instructions);
-            if !self.take_hop(hop, is_taken, has_return_stack) {
+            if !self.take_transition(transition, is_taken, has_return_stack) {
                 return;
             }
             if has_return_stack && count > 0 {
@@ -72,10 +73,10 @@ impl Walker<'_> {
     pub(crate) fn instruction_atoms(&mut self, bits: u64, count: u32, done: u32) -> u32 {
         let mut left = count + done;
         while left > 0 {
-            let hop = *self.hop(self.at);
-            let is_known = hop.instructions > 0;
+            let transition = *self.transition(self.at);
+            let is_known = transition.instructions > 0;
             let length = if is_known {
-                hop.instructions
+                transition.instructions
             } else {
                 self.blocks.get(self.at).range.instructions
             };
@@ -86,8 +87,8 @@ impl Walker<'_> {
                 continue;
             }
             let atom = (bits >> (left % u64::BITS) & 1) as usize;
-            if hop.effects[atom] == Effect::None {
-                self.at = hop.next[atom];
+            if transition.effects[atom] == Effect::None {
+                self.at = transition.next[atom];
                 self.instructions += u64::from(length);
             } else if length == 0 {
                 if self.at == PENDING {
@@ -95,7 +96,7 @@ impl Walker<'_> {
                 }
                 return 0;
             } else {
-                self.take_hop(hop, atom == 1, false);
+                self.take_transition(transition, atom == 1, false);
             }
         }
         left
@@ -104,9 +105,9 @@ impl Walker<'_> {
     /// The trace says that the next instruction is at `address`.
     #[inline(always)]
     pub(crate) fn reach(&mut self, address: u64, mode: Mode) {
-        if let (PENDING, Departure::Branch(from)) = (self.at, self.departure) {
+        if let (PENDING, PendingBranch::Branch(from)) = (self.at, self.pending) {
             let to = self.blocks.find(address, mode);
-            self.land(from, to);
+            self.complete_branch(from, to);
         } else {
             self.reach_unexpected(address, mode);
         }
@@ -115,11 +116,11 @@ impl Walker<'_> {
     /// Something other than its target follows a pending branch, so that is on the return stack.
     #[inline(always)]
     pub(crate) fn resolve_branch(&mut self, has_return_stack: bool) {
-        let (PENDING, Departure::Branch(from)) = (self.at, self.departure) else { return };
-        if has_return_stack && self.hop(from).effects[1] == Effect::Return {
+        let (PENDING, PendingBranch::Branch(from)) = (self.at, self.pending) else { return };
+        if has_return_stack && self.transition(from).effects[1] == Effect::Return {
             match self.returns.pop() {
                 NOWHERE => self.lose_return(),
-                to => self.land(from, to),
+                to => self.complete_branch(from, to),
             }
         } else {
             self.resolve_unusual_branch(from, has_return_stack);
@@ -127,30 +128,35 @@ impl Walker<'_> {
     }
 
     #[inline(always)]
-    fn hop(&self, at: NodeId) -> &Hop {
-        self.hops.get(at as usize).unwrap_or(&NOT_LEARNT)
+    fn transition(&self, at: NodeId) -> &Transition {
+        self.transitions.get(at as usize).unwrap_or(&NOT_CACHED)
     }
 
     /// False if the flow is lost.
     #[inline(always)]
-    fn take_hop(&mut self, hop: Hop, is_taken: bool, has_return_stack: bool) -> bool {
-        let to = hop.next[usize::from(is_taken)];
-        match hop.effects[usize::from(is_taken)] {
+    fn take_transition(
+        &mut self,
+        transition: Transition,
+        is_taken: bool,
+        has_return_stack: bool,
+    ) -> bool {
+        let to = transition.next[usize::from(is_taken)];
+        match transition.effects[usize::from(is_taken)] {
             Effect::Call => {
                 self.at = to;
-                self.enter(to, hop.callee, hop.next[0]);
+                self.enter(to, transition.callee, transition.next[0]);
             }
             Effect::Return | Effect::IndirectCall | Effect::IndirectJump => {
-                (self.departure, self.at) = (Departure::Branch(self.at), PENDING);
+                (self.pending, self.at) = (PendingBranch::Branch(self.at), PENDING);
             }
-            _ => return self.take_unusual_hop(is_taken, has_return_stack),
+            _ => return self.take_unusual_transition(is_taken, has_return_stack),
         }
-        self.instructions += u64::from(hop.instructions);
+        self.instructions += u64::from(transition.instructions);
         true
     }
 
     #[inline(never)]
-    fn take_unusual_hop(&mut self, is_taken: bool, has_return_stack: bool) -> bool {
+    fn take_unusual_transition(&mut self, is_taken: bool, has_return_stack: bool) -> bool {
         if self.at == PENDING {
             self.resolve_branch(has_return_stack);
             if self.at == PENDING {
@@ -161,20 +167,22 @@ impl Walker<'_> {
             return false;
         }
         let atom = usize::from(is_taken);
-        if self.hop(self.at).effects[atom] == Effect::NotLearnt && self.detail < Detail::Ranges {
-            self.learn_hop(is_taken);
+        if self.transition(self.at).effects[atom] == Effect::NotCached
+            && self.detail < Detail::Ranges
+        {
+            self.cache_transition(is_taken);
         }
-        let hop = *self.hop(self.at);
-        match hop.effects[atom] {
-            Effect::NotLearnt | Effect::Other => drop(self.decide(is_taken)),
+        let transition = *self.transition(self.at);
+        match transition.effects[atom] {
+            Effect::NotCached | Effect::Other => drop(self.decide(is_taken)),
             effect @ (Effect::None | Effect::Cross) => {
-                self.at = hop.next[atom];
-                self.instructions += u64::from(hop.instructions);
+                self.at = transition.next[atom];
+                self.instructions += u64::from(transition.instructions);
                 if effect == Effect::Cross {
                     self.cross_directly(self.at);
                 }
             }
-            _ => return self.take_hop(hop, is_taken, has_return_stack),
+            _ => return self.take_transition(transition, is_taken, has_return_stack),
         }
         true
     }
@@ -192,9 +200,9 @@ impl Walker<'_> {
 
     /// The pending branch that ends `from` goes to `to`.
     #[inline(always)]
-    fn land(&mut self, from: NodeId, to: NodeId) {
-        let hop = *self.hop(from);
-        match hop.effects[1] {
+    fn complete_branch(&mut self, from: NodeId, to: NodeId) {
+        let transition = *self.transition(from);
+        match transition.effects[1] {
             Effect::Return => {
                 self.at = to;
                 if !self.fold_return(to) {
@@ -204,7 +212,7 @@ impl Walker<'_> {
             Effect::IndirectCall => {
                 self.at = to;
                 let callee = self.blocks.callee(to);
-                self.enter(to, callee, hop.next[0]);
+                self.enter(to, callee, transition.next[0]);
             }
             Effect::IndirectJump => {
                 self.at = to;
@@ -216,32 +224,32 @@ impl Walker<'_> {
         }
     }
 
-    fn learn_hop(&mut self, is_taken: bool) {
+    fn cache_transition(&mut self, is_taken: bool) {
         let (from, node) = (self.at, *self.blocks.get(self.at));
         let Some(branch) = node.branch else { return };
-        let mut hop = Hop { instructions: node.range.instructions, ..*self.hop(from) };
+        let mut transition =
+            Transition { instructions: node.range.instructions, ..*self.transition(from) };
         // A link holds only within one image's mapping, and a switch of threads needs a step.
         let mut link = |walker: &mut Self, is_taken: bool| {
             let (to, is_fixed) = walker.blocks.follow(from, is_taken);
-            hop.next[usize::from(is_taken)] = to;
+            transition.next[usize::from(is_taken)] = to;
             (is_fixed && !walker.is_switch(to)).then_some(to)
         };
-        let jump = |walker: &Self, to| match walker.blocks.is_crossing(from, to) {
-            true => Effect::Cross,
-            false => Effect::None,
+        let jump = |walker: &Self, to| {
+            if walker.blocks.is_crossing(from, to) { Effect::Cross } else { Effect::None }
         };
         let effect = match (branch.kind, is_taken, branch.target.is_some()) {
             (_, false, _) if node.must_branch() => None,
             (BranchKind::Waypoint, ..) => {
                 let to = link(self, false);
-                hop.next[1] = hop.next[0];
+                transition.next[1] = transition.next[0];
                 to.map(|to| jump(self, to))
             }
             (_, false, _) | (BranchKind::Jump, _, true) => {
                 link(self, is_taken).map(|to| jump(self, to))
             }
             (BranchKind::Call, _, true) => link(self, false).and(link(self, true)).map(|to| {
-                hop.callee = self.blocks.callee(to);
+                transition.callee = self.blocks.callee(to);
                 Effect::Call
             }),
             (BranchKind::Call, ..) => link(self, false).map(|_| Effect::IndirectCall),
@@ -249,10 +257,10 @@ impl Walker<'_> {
             (BranchKind::Return, ..) => Some(Effect::Return),
             _ => None,
         };
-        hop.effects[usize::from(is_taken)] = effect.unwrap_or(Effect::Other);
-        if self.hops.len() <= from as usize {
-            self.hops.resize(from as usize + 1024, NOT_LEARNT);
+        transition.effects[usize::from(is_taken)] = effect.unwrap_or(Effect::Other);
+        if self.transitions.len() <= from as usize {
+            self.transitions.resize(from as usize + 1024, NOT_CACHED);
         }
-        self.hops[from as usize] = hop;
+        self.transitions[from as usize] = transition;
     }
 }

@@ -6,7 +6,7 @@ use crate::sideband::Switch;
 use crate::{Clock, Source, Thread};
 
 #[derive(Default)]
-pub(super) struct Whereabouts<'a> {
+pub(super) struct ThreadTracker<'a> {
     thread: Option<Thread>,
     /// The arrivals on the stream's CPU.
     switches: &'a [Switch],
@@ -25,14 +25,14 @@ pub(super) struct Whereabouts<'a> {
     pub switch_address: Option<u64>,
 }
 
-impl Whereabouts<'_> {
+impl ThreadTracker<'_> {
     /// When the thread that the walker follows came to the CPU.
     pub fn arrived_at(&self) -> Option<u64> {
         Some(self.switches.get(self.arrived?.checked_sub(1)?)?.earliest)
     }
 
     /// The same among a newer list of the CPU's `switches`.
-    pub fn moved(self, switches: &[Switch], arrived_at: Option<u64>) -> Whereabouts<'_> {
+    pub fn attach(self, switches: &[Switch], arrived_at: Option<u64>) -> ThreadTracker<'_> {
         let find = |time| switches.partition_point(|switch| switch.earliest <= time).max(1);
         let Self {
             thread,
@@ -45,7 +45,7 @@ impl Whereabouts<'_> {
             ..
         } = self;
         let arrived = arrived_at.map(find);
-        Whereabouts {
+        ThreadTracker {
             thread,
             switches,
             arrived,
@@ -73,7 +73,7 @@ impl Whereabouts<'_> {
 impl Walker<'_> {
     pub(super) fn enter_source(&mut self, source: &Source) {
         let cpu = source.cpu.filter(|_| source.thread.is_none());
-        self.whereabouts = Whereabouts {
+        self.tracker = ThreadTracker {
             thread: source.thread,
             switches: cpu.map_or(&[], |cpu| self.sideband.switches(cpu)),
             arrived: None,
@@ -89,16 +89,12 @@ impl Walker<'_> {
 
     /// Where trace time is not the kernel's, says when on the kernel's clock the trace was made.
     pub fn set_sideband_time(&mut self, time: u64) {
-        self.whereabouts.sideband_time = Some(time);
+        self.tracker.sideband_time = Some(time);
         self.refresh_space();
     }
 
     fn sideband_time(&self) -> Option<u64> {
-        if self.whereabouts.has_kernel_time {
-            Some(self.due)
-        } else {
-            self.whereabouts.sideband_time
-        }
+        if self.tracker.has_kernel_time { Some(self.due) } else { self.tracker.sideband_time }
     }
 
     pub fn time(&self) -> u64 {
@@ -125,7 +121,7 @@ impl Walker<'_> {
     #[inline(always)]
     pub(crate) fn catch_up(&mut self) {
         if self.detail > Detail::Profile && self.time != self.due {
-            self.tell_progress();
+            self.emit_progress();
         }
         self.time = self.due;
     }
@@ -135,7 +131,7 @@ impl Walker<'_> {
         self.commit();
         // No switch happens in user code, whatever the clocks say.
         let is_in_kernel = self.is_following() && self.blocks.get(self.at).range.start >> 63 == 1;
-        if is_in_kernel && self.due >= self.whereabouts.next_switch() {
+        if is_in_kernel && self.due >= self.tracker.next_switch() {
             self.catch_up();
             self.follow_cpu();
         } else {
@@ -144,31 +140,31 @@ impl Walker<'_> {
     }
 
     pub fn thread(&self) -> Option<Thread> {
-        self.whereabouts.thread
+        self.tracker.thread
     }
 
     /// The trace itself says which thread runs.
     pub fn set_thread(&mut self, thread: Thread) {
-        self.whereabouts.arrived = None;
+        self.tracker.arrived = None;
         self.change_thread(thread);
     }
 
     /// Takes the thread from the CPU's switch records, now and as time passes.
     pub fn follow_cpu(&mut self) {
-        let whereabouts = &self.whereabouts;
+        let tracker = &self.tracker;
         let time = self.sideband_time().unwrap_or(0);
-        let arrived = whereabouts.switches.partition_point(|switch| switch.earliest <= time);
+        let arrived = tracker.switches.partition_point(|switch| switch.earliest <= time);
         self.arrive(arrived.max(1));
-        self.whereabouts.is_presumed = true;
+        self.tracker.is_presumed = true;
     }
 
     /// The kernel is changing stacks, so the next record's thread runs from here.
     pub(super) fn pass_switch(&mut self) {
-        let Whereabouts { switches, arrived: Some(arrived), .. } = self.whereabouts else { return };
+        let ThreadTracker { switches, arrived: Some(arrived), .. } = self.tracker else { return };
         // A flow that began between a switch's two records has already counted that switch.
         let until = switches.get(arrived).map_or(u64::MAX, |next| next.earliest);
         let until = switches.get(arrived - 1).map_or(0, |last| last.latest.min(until));
-        let is_counted = std::mem::take(&mut self.whereabouts.is_presumed)
+        let is_counted = std::mem::take(&mut self.tracker.is_presumed)
             && self.sideband_time().is_some_and(|now| now < until);
         if !is_counted {
             self.arrive((arrived + 1).min(switches.len()));
@@ -176,15 +172,15 @@ impl Walker<'_> {
     }
 
     fn arrive(&mut self, arrived: usize) {
-        if let Some(switch) = self.whereabouts.switches.get(arrived - 1) {
-            self.whereabouts.arrived = Some(arrived);
+        if let Some(switch) = self.tracker.switches.get(arrived - 1) {
+            self.tracker.arrived = Some(arrived);
             self.change_thread(switch.thread);
         }
     }
 
     fn change_thread(&mut self, thread: Thread) {
-        if self.whereabouts.thread.replace(thread) != Some(thread) {
-            self.tell(Event::Thread(Some(thread)));
+        if self.tracker.thread.replace(thread) != Some(thread) {
+            self.emit(Event::Thread(Some(thread)));
             if self.is_lost && !self.is_tolerant {
                 self.returns.clear();
             }
@@ -193,19 +189,16 @@ impl Walker<'_> {
     }
 
     pub(super) fn refresh_space(&mut self) {
-        let whereabouts = &self.whereabouts;
+        let tracker = &self.tracker;
         // Without a common clock, a process's last program is the best guess.
         let time = self.sideband_time().unwrap_or(u64::MAX);
-        let (space, until) = self.sideband.space(whereabouts.thread.map(|it| it.pid), time);
-        self.deadline = match whereabouts.has_kernel_time {
-            true => until.min(whereabouts.next_switch()),
-            false => u64::MAX,
-        };
-        if std::mem::replace(&mut self.whereabouts.has_space, true) && space == self.blocks.space()
-        {
+        let (space, until) = self.sideband.space(tracker.thread.map(|it| it.pid), time);
+        self.deadline =
+            if tracker.has_kernel_time { until.min(tracker.next_switch()) } else { u64::MAX };
+        if std::mem::replace(&mut self.tracker.has_space, true) && space == self.blocks.space() {
             return;
         }
-        self.tell(Event::Space(space));
+        self.emit(Event::Space(space));
         self.blocks.set_space(space);
         let here = self.is_following().then_some(&mut self.at);
         for node in self.returns.entries().chain(here) {

@@ -1,31 +1,16 @@
 //! Losing the flow, and keeping account of what that costs.
 
 use super::blocks::{NOWHERE, NodeId, PENDING};
-use super::{Departure, Walker};
+use super::{PendingBranch, Walker};
 use crate::event::Event;
-use crate::{Gap, ImageId};
-
-/// What a stretch of undecodable trace is blamed on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Cause {
-    pub gap: Gap,
-    /// For missing or disagreeing code, its image, if one is mapped there.
-    pub image: Option<ImageId>,
-}
-
-impl Cause {
-    fn new(gap: Gap, image: Option<ImageId>) -> Self {
-        let is_about_code = matches!(gap, Gap::NoCode | Gap::Mismatch | Gap::Loop);
-        Self { gap, image: image.filter(|_| is_about_code) }
-    }
-}
+use crate::{Cause, Gap};
 
 impl Walker<'_> {
     /// The flow is lost until the next [`goto`](Self::goto).
     #[cold]
     pub fn gap(&mut self, gap: Gap) {
-        let node = match (self.at, self.departure) {
-            (PENDING, Departure::Branch(from)) => from,
+        let node = match (self.at, self.pending) {
+            (PENDING, PendingBranch::Branch(from)) => from,
             (PENDING, _) => NOWHERE,
             (at, _) => at,
         };
@@ -37,14 +22,14 @@ impl Walker<'_> {
         self.mode = self.mode();
         let address = (node != NOWHERE).then(|| self.blocks.get(node).range.start);
         // A flow that was picked up again after missing code may lack calls or decisions.
-        let is_sequel = |earlier: &Cause| {
+        let is_consequence = |earlier: &Cause| {
             gap == Gap::UnknownReturn
                 || (earlier.gap, gap) == (Gap::NoCode, Gap::Mismatch) && self.mode.isa.is_x86()
         };
         let cause =
-            self.cause.filter(is_sequel).unwrap_or(Cause::new(gap, self.blocks.image(node)));
+            self.cause.filter(is_consequence).unwrap_or(Cause::new(gap, self.blocks.image(node)));
         if !(self.is_lost && gap.can_last() && self.cause == Some(cause)) {
-            self.tell(Event::Gap { gap, address: address.unwrap_or(0), cause });
+            self.emit(Event::Gap { gap, address: address.unwrap_or(0), cause });
         }
         self.cause = Some(cause);
         (self.at, self.is_lost) = (NOWHERE, true);
@@ -58,10 +43,10 @@ impl Walker<'_> {
     /// Reports that trace and code disagree here, but carries on.
     pub fn mismatch(&mut self) {
         if self.is_following() {
-            let at = self.blocks.landing(self.at);
+            let at = self.blocks.destination(self.at);
             let cause = Cause::new(Gap::Mismatch, self.blocks.image(self.at));
-            self.tell(Event::Gap { gap: cause.gap, address: at.address, cause });
-            self.tell(Event::Begin { at, resumes: true });
+            self.emit(Event::Gap { gap: cause.gap, address: at.address, cause });
+            self.emit(Event::Begin { at, resumes: true });
         }
     }
 

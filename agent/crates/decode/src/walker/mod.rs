@@ -7,36 +7,36 @@ mod arm;
 mod atoms;
 mod blocks;
 mod context;
+mod fast_path;
 mod fold;
 mod gaps;
-mod leaps;
+mod linked_jumps;
+mod multi_step;
 mod node;
-mod parked;
-mod returns;
-mod runs;
-mod sprint;
-mod steps;
-mod stroll;
+mod return_stack;
+mod run_cache;
+mod single_step;
+mod suspend;
 mod table;
-mod walks;
+mod target_cache;
 
 use std::fmt::{self, Write};
 
-use self::atoms::Hop;
+use self::atoms::Transition;
 use self::blocks::{Blocks, NOWHERE, NodeId, PENDING};
-use self::context::Whereabouts;
-pub use self::gaps::Cause;
-use self::leaps::Leaps;
+use self::context::ThreadTracker;
+
+use self::fast_path::UncommittedCalls;
 pub use self::node::Block;
-pub use self::parked::{Learnt, ParkedWalker};
-use self::returns::Returns;
-use self::runs::Runs;
-use self::sprint::Fresh;
+use self::return_stack::ReturnStack;
+use self::run_cache::RunCache;
+pub use self::suspend::{CodeCache, SuspendedWalker};
+use self::target_cache::TargetCache;
 use crate::event::Event;
 use crate::stack::Frame;
-use crate::{Batch, Mode, Profile, Sideband, Source, Space, Taken};
+use crate::{Batch, Cause, Mode, Profile, Sideband, Source, Space, Taken};
 
-/// How much a walker tells. Less is faster.
+/// How much a walker reports. Less is faster.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
     /// Addresses that the packets give away, with no code walked.
@@ -64,7 +64,7 @@ pub enum Position {
 
 /// What led to [`Position::Pending`].
 #[derive(Clone, Copy)]
-enum Departure {
+enum PendingBranch {
     Branch(NodeId),
     Interrupt { from: u64, why: Async },
 }
@@ -78,7 +78,7 @@ enum Async {
 
 pub struct Walker<'a> {
     at: NodeId,
-    departure: Departure,
+    pending: PendingBranch,
     mode: Mode,
     time: u64,
     /// What `time` becomes at the next branch that the trace decides.
@@ -88,28 +88,28 @@ pub struct Walker<'a> {
     instructions: u64,
     calls: u64,
     in_transaction: bool,
-    returns: Returns,
-    runs: Runs,
-    leaps: Leaps,
-    fresh: Fresh,
-    hops: Vec<Hop>,
+    returns: ReturnStack,
+    run_cache: RunCache,
+    target_cache: TargetCache,
+    uncommitted: UncommittedCalls,
+    transitions: Vec<Transition>,
     blocks: Blocks<'a>,
 
-    /// Calls that may yet end without the replay hearing of them. They return to [`NodeId`]s.
+    /// Calls that may yet end without the replay seeing them. They return to [`NodeId`]s.
     frames: Vec<Frame>,
     /// Time in finished calls that were made with `frames` empty.
     folded: u64,
     profile: Profile,
 
     sideband: &'a Sideband,
-    whereabouts: Whereabouts<'a>,
+    tracker: ThreadTracker<'a>,
     detail: Detail,
     is_logging: bool,
     batch: Batch,
     /// The events in the last batch, which the next is likely to need room for.
     last_len: usize,
-    /// The time, instructions and calls that the batch has told of.
-    told: (u64, u64, u64),
+    /// The time, instructions and calls that the batch has reported.
+    emitted: (u64, u64, u64),
     /// Why the flow was last lost, since the last sync point that found it.
     cause: Option<Cause>,
     is_lost: bool,
@@ -120,14 +120,14 @@ pub struct Walker<'a> {
 
 impl<'a> Walker<'a> {
     pub fn new(sideband: &'a Sideband, detail: Detail, is_logging: bool) -> Self {
-        Self::with(sideband, Learnt::default(), detail, is_logging)
+        Self::with(sideband, CodeCache::default(), detail, is_logging)
     }
 
-    fn with(sideband: &'a Sideband, learnt: Learnt, detail: Detail, is_logging: bool) -> Self {
-        let Learnt { blocks, runs, leaps, hops, profile } = learnt;
+    fn with(sideband: &'a Sideband, cache: CodeCache, detail: Detail, is_logging: bool) -> Self {
+        let CodeCache { blocks, run_cache, target_cache, transitions, profile } = cache;
         Self {
             at: NOWHERE,
-            departure: Departure::Branch(NOWHERE),
+            pending: PendingBranch::Branch(NOWHERE),
             mode: Mode::default(),
             time: 0,
             due: 0,
@@ -135,22 +135,22 @@ impl<'a> Walker<'a> {
             instructions: 0,
             calls: 0,
             in_transaction: false,
-            returns: Returns::EMPTY,
-            runs,
-            leaps,
-            fresh: Fresh::EMPTY,
-            hops,
-            blocks: blocks.moved(sideband),
+            returns: ReturnStack::EMPTY,
+            run_cache,
+            target_cache,
+            uncommitted: UncommittedCalls::EMPTY,
+            transitions,
+            blocks: blocks.attach(sideband),
             frames: Vec::new(),
             folded: 0,
             profile,
             sideband,
-            whereabouts: Whereabouts::default(),
+            tracker: ThreadTracker::default(),
             detail,
             is_logging,
             batch: Batch::default(),
             last_len: 0,
-            told: (0, 0, 0),
+            emitted: (0, 0, 0),
             cause: None,
             is_lost: false,
             is_tolerant: false,
@@ -158,12 +158,12 @@ impl<'a> Walker<'a> {
         }
     }
 
-    /// Gets ready for a piece of `source`, keeping only what it has learnt of the code.
+    /// Gets ready for a piece of `source`, keeping only what it has cached about the code.
     pub fn start(&mut self, source: &Source) {
         let room = self.last_len + self.last_len / 4;
         self.take_batch();
         self.batch.events.reserve(room);
-        (self.at, self.time, self.due, self.told.0) = (NOWHERE, 0, 0, 0);
+        (self.at, self.time, self.due, self.emitted.0) = (NOWHERE, 0, 0, 0);
         (self.cause, self.is_lost, self.in_transaction) = (None, false, false);
         (self.mode, self.is_tolerant) = (Mode::default(), false);
         self.clear_returns();
@@ -172,13 +172,13 @@ impl<'a> Walker<'a> {
 
     /// Hands over what was seen since the last time. Decoding can go on afterwards.
     pub fn take_batch(&mut self) -> Batch {
-        self.tell_progress();
-        self.tell_all_before();
+        self.emit_progress();
+        self.emit_all_before();
         self.last_len = self.batch.events.len();
         std::mem::take(&mut self.batch)
     }
 
-    /// The calls that no batch tells of.
+    /// The calls that no batch reports.
     pub fn profile(&self) -> &Profile {
         &self.profile
     }
@@ -235,11 +235,11 @@ impl<'a> Walker<'a> {
     pub fn clear_returns(&mut self) {
         self.returns.clear();
         if self.blocks.is_full() && self.at != PENDING {
-            self.tell_open_calls();
+            self.emit_open_calls();
             let here = self.is_following().then(|| self.blocks.get(self.at).range);
             self.blocks = Blocks::new(self.sideband, self.blocks.space());
-            (self.runs, self.leaps) = Default::default();
-            self.hops.clear();
+            (self.run_cache, self.target_cache) = Default::default();
+            self.transitions.clear();
             self.at = here.map_or(NOWHERE, |range| self.blocks.find(range.start, range.mode));
         }
     }
@@ -258,12 +258,12 @@ impl<'a> Walker<'a> {
     pub fn sample(&mut self, address: u64) {
         self.catch_up();
         self.is_lost = false;
-        self.tell(Event::Sample(address));
+        self.emit(Event::Sample(address));
     }
 
     /// A branch whose ends the packets give away.
     pub fn sample_branch(&mut self, branch: Taken) {
-        self.tell(Event::Branch(branch));
+        self.emit(Event::Branch(branch));
     }
 
     #[inline]
@@ -275,35 +275,36 @@ impl<'a> Walker<'a> {
     pub fn log(&mut self, line: fmt::Arguments) {
         let before = self.batch.text.len();
         let _ = self.batch.text.write_fmt(line);
-        self.tell(Event::Log(self.batch.text.len() - before));
+        self.emit(Event::Log(self.batch.text.len() - before));
     }
 
     #[inline(always)]
-    fn tell(&mut self, event: Event) {
-        if self.folded > 0 || !self.frames.is_empty() || self.time != self.told.0 {
-            self.tell_all_before();
+    fn emit(&mut self, event: Event) {
+        if self.folded > 0 || !self.frames.is_empty() || self.time != self.emitted.0 {
+            self.emit_all_before();
         }
         self.batch.events.push(event);
     }
 
     #[inline(never)]
-    fn tell_all_before(&mut self) {
-        self.tell_open_calls();
-        self.tell_time(self.time);
+    fn emit_all_before(&mut self) {
+        self.emit_open_calls();
+        self.emit_time(self.time);
     }
 
-    fn tell_time(&mut self, time: u64) {
-        if time != self.told.0 {
-            self.told.0 = time;
+    fn emit_time(&mut self, time: u64) {
+        if time != self.emitted.0 {
+            self.emitted.0 = time;
             self.batch.events.push(Event::Time(time));
         }
     }
 
-    fn tell_progress(&mut self) {
-        let (instructions, calls) = (self.instructions - self.told.1, self.calls - self.told.2);
-        (self.told.1, self.told.2) = (self.instructions, self.calls);
+    fn emit_progress(&mut self) {
+        let (instructions, calls) =
+            (self.instructions - self.emitted.1, self.calls - self.emitted.2);
+        (self.emitted.1, self.emitted.2) = (self.instructions, self.calls);
         if instructions + calls > 0 {
-            self.tell(Event::Progress { instructions, calls });
+            self.emit(Event::Progress { instructions, calls });
         }
     }
 }

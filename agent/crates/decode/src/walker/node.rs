@@ -1,7 +1,7 @@
 //! One block of code.
 
 use super::blocks::{NOWHERE, NodeId};
-use crate::stack::Spot;
+use crate::stack::EntryKind;
 use crate::{Branch, BranchKind, Function, Mode, Range, isa};
 
 /// Instructions up to and including the first branch.
@@ -24,7 +24,7 @@ pub(super) struct Node {
     pub region: u32,
     /// For unnamed code, unknown until something enters there.
     pub function: Function,
-    pub spot: Spot,
+    pub entry_kind: EntryKind,
     pub last_len: u8,
     /// The trace has a bit for the branch: on Arm for any, on x86 for a conditional one.
     pub takes_bit: bool,
@@ -42,7 +42,7 @@ impl Node {
         links: [NOWHERE; 2],
         region: 0,
         function: Function::UNKNOWN,
-        spot: Spot::Unnamed,
+        entry_kind: EntryKind::Unnamed,
         last_len: 0,
         takes_bit: false,
     };

@@ -3,7 +3,7 @@
 use runlag_decode::coresight::{Protocol, Unsupported, etm3};
 use runlag_decode::{Contents, Detail, Extent, Image, Mapping, Options, Sideband};
 
-use crate::kit::{dump, run, stream, tell};
+use crate::harness::{dump, flow_of, run, stream};
 
 const NOP: u32 = 0xe320_f000;
 
@@ -37,12 +37,12 @@ fn to(address: u16) -> [u8; 1] {
 
 fn etm(packets: &[&[u8]]) -> String {
     let start = [SYNC, &[0x08, 0x21, 0x00, 0x10, 0, 0], &packets.concat()];
-    tell(&PROGRAM, unit(0, 0, ETM_3_5), false, &start)
+    flow_of(&PROGRAM, unit(0, 0, ETM_3_5), false, &start)
 }
 
 fn ptm(control: u32, ccer: u32, packets: &[&[u8]]) -> String {
     let start = [SYNC, &[0x08, 0x00, 0x10, 0, 0, 0x21], &packets.concat()];
-    tell(&PROGRAM, unit(control, ccer, PTM_1_1), false, &start)
+    flow_of(&PROGRAM, unit(control, ccer, PTM_1_1), false, &start)
 }
 
 #[test]

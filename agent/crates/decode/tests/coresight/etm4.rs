@@ -3,7 +3,7 @@
 use runlag_decode::coresight::{Unsupported, etm4};
 use runlag_decode::{Context, Detail, Options, Sink, Taken, decode};
 
-use crate::kit::*;
+use crate::harness::*;
 
 const TRACE_ON: &[u8] = &[0x04];
 const IRQ: &[u8] = &[0x06, 0x1d];
@@ -11,7 +11,7 @@ const IRQ_AT_TARGET: &[u8] = &[0x06, 0x5c];
 
 fn with(configr: u32, speculation: u32, packets: &[&[u8]]) -> String {
     let start = [SYNC, TRACE_ON, &enter(0x1000), &packets.concat()];
-    tell(&PROGRAM, ete(configr, speculation), false, &start)
+    flow_of(&PROGRAM, ete(configr, speculation), false, &start)
 }
 
 fn plain(packets: &[&[u8]]) -> String {
@@ -99,7 +99,7 @@ fn a_mispredict_inverts_the_newest_atom() {
 #[test]
 fn elements_from_before_the_first_sync_are_committed_unseen() {
     let packets: &[&[u8]] = &[&SYNC[..13], &[0x04, 2], &enter(0x1000), E, E, &[0x2d, 3]];
-    assert_eq!(tell(&PROGRAM, ete(0, 8), false, packets), "1000-1008");
+    assert_eq!(flow_of(&PROGRAM, ete(0, 8), false, packets), "1000-1008");
 }
 
 #[test]
@@ -128,14 +128,14 @@ fn trace_that_contradicts_the_code_is_reported() {
 #[test]
 fn a_tolerant_decoder_reports_and_goes_on() {
     let packets: &[&[u8]] = &[SYNC, &enter(0x1000), N, N];
-    assert_eq!(tell(&PROGRAM, ete(0, 0), true, packets), "Mismatch 1000-1010");
+    assert_eq!(flow_of(&PROGRAM, ete(0, 0), true, packets), "Mismatch 1000-1010");
 }
 
 #[test]
 fn a_context_after_an_address_decides_its_instruction_set() {
     // br x0; then T32: nop; bx lr.
     let packets: &[&[u8]] = &[SYNC, &enter(0x1000), E, &[0x96, 0x02, 0x81, 0x20], E];
-    assert_eq!(tell(&[0xd61f_0000, 0x4770_bf00, 0], ete(0, 0), false, packets), "1000-1008");
+    assert_eq!(flow_of(&[0xd61f_0000, 0x4770_bf00, 0], ete(0, 0), false, packets), "1000-1008");
 }
 
 #[test]
@@ -143,8 +143,8 @@ fn code_after_a_pause_takes_the_next_timestamp() {
     let packets: &[&[u8]] =
         &[SYNC, &timestamp(5), &enter(0x1000), E, TRACE_ON, &to(0x101c), E, &timestamp(900)];
     let streams = vec![stream(ete(0, 0), false, &packets.concat())];
-    let (story, _) = run(&memory(&PROGRAM), streams, &in_full());
-    assert_eq!(Vec::from_iter(story.lines.iter().map(|(context, _)| context.time)), [5, 900]);
+    let (flow_text, _) = run(&memory(&PROGRAM), streams, &in_full());
+    assert_eq!(Vec::from_iter(flow_text.lines.iter().map(|(context, _)| context.time)), [5, 900]);
 }
 
 #[test]

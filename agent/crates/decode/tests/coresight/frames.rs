@@ -1,7 +1,7 @@
 //! The deformatter, against a formatter that takes every liberty.
 
 use proptest::prelude::*;
-use runlag_decode::coresight::{Deformatter, Framing, Shares};
+use runlag_decode::coresight::{BytesById, Deformatter, Framing};
 
 const FULL_SYNC: &[u8] = b"\xff\xff\xff\x7f";
 
@@ -37,10 +37,10 @@ pub fn format(bytes: impl IntoIterator<Item = (u8, u8)>) -> Vec<u8> {
     frames
 }
 
-fn unframe(framing: Framing, frames: &[u8], piece_size: usize) -> Shares {
-    let (mut deformatter, mut shares) = (Deformatter::new(framing), Shares::default());
-    frames.chunks(piece_size).for_each(|piece| deformatter.push(piece, &mut shares));
-    shares
+fn unframe(framing: Framing, frames: &[u8], piece_size: usize) -> BytesById {
+    let (mut deformatter, mut by_id) = (Deformatter::new(framing), BytesById::default());
+    frames.chunks(piece_size).for_each(|piece| deformatter.push(piece, &mut by_id));
+    by_id
 }
 
 fn mixed_bytes() -> impl Strategy<Value = Vec<(u8, u8)>> {
@@ -50,10 +50,10 @@ fn mixed_bytes() -> impl Strategy<Value = Vec<(u8, u8)>> {
     runs.prop_map(move |runs| runs.into_iter().flat_map(with_id).collect())
 }
 
-fn check(shares: &Shares, bytes: &[(u8, u8)]) {
+fn check(by_id: &BytesById, bytes: &[(u8, u8)]) {
     for id in 1..4 {
         let own = bytes.iter().filter(|(of, _)| *of == id).map(|&(_, byte)| byte);
-        assert_eq!(shares.0[usize::from(id)].bytes, Vec::from_iter(own));
+        assert_eq!(by_id.0[usize::from(id)].bytes, Vec::from_iter(own));
     }
 }
 
@@ -85,6 +85,6 @@ proptest! {
 #[test]
 fn a_barrier_forgets_the_id_and_is_noted_once() {
     let frames = [format([(1, 7)]), FULL_SYNC.repeat(8), vec![2; 16], format([(1, 8)])].concat();
-    let shares = unframe(Framing::of(&frames), &frames, 16);
-    assert_eq!((&shares.0[1].bytes, &shares.0[1].barriers), (&vec![7, 8], &vec![1]));
+    let by_id = unframe(Framing::of(&frames), &frames, 16);
+    assert_eq!((&by_id.0[1].bytes, &by_id.0[1].barriers), (&vec![7, 8], &vec![1]));
 }

@@ -3,6 +3,6 @@
 mod etm3;
 mod etm4;
 mod frames;
-mod kit;
+mod harness;
 mod perf;
-mod seams;
+mod splits;

@@ -7,7 +7,7 @@ use runlag_decode::coresight::{Opened, Unsupported};
 use runlag_decode::{Clock, Options, Storage, Thread};
 
 use crate::frames::format;
-use crate::kit::*;
+use crate::harness::*;
 
 const TRUNCATED: u64 = 1;
 const OVERWRITE: u64 = 2;
@@ -54,12 +54,12 @@ impl Made {
     }
 
     /// Each range with its stream, and then the notes.
-    fn tell(&self) -> String {
-        let Opened { streams, notes, strays } = self.open().unwrap();
+    fn flow_of(&self) -> String {
+        let Opened { streams, notes, unknown_ids } = self.open().unwrap();
         let names = Vec::from_iter(streams.iter().map(|stream| stream.source().name));
-        let (story, _) = run(&memory(&PROGRAM), streams, &in_full());
-        let lines = story.lines.iter().map(|(at, line)| format!("{}:{line}", names[at.source]));
-        Vec::from_iter(lines.chain(notes).chain(strays.note())).join(" ")
+        let (flow_text, _) = run(&memory(&PROGRAM), streams, &in_full());
+        let lines = flow_text.lines.iter().map(|(at, line)| format!("{}:{line}", names[at.source]));
+        Vec::from_iter(lines.chain(notes).chain(unknown_ids.note())).join(" ")
     }
 }
 
@@ -80,7 +80,7 @@ fn a_shared_sink_leaves_all_trace_in_the_last_ring() {
         made.0.info = header(version, 0, 0);
         made.add(1, 0, &framed(&[(0x10, 0x1000), (0x12, 0x1020)]));
         made.add(0, 0, &framed(&[(0x12, 0x101c)]));
-        assert_eq!(made.tell(), "cpu0:1000-1008 cpu1:1020-102c cpu1:101c-1020");
+        assert_eq!(made.flow_of(), "cpu0:1000-1008 cpu1:1020-102c cpu1:101c-1020");
     }
 }
 
@@ -89,7 +89,7 @@ fn ids_from_the_kernel_replace_those_of_the_header() {
     let mut made = Made::new();
     made.add(0, 0, &framed(&[(0x10, 0x1000), (3, 0x1020)])).0.hardware_ids = vec![(Some(1), 3)];
     let stray = "trace with the ids 0x10 comes from no known trace unit, and is left out";
-    assert_eq!(made.tell(), format!("cpu1:1020-102c {stray}"));
+    assert_eq!(made.flow_of(), format!("cpu1:1020-102c {stray}"));
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn sinks_may_use_the_same_id() {
     let mut made = Made::new();
     made.0.hardware_ids = vec![(Some(0), 1 << 56 | 0xa01), (Some(1), 1 << 56 | 0xb01)];
     made.add(1, 0, &framed(&[(1, 0x1000)])).add(0, 0, &framed(&[(1, 0x1020)]));
-    assert_eq!(made.tell(), "cpu1:1000-1008 cpu0:1020-102c");
+    assert_eq!(made.flow_of(), "cpu1:1000-1008 cpu0:1020-102c");
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn each_record_chooses_its_format_and_starts_afresh() {
     let mut made = Made::new();
     made.add(0, UNFORMATTED, &block(0x1000)).add(0, 0, &framed(&[(0x10, 0x101c)]));
     made.add(0, UNFORMATTED, &[E, &block(0x1020)].concat());
-    assert_eq!(made.tell(), "cpu0:1000-1008 cpu0:101c-1020 cpu0:Unrecorded cpu0:1020-102c");
+    assert_eq!(made.flow_of(), "cpu0:1000-1008 cpu0:101c-1020 cpu0:Unrecorded cpu0:1020-102c");
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn a_thousand_resets_print_nothing() {
 fn barriers_and_truncation_are_gaps() {
     let barrier = b"\xff\xff\xff\x7f".repeat(4);
     let frames = [framed(&[(0x10, 0x1000)]), barrier, framed(&[(0x10, 0x101c)])].concat();
-    let told = Made::new().add(0, TRUNCATED, &frames).tell();
+    let told = Made::new().add(0, TRUNCATED, &frames).flow_of();
     assert_eq!(told, "cpu0:1000-1008 cpu0:Lost cpu0:101c-1020 cpu0:Lost");
 }
 
@@ -139,7 +139,7 @@ fn a_snapshot_keeps_what_was_not_overwritten_and_decodes_it_once() {
     let snapshot =
         |size, offset| Auxtrace { owner: Owner::Cpu(0), offset, size, file_offset: offset };
     made.0.auxtrace = vec![snapshot(size + 5, size), snapshot(2 * size - 3, size + 3)];
-    assert_eq!(made.tell(), "cpu0:101c-1020 cpu0:1000-1008");
+    assert_eq!(made.flow_of(), "cpu0:101c-1020 cpu0:1000-1008");
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn a_thread_is_followed_across_cpus() {
     let mut made = Made::new();
     made.add(1, 0, &framed(&[(0x12, 0x1020)])).add(0, 0, &framed(&[(0x10, 0x1000)]));
     made.0.auxtrace.iter_mut().for_each(|record| record.owner = Owner::Thread(7));
-    assert_eq!(made.tell(), "tid7:1020-102c tid7:1000-1008");
+    assert_eq!(made.flow_of(), "tid7:1020-102c tid7:1000-1008");
 }
 
 #[test]
@@ -166,7 +166,7 @@ fn trace_and_records_that_lack_each_other_are_noted() {
 fn padding_that_trbe_skips_is_not_noted() {
     let mut made = Made::new();
     made.add(0, UNFORMATTED, &[0x70; 40]).add(0, UNFORMATTED, &block(0x1000)).0.aux.remove(0);
-    assert_eq!(made.tell(), "cpu0:1000-1008");
+    assert_eq!(made.flow_of(), "cpu0:1000-1008");
 }
 
 #[test]
@@ -203,7 +203,7 @@ fn a_guests_code_is_not_taken_for_the_hosts() {
     let mut made = Made::new();
     made.0.info = header(2, 0x8080, 0);
     made.add(0, UNFORMATTED, &[SYNC, &at_level(2, 0x1018), &guest, &at_level(2, 0x1020)].concat());
-    assert_eq!(made.tell(), "cpu0:1018-101c cpu0:NoCode cpu0:1020-102c");
+    assert_eq!(made.flow_of(), "cpu0:1018-101c cpu0:NoCode cpu0:1020-102c");
 }
 
 #[test]

@@ -3,10 +3,10 @@
 use runlag_decode::pt::Filter;
 
 use crate::flow::looping;
-use crate::kit::{Code, Scene};
+use crate::harness::{Code, Fixture};
 
 fn flow(trace: &str) -> String {
-    Scene::new(&[&looping()]).flow(trace)
+    Fixture::new(&[&looping()]).flow(trace)
 }
 
 #[test]
@@ -31,25 +31,25 @@ fn skd010_an_overflow_has_no_address_after_it() {
 
 #[test]
 fn skd022_a_vm_entry_that_ends_tracing_has_a_fup() {
-    let scene = Scene::new(&[&Code::new(0x1000).nop().bytes(&[0x0f, 0x01, 0xc2])]);
-    assert_eq!(scene.flow("start:1000 fup:1001 pgd"), "1000-1001 1001-1004");
+    let fixture = Fixture::new(&[&Code::new(0x1000).nop().bytes(&[0x0f, 0x01, 0xc2])]);
+    assert_eq!(fixture.flow("start:1000 fup:1001 pgd"), "1000-1001 1001-1004");
 }
 
 #[test]
 fn skl014_a_direct_branch_out_of_the_filter_has_no_target() {
-    let mut scene = Scene::default();
-    let image = Some(looping().map(&mut scene.sideband, None, 0));
-    assert_eq!(scene.flow("start:1000 pgd"), "1000-1006 1100-1103");
-    scene.config.filters = vec![Filter { image, range: 0..0x100, stops: false }];
-    assert_eq!(scene.flow("start:1000 pgd"), "1000-1006");
+    let mut fixture = Fixture::default();
+    let image = Some(looping().map(&mut fixture.sideband, None, 0));
+    assert_eq!(fixture.flow("start:1000 pgd"), "1000-1006 1100-1103");
+    fixture.config.filters = vec![Filter { image, range: 0..0x100, stops: false }];
+    assert_eq!(fixture.flow("start:1000 pgd"), "1000-1006");
 }
 
 #[test]
 fn skl168_cycles_that_are_dropped_before_a_sync_point_do_no_harm() {
-    let mut scene = Scene::new(&[&looping()]);
-    scene.config.nominal_ratio = Some(1);
+    let mut fixture = Fixture::new(&[&looping()]);
+    fixture.config.nominal_ratio = Some(1);
     let trace = "psb tsc:100 cbr:1 psbend pge:1006 cyc:8 psb tsc:200 cbr:1 fup:1006 psbend cyc:8 T";
-    assert_eq!(scene.decode(&[trace]).heard.branches.last().unwrap().0.time, 0x208);
+    assert_eq!(fixture.decode(&[trace]).events.branches.last().unwrap().0.time, 0x208);
 }
 
 #[test]
@@ -64,6 +64,6 @@ fn apl12_an_overflow_has_an_address_while_tracing_is_off() {
 
 #[test]
 fn goldmont_gives_the_address_behind_a_software_interrupt() {
-    let scene = Scene::new(&[&Code::new(0x1000).nop().bytes(&[0xcd, 0x80]).syscall()]);
-    assert_eq!(scene.flow("start:1000 fup:1003 pgd pge:1003 pgd"), "1000-1003 1003-1005");
+    let fixture = Fixture::new(&[&Code::new(0x1000).nop().bytes(&[0xcd, 0x80]).syscall()]);
+    assert_eq!(fixture.flow("start:1000 fup:1003 pgd pge:1003 pgd"), "1000-1003 1003-1005");
 }

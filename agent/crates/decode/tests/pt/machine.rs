@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use crate::kit::Code;
+use crate::harness::Code;
 
 const FUNCTIONS: u64 = 12;
 

@@ -2,7 +2,7 @@
 
 mod errata;
 mod flow;
-mod kit;
+mod harness;
 mod machine;
 mod packets;
 mod properties;

@@ -2,12 +2,12 @@
 
 use runlag_decode::pt::{Fault, Parser, find_sync};
 
-use crate::kit::{Scene, packets};
+use crate::harness::{Fixture, packets};
 
 fn dump(text: &str) -> Vec<String> {
     let bytes = packets(text);
     let buffer = runlag_decode::pt::Buffer { len: bytes.len() as u64, ..Default::default() };
-    let (mut stream, mut lines) = (Scene::default().stream(0, &bytes, vec![buffer]), Vec::new());
+    let (mut stream, mut lines) = (Fixture::default().stream(0, &bytes, vec![buffer]), Vec::new());
     while let Some(piece) = stream.next_piece(1).unwrap() {
         piece.dump(&mut |_, line| lines.push(line.to_string()));
     }

@@ -4,12 +4,12 @@ use runlag_decode::Detail;
 use runlag_decode::pt::{Buffer, Config, Conversion};
 
 use crate::flow::looping;
-use crate::kit::{Code, Scene, detail, packets};
+use crate::harness::{Code, Fixture, detail, packets};
 
 /// The times of the branches that the `T` of `trace` take.
 fn times(config: Config, trace: &str) -> Vec<u64> {
-    let scene = Scene { config, ..Scene::new(&[&Code::new(0x1000).jcc(0x1000)]) };
-    scene.decode(&[trace]).heard.branches[1..].iter().map(|(context, _)| context.time).collect()
+    let fixture = Fixture { config, ..Fixture::new(&[&Code::new(0x1000).jcc(0x1000)]) };
+    fixture.decode(&[trace]).events.branches[1..].iter().map(|(context, _)| context.time).collect()
 }
 
 #[test]
@@ -48,14 +48,15 @@ fn time_never_goes_back() {
 fn the_tsc_s_top_byte_comes_from_the_recording_and_time_zero_may_be_negative() {
     let conversion =
         Some(Conversion { shift: 1, mult: 1, zero: (1_u64 << 56).wrapping_neg() + 100 });
-    let scene = Scene { config: Config { conversion, ..Config::default() }, ..Scene::default() };
+    let fixture =
+        Fixture { config: Config { conversion, ..Config::default() }, ..Fixture::default() };
     // Saved just after the packets' 56 bits had wrapped.
     let bytes = packets("psb tsc:fffffffffffff0 fup:10 psbend tsc:10 tip:20");
     let buffer =
         Buffer { len: bytes.len() as u64, reference: (2 << 56) + 0x20, ..Buffer::default() };
-    let decoded =
-        scene.decode_streams(vec![scene.stream(0, &bytes, vec![buffer])], &detail(Detail::Quick));
-    assert_eq!(decoded.heard.samples, [(92, 0x10), (108, 0x20)]);
+    let decoded = fixture
+        .decode_streams(vec![fixture.stream(0, &bytes, vec![buffer])], &detail(Detail::Quick));
+    assert_eq!(decoded.events.samples, [(92, 0x10), (108, 0x20)]);
 }
 
 #[test]
@@ -66,7 +67,7 @@ fn durations_have_their_sums_and_percentiles() {
         trace += &format!(" tsc:{:x} T tsc:{:x} T", now + duration, now + duration + 7);
         now += duration + 7;
     }
-    let functions = Scene::new(&[&code]).decode(&[&trace]).functions;
+    let functions = Fixture::new(&[&code]).decode(&[&trace]).functions;
     let (leaf, main) = (functions["leaf"], functions["main"]);
     assert_eq!(
         (leaf.count, leaf.total, leaf.own, leaf.max),
@@ -78,10 +79,10 @@ fn durations_have_their_sums_and_percentiles() {
 
 #[test]
 fn a_window_cuts_the_calls_at_its_edges() {
-    let scene = Scene::new(&[&looping().function(0x1000, "main").function(0x1100, "leaf")]);
+    let fixture = Fixture::new(&[&looping().function(0x1000, "main").function(0x1100, "leaf")]);
     let trace = packets("psb tsc:10 psbend pge:1000 tsc:20 TT tsc:30 TT tsc:40 TT tsc:50 TT");
     let options = runlag_decode::Options { window: Some(0x28..=0x40), ..detail(Detail::Calls) };
-    let decoded = scene.decode_with(&[trace], &options);
-    assert_eq!(decoded.heard.tree.concat(), "?main(?leaf(+)leaf()leaf(+)+)");
+    let decoded = fixture.decode_with(&[trace], &options);
+    assert_eq!(decoded.events.tree.concat(), "?main(?leaf(+)leaf()leaf(+)+)");
     assert_eq!(decoded.functions["main"].total, 0x18);
 }

@@ -2,7 +2,7 @@
 
 use runlag_perfdata::{Body, kind};
 
-use crate::Harvest;
+use crate::Readout;
 use crate::event::Event;
 use crate::ring::Ring;
 
@@ -24,11 +24,11 @@ impl Cpu {
         self.running.is_none_or(|running| running == tid)
     }
 
-    pub fn take_sideband(&mut self, harvest: &mut Harvest) {
-        let start = harvest.records.bytes();
-        self.sideband_ring.take_records(&mut harvest.records.0);
+    pub fn take_sideband(&mut self, readout: &mut Readout) {
+        let start = readout.records.bytes();
+        self.sideband_ring.take_records(&mut readout.records.0);
         let switches =
-            harvest.records.iter_from(start).filter(|it| it.kind == kind::SWITCH_CPU_WIDE);
+            readout.records.iter_from(start).filter(|it| it.kind == kind::SWITCH_CPU_WIDE);
         if let Some(last) = switches.last() {
             self.running = match last.parse() {
                 Ok(Body::Switch(switch)) if switch.is_out => switch.other.map(|(_, tid)| tid),

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::cpu::Cpu;
 use self::trace::Trace;
-use crate::{Description, Error, Harvest, Kind, Scope, clock, online_cpus};
+use crate::{Description, Error, Kind, Readout, Scope, clock, online_cpus};
 
 /// Looking for CPUs that have come and gone interrupts each, so it is done no more often than this.
 const CHECK_INTERVAL_NS: u64 = 50_000_000;
@@ -77,88 +77,92 @@ impl Session {
         let hung_up: Vec<_> = fds.iter().map(|fd| fd.revents().contains(PollFlags::HUP)).collect();
         let traces = self.traces.iter_mut();
         for (trace, has_hung_up) in traces.filter(|trace| trace.live().is_some()).zip(hung_up) {
-            trace.ended += usize::from(has_hung_up);
+            if has_hung_up {
+                trace.ended += 1;
+            }
         }
     }
 
     /// Takes all that has happened so far. Of overwriting rings it takes only the records.
-    pub fn harvest(&mut self) -> Result<Harvest, Error> {
+    pub fn read(&mut self) -> Result<Readout, Error> {
         let is_tracing = self.traced_since.is_some();
         if is_tracing && !self.setup.overwrites && self.description.plan.shares_sink() {
-            let harvest = self.pause()?;
-            return self.resume().map(|()| harvest);
+            let readout = self.pause()?;
+            return self.resume().map(|()| readout);
         }
-        let mut harvest = self.begin_harvest();
+        let mut readout = self.begin_readout();
         if is_tracing && !self.setup.overwrites {
             // To learn which threads are running.
-            self.cpus.iter_mut().for_each(|cpu| cpu.take_sideband(&mut harvest));
+            self.cpus.iter_mut().for_each(|cpu| cpu.take_sideband(&mut readout));
             self.traces.iter().try_for_each(|trace| {
                 let is_near =
                     |cpu: &&Cpu| self.description.plan.is_per_thread || cpu.number == trace.owner;
                 trace.flush(|tid| self.cpus.iter().filter(is_near).any(|cpu| cpu.may_run(tid)))
             })?;
         }
-        self.collect(harvest)
+        self.collect(readout)
     }
 
-    /// Stops tracing until [`resume`](Self::resume), and harvests. The sideband goes on.
-    pub fn pause(&mut self) -> Result<Harvest, Error> {
+    /// Stops tracing until [`resume`](Self::resume), and reads the rings. The sideband goes on.
+    pub fn pause(&mut self) -> Result<Readout, Error> {
         if self.traced_since.is_some() {
             self.traces.iter().try_for_each(|trace| trace.set_tracing(false))?;
         }
-        let harvest = Harvest { ends_in_pause: true, ..self.begin_harvest() };
+        let readout = Readout { ends_in_pause: true, ..self.begin_readout() };
         self.traced_since = None;
-        self.collect(harvest)
+        self.collect(readout)
     }
 
-    /// Harvests, with all that the overwriting rings hold of one CPU's trace, or of every CPU's.
-    pub fn snapshot(&mut self, cpu: Option<u32>) -> Result<Harvest, Error> {
+    /// Reads the records, and all that the overwriting rings hold of one CPU's trace, or of every CPU's.
+    pub fn snapshot(&mut self, cpu: Option<u32>) -> Result<Readout, Error> {
         let plan = &self.description.plan;
         let (shares_sink, head_wraps) = (plan.shares_sink(), plan.pmu.kind == Kind::IntelPt);
-        let mut harvest = self.begin_harvest();
+        let mut readout = self.begin_readout();
         let chosen =
             || self.traces.iter().filter(|it| shares_sink || cpu.is_none_or(|cpu| it.owner == cpu));
         chosen().try_for_each(|trace| trace.set_tracing(false))?;
-        harvest.chunks.extend(chosen().map(|trace| trace.copy_ring(head_wraps)));
+        readout.chunks.extend(chosen().map(|trace| trace.copy_ring(head_wraps)));
         chosen().try_for_each(|trace| trace.set_tracing(true))?;
-        self.collect(harvest)
+        self.collect(readout)
     }
 
-    fn begin_harvest(&self) -> Harvest {
+    fn begin_readout(&self) -> Readout {
         let (reference, now) = clock::pair(self.now);
         let until = self.description.time.nanoseconds(reference);
         let traced = self.traced_since.map_or(0, |since| until.saturating_sub(since));
         let traced_ns = traced * self.description.cpus.len() as u64;
-        Harvest {
+        Readout {
             until,
             reference,
             clock_offset: now.wrapping_sub(until),
             traced_ns,
-            ..Harvest::default()
+            ..Readout::default()
         }
     }
 
     /// The sideband is read last, so that it covers all the trace.
-    fn collect(&mut self, mut harvest: Harvest) -> Result<Harvest, Error> {
+    fn collect(&mut self, mut readout: Readout) -> Result<Readout, Error> {
         for trace in &mut self.traces {
-            let stopped_at = trace.take(&mut harvest, self.setup.overwrites)?;
+            let stopped_at = trace.take(&mut readout, self.setup.overwrites)?;
             if let Some((stopped_at, since)) = stopped_at.zip(self.traced_since) {
-                let missed = harvest.until.saturating_sub(stopped_at.max(since));
-                harvest.traced_ns = harvest.traced_ns.saturating_sub(missed);
+                let missed = readout.until.saturating_sub(stopped_at.max(since));
+                readout.traced_ns = readout.traced_ns.saturating_sub(missed);
                 // The kernel's own disabling may still be on its way, or have hit only one thread.
                 trace.set_tracing(false).and_then(|()| trace.set_tracing(true))?;
             }
         }
-        harvest.sideband_until = self.perf_time();
-        self.cpus.iter_mut().for_each(|cpu| cpu.take_sideband(&mut harvest));
-        self.traced_since = self.traced_since.map(|_| harvest.until);
-        if harvest.until > self.checked_at + CHECK_INTERVAL_NS {
-            self.checked_at = harvest.until;
-            harvest.is_stale = self.cpus.iter_mut().any(Cpu::has_been_offline)
+        readout.sideband_until = self.perf_time();
+        self.cpus.iter_mut().for_each(|cpu| cpu.take_sideband(&mut readout));
+        if self.traced_since.is_some() {
+            self.traced_since = Some(readout.until);
+        }
+        if readout.until > self.checked_at + CHECK_INTERVAL_NS {
+            self.checked_at = readout.until;
+            readout.is_stale = self.cpus.iter_mut().any(Cpu::has_been_offline)
                 || online_cpus() != self.description.online
                 || cgroup_inode(&self.setup.scope) != self.cgroup_inode;
         }
-        Ok(harvest)
+        Ok(readout)
     }
 }
 

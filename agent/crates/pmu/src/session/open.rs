@@ -12,7 +12,7 @@ use super::{Session, Setup, cgroup_inode};
 use crate::event::{Event, Target};
 use crate::ring::Ring;
 use crate::scope::threads_of;
-use crate::{Description, Error, Plan, Scope, filter, harvest, online_cpus};
+use crate::{Description, Error, Plan, Scope, attrs, filter, online_cpus};
 
 const SMALLEST_AUX_BYTES: usize = 64 << 10;
 
@@ -26,16 +26,16 @@ impl Session {
         if traced.is_empty() {
             return Err(Error::NoCpu);
         }
-        let awaits_exec = matches!(setup.scope, Scope::Children | Scope::Held(_));
+        let awaits_exec = matches!(setup.scope, Scope::Children | Scope::PausedChild(_));
         let is_per_task = awaits_exec || matches!(setup.scope, Scope::Processes(_));
         let filter = filter::resolve(&setup.filter, plan, is_per_task)?;
         // Images and threads each take descriptors.
-        let most = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+        let max = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max });
 
         let aux_bytes = setup.aux_bytes.max(SMALLEST_AUX_BYTES).next_power_of_two();
         let record_bytes = (aux_bytes / 8).clamp(64 << 10, 512 << 10);
-        let sideband = harvest::sideband_attr(plan);
+        let sideband = attrs::sideband_attr(plan.traces_kernel());
         let cpus = online.iter().map(|&cpu| open_sideband(&sideband, cpu, record_bytes));
         let cpus = cpus.collect::<Result<Vec<_>, _>>()?;
         let time = cpus[0].sideband_ring.time_conversion().ok_or(Error::NoClock)?;
@@ -114,7 +114,7 @@ impl Opener<'_> {
         match &setup.scope {
             Scope::Host => self.open(Target::Everything),
             Scope::Children => self.open(Target::Thread(0)),
-            Scope::Held(pid) => self.open(Target::Thread(*pid)),
+            Scope::PausedChild(pid) => self.open(Target::Thread(*pid)),
             Scope::Cgroup(folder) => {
                 let folder = File::open(folder).map_err(Error::kernel("open the cgroup"))?;
                 self.open(Target::Cgroup(&folder))
@@ -142,11 +142,11 @@ impl Opener<'_> {
         }
         match target {
             // The sink would hand both threads' trace to whichever stopped last.
-            _ if self.plan.shares_sink() && !self.traces.is_empty() => {
-                Err(Error::PerThread("a shared sink takes only one thread, and there are several"))
-            }
+            _ if self.plan.shares_sink() && !self.traces.is_empty() => Err(Error::PerThread(
+                "a shared CoreSight sink can trace only one thread, and several were selected",
+            )),
             Target::Thread(tid @ 1..) => self.open_for(tid, target, None),
-            _ => Err(Error::PerThread("it needs a command or chosen processes")),
+            _ => Err(Error::PerThread("give a command to run, or --hw-trace-pid")),
         }
     }
 

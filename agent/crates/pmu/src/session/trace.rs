@@ -6,7 +6,7 @@ use runlag_perfdata::{Aux, Body, SampleId};
 
 use crate::event::Event;
 use crate::ring::Ring;
-use crate::{Chunk, Error, Harvest};
+use crate::{Chunk, Error, Readout};
 
 const TRUNCATED: u64 = 1;
 
@@ -52,12 +52,12 @@ impl Trace {
     }
 
     /// Returns the time at which the kernel turned tracing off for want of room, if it did.
-    pub fn take(&mut self, harvest: &mut Harvest, overwrites: bool) -> Result<Option<u64>, Error> {
+    pub fn take(&mut self, readout: &mut Readout, overwrites: bool) -> Result<Option<u64>, Error> {
         // The head covers for records that were lost, and records may be ahead of the head.
-        let (first, start, mut end) = (self.tail, harvest.records.bytes(), self.ring.aux_head());
-        self.ring.take_records(&mut harvest.records.0);
+        let (first, start, mut end) = (self.tail, readout.records.bytes(), self.ring.aux_head());
+        self.ring.take_records(&mut readout.records.0);
         let (mut stopped_at, mut last) = (None, SampleId::default());
-        for record in harvest.records.iter_from(start) {
+        for record in readout.records.iter_from(start) {
             let (Ok(Body::Aux(aux)), Ok(id)) = (record.parse(), record.sample_id()) else {
                 continue;
             };
@@ -68,7 +68,9 @@ impl Trace {
             (end, last) = (end.max(reach), id);
             if is_truncated {
                 stopped_at = stopped_at.or(id.time);
-                harvest.chunks.extend((!overwrites).then(|| self.cut(reach.max(self.tail), true)));
+                if !overwrites {
+                    readout.chunks.push(self.cut(reach.max(self.tail), true));
+                }
             }
         }
         if overwrites {
@@ -78,10 +80,10 @@ impl Trace {
         let is_full = end > self.tail && end - first >= self.size - 1;
         if is_full {
             stopped_at = stopped_at.or(last.time).or(Some(0));
-            harvest.records.push(&Body::Aux(Aux { offset: end, size: 0, flags: TRUNCATED }), &last);
+            readout.records.push(&Body::Aux(Aux { offset: end, size: 0, flags: TRUNCATED }), &last);
         }
         if end > self.tail {
-            harvest.chunks.push(self.cut(end, is_full));
+            readout.chunks.push(self.cut(end, is_full));
         }
         self.ring.free_aux(self.tail);
         Ok(stopped_at)
@@ -90,7 +92,7 @@ impl Trace {
     /// The contents of an overwriting ring, oldest first. Tracing must be off.
     pub fn copy_ring(&self, head_wraps: bool) -> Chunk {
         let Self { ring, size, .. } = self;
-        // PT's head is only a position in the ring, so a lap is assumed. What was never written is
+        // PT's head is only a position in the ring, so it is assumed to have wrapped. What was never written is
         // still zero, and cannot hold a sync point.
         let end = ring.aux_head() + if head_wraps { *size } else { 0 };
         let mut bytes = ring.copy_aux(end.saturating_sub(*size)..end);

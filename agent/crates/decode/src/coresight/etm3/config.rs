@@ -1,7 +1,7 @@
 //! The options of an ETMv3 or PTM unit.
 
+use crate::bits::{bit, field};
 use crate::coresight::Unsupported;
-use crate::coresight::unit::{bit, field};
 
 /// ETMCR, ETMCCER and ETMIDR.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,10 +3,10 @@
 use super::packet::{Address, Exception, Packet, Reason, State};
 use super::{Config, Parser};
 use crate::coresight::flow::Flow;
-use crate::coresight::identity::{Report, World};
-use crate::coresight::isa::BARRIERS;
+use crate::coresight::identity::{Regime, Report};
 use crate::coresight::packets::{Atoms, Input, Parser as _};
 use crate::coresight::piece::UnitPiece;
+use crate::isa::arm::BARRIERS;
 use crate::{Gap, Isa, Mode, Walker};
 
 const LONGEST_ATOM_PACKET: u32 = 16;
@@ -180,8 +180,8 @@ impl Decoder<'_, '_> {
     }
 
     fn identify(&mut self, address: Address, context_id: Option<u32>) {
-        let world = if address.is_non_secure { World::NonSecure1 } else { World::Secure1 };
-        self.flow.identify(Report { context_id, vmid: None, world: Some(world) });
+        let regime = if address.is_non_secure { Regime::NonSecure1 } else { Regime::Secure1 };
+        self.flow.identify(Report { context_id, vmid: None, regime: Some(regime) });
     }
 
     /// `None` for the instruction sets that Armv8 dropped.

@@ -3,8 +3,8 @@
 
 use super::Config;
 use super::packet::{Address, Exception, Packet, Reason, State};
+use crate::bits::{bit, field};
 use crate::coresight::packets::{self, Atoms, Input, Stop};
-use crate::coresight::unit::{bit, field};
 
 #[derive(Clone, Debug)]
 pub struct Parser {

@@ -1,7 +1,7 @@
 //! The options of an ETMv4 or ETE unit.
 
+use crate::bits::{bit, field};
 use crate::coresight::Unsupported;
-use crate::coresight::unit::{bit, field};
 
 /// TRCCONFIGR, TRCIDRn and TRCDEVARCH. The last is 0 where it was not recorded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

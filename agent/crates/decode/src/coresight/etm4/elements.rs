@@ -4,9 +4,9 @@ use super::packet::{Address, CALL, Context, Packet};
 use super::{Config, Parser};
 use crate::coresight::ThreadIds;
 use crate::coresight::flow::Flow;
-use crate::coresight::identity::{Report, World};
-use crate::coresight::isa::WAITS;
+use crate::coresight::identity::{Regime, Report};
 use crate::coresight::packets::Atoms;
+use crate::isa::arm::WAITS;
 use crate::{Gap, Isa, Mode, Position};
 
 /// An element that the next address completes.
@@ -218,7 +218,7 @@ impl<'a, 'b> Elements<'a, 'b> {
             Some(Opened::Q(instructions)) => {
                 if self.can_walk() {
                     self.pop_return();
-                    self.flow.walker.run_untold(instructions, address.value);
+                    self.flow.walker.run_uncertain(instructions, address.value);
                 }
                 self.target = Some(address);
             }
@@ -234,7 +234,7 @@ impl<'a, 'b> Elements<'a, 'b> {
         let Context { level, is_64_bit, vmid, context_id, .. } = context;
         let was_64_bit = self.is_64_bit.replace(is_64_bit);
         self.has_context_since_sync = true;
-        self.flow.identify(Report { context_id, vmid, world: Some(world(context)) });
+        self.flow.identify(Report { context_id, vmid, regime: Some(regime(context)) });
         // With the kernel at EL2, only a guest's runs at EL1.
         if self.flow.piece.setup.identity.ids == ThreadIds::Vmid && level > 0 {
             self.is_in_guest = level == 1;
@@ -252,15 +252,15 @@ impl<'a, 'b> Elements<'a, 'b> {
     }
 }
 
-fn world(Context { level, is_non_secure, is_extended, .. }: Context) -> World {
+fn regime(Context { level, is_non_secure, is_extended, .. }: Context) -> Regime {
     match (level, is_extended, is_non_secure) {
-        (_, true, false) | (3, true, _) => World::Root,
-        (3, ..) => World::Monitor,
-        (2, true, _) => World::Realm2,
-        (2, _, true) => World::NonSecure2,
-        (2, ..) => World::Secure2,
-        (_, true, _) => World::Realm1,
-        (_, _, true) => World::NonSecure1,
-        _ => World::Secure1,
+        (_, true, false) | (3, true, _) => Regime::Root,
+        (3, ..) => Regime::Monitor,
+        (2, true, _) => Regime::Realm2,
+        (2, _, true) => Regime::NonSecure2,
+        (2, ..) => Regime::Secure2,
+        (_, true, _) => Regime::Realm1,
+        (_, _, true) => Regime::NonSecure1,
+        _ => Regime::Secure1,
     }
 }

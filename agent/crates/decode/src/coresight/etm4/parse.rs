@@ -2,8 +2,8 @@
 
 use super::Config;
 use super::packet::{Address, Context, Packet};
+use crate::bits::bit;
 use crate::coresight::packets::{self, Atoms, Input, Stop};
-use crate::coresight::unit::bit;
 
 /// Headers from this one on are whole atom packets.
 pub const FIRST_ATOM: u8 = 0xc0;

@@ -16,7 +16,7 @@ use self::entries::Entry;
 use self::header::Header;
 use self::sinks::Sinks;
 use super::{Identity, Protocol, Recent, Setup, ThreadIds, Timebase, UnitStream, Unsupported};
-use super::{Opened, Strays};
+use super::{Opened, UnknownIds};
 use crate::{Source, Storage, Stream, Thread};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -87,12 +87,12 @@ impl Recording {
         let sinks = Arc::new(Sinks::new(&header, &self.hardware_ids)?);
         let mut notes = Vec::new();
         let entries = self.entries(file, header.is_snapshot, &mut notes);
-        let mut strays = Strays::default();
+        let mut unknown_ids = UnknownIds::default();
         // The entries that can hold a CPU's trace are its own bare ones and its sink's frames.
         let mut groups: BTreeMap<Group, Vec<Entry>> = BTreeMap::new();
         for entry in entries {
             let sink = sinks.of(entry.cpu());
-            strays.watch(&entry.buffer, sinks.ids(sink));
+            unknown_ids.watch(&entry.buffer, sinks.ids(sink));
             let group = match entry.owner {
                 Owner::Cpu(_) if entry.buffer.is_framed() => Group::Sink(sink),
                 owner => Group::Ring(owner),
@@ -142,7 +142,7 @@ impl Recording {
                 _ => {}
             }
         }
-        Ok(Opened { streams, notes, strays })
+        Ok(Opened { streams, notes, unknown_ids })
     }
 
     fn setup(&self, header: &Header) -> Setup {

@@ -8,15 +8,15 @@ use std::collections::BTreeMap;
 
 use super::ini::Section;
 use super::{Device, Error, Folder, shown};
-use crate::coresight::identity::{WORLDS, World};
+use crate::coresight::identity::{REGIMES, Regime};
 use crate::{Mapping, Sideband};
 
 const MAX_DUMPS: usize = 16 << 10;
 
 struct Dump<'a> {
     core: &'a str,
-    /// A bit for each [`World`].
-    worlds: u8,
+    /// A bit for each [`Regime`].
+    regimes: u8,
     mapping: Mapping,
 }
 
@@ -55,7 +55,7 @@ impl<'a> Memory<'a> {
                     length.into_iter().chain(available).min().unwrap_or(0).min(u64::MAX - start);
                 if len > 0 {
                     let mapping = Mapping { start, len, offset, image };
-                    dumps.push(Dump { core: &core.name, worlds: worlds(section), mapping });
+                    dumps.push(Dump { core: &core.name, regimes: regimes(section), mapping });
                 }
             }
         }
@@ -71,12 +71,12 @@ impl<'a> Memory<'a> {
         Ok(Self { sideband, conflicting: dumps, processes: Vec::new() })
     }
 
-    /// For each world, the made-up process that has what `core` sees there.
-    pub fn of(&mut self, core: Option<&Device>) -> Option<[u32; WORLDS]> {
-        let for_world = |world: usize| {
+    /// For each regime, the made-up process that has what `core` sees there.
+    pub fn of(&mut self, core: Option<&Device>) -> Option<[u32; REGIMES]> {
+        let for_regime = |regime: usize| {
             let mut dumps: Vec<_> = self.conflicting.iter().collect();
             dumps.sort_by_key(|dump| {
-                (dump.worlds >> world & 1 == 0, core.is_none_or(|core| core.name != dump.core))
+                (dump.regimes >> regime & 1 == 0, core.is_none_or(|core| core.name != dump.core))
             });
             let chosen = choose(dumps.into_iter());
             self.processes.iter().position(|known| *known == chosen).unwrap_or_else(|| {
@@ -86,7 +86,7 @@ impl<'a> Memory<'a> {
                 pid
             }) as u32
         };
-        (!self.conflicting.is_empty()).then(|| std::array::from_fn(for_world))
+        (!self.conflicting.is_empty()).then(|| std::array::from_fn(for_regime))
     }
 
     pub fn into_sideband(self) -> Sideband {
@@ -106,9 +106,9 @@ fn choose<'a>(dumps: impl Iterator<Item = &'a Dump<'a>>) -> Vec<Mapping> {
     chosen.into_values().collect()
 }
 
-fn worlds(dump: &Section) -> u8 {
-    use World::*;
-    let worlds: &[World] = match dump.get("space").unwrap_or("").to_ascii_uppercase().as_str() {
+fn regimes(dump: &Section) -> u8 {
+    use Regime::*;
+    let regimes: &[Regime] = match dump.get("space").unwrap_or("").to_ascii_uppercase().as_str() {
         "S" | "SP" => &[Secure1, Secure2, Monitor],
         "N" | "NP" => &[NonSecure1, NonSecure2],
         "R" => &[Realm1, Realm2],
@@ -122,5 +122,5 @@ fn worlds(dump: &Section) -> u8 {
         "ROOT" => &[Root],
         _ => return u8::MAX,
     };
-    worlds.iter().fold(0, |bits, &world| bits | 1 << world as u8)
+    regimes.iter().fold(0, |bits, &regime| bits | 1 << regime as u8)
 }

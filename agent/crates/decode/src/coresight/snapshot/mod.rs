@@ -15,8 +15,8 @@ use runlag_text::escape;
 use self::ini::{Ini, Section};
 use self::memory::Memory;
 use super::{
-    Buffer, Capture, Framing, Identity, Opened, Protocol, Recent, Setup, Strays, ThreadIds,
-    Timebase, Unit, UnitStream, Unsupported, etm3, etm4,
+    Buffer, Capture, Framing, Identity, Opened, Protocol, Recent, Setup, ThreadIds, Timebase, Unit,
+    UnitStream, UnknownIds, Unsupported, etm3, etm4,
 };
 use crate::{Image, Sideband, Source, Storage, Stream};
 
@@ -70,8 +70,8 @@ pub fn open(folder: &impl Folder) -> Result<(Sideband, Opened), Error> {
     let devices = files.iter().map(|(_, file)| Device::new(load(file)?));
     let devices = devices.collect::<Result<Vec<_>, _>>()?;
     let trace = load(index.section("trace")?.text("metadata")?)?;
-    let (mut notes, mut strays, recent) =
-        (Vec::new(), Strays::default(), Arc::new(Recent::default()));
+    let (mut notes, mut unknown_ids, recent) =
+        (Vec::new(), UnknownIds::default(), Arc::new(Recent::default()));
     let mut memory = Memory::new(folder, devices.iter().filter(|it| it.is_core), &mut notes)?;
     let mut streams: Vec<Box<dyn Stream>> = Vec::new();
 
@@ -110,7 +110,7 @@ pub fn open(folder: &impl Folder) -> Result<(Sideband, Opened), Error> {
         let mut start = vec![0; size.min(4096) as usize];
         storage.read_at(0, &mut start).map_err(unreadable(file))?;
         let buffer = Arc::new(Buffer::new(storage, 0..size, framing(section, &start)?));
-        strays.watch(&buffer, known);
+        unknown_ids.watch(&buffer, known);
         for (unit, core) in units {
             let identity = Identity { ids: ThreadIds::ContextId, processes: memory.of(core) };
             let timebase =
@@ -132,7 +132,7 @@ pub fn open(folder: &impl Folder) -> Result<(Sideband, Opened), Error> {
     if streams.is_empty() {
         notes.push("no ETM, PTM or ETE source of the snapshot writes to one of its buffers".into());
     }
-    Ok((memory.into_sideband(), Opened { streams, notes, strays }))
+    Ok((memory.into_sideband(), Opened { streams, notes, unknown_ids }))
 }
 
 fn unreadable(file: &str) -> impl Fn(io::Error) -> Error {

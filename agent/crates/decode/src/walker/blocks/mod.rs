@@ -1,14 +1,14 @@
 //! Code, classified once and kept as a graph of blocks.
 
-mod learn;
+mod build;
 
 use rustc_hash::FxHashMap;
 
-use self::learn::Extents;
+use self::build::Extents;
 use super::node::Node;
 use super::table::table;
 use crate::sideband::Region;
-use crate::stack::{Landing, Spot};
+use crate::stack::{Destination, EntryKind};
 use crate::{Function, ImageId, Mode, Sideband, Space};
 
 /// An index into [`Blocks`].
@@ -21,13 +21,13 @@ pub(super) const PENDING: NodeId = 1;
 const RECENT_BITS: u32 = 13;
 
 #[derive(Clone, Copy)]
-struct Home {
+struct Owner {
     /// Equal for two blocks of one function, or of one region's unnamed code.
     place: u32,
     function: Function,
 }
 
-impl Home {
+impl Owner {
     const NONE: Self = Self { place: 0, function: Function::UNKNOWN };
 }
 
@@ -58,7 +58,7 @@ pub(super) struct Blocks<'a> {
     sideband: &'a Sideband,
     nodes: Vec<Node>,
     /// What indirect branches need of each node, kept small enough to stay in the cache.
-    homes: Vec<Home>,
+    owners: Vec<Owner>,
     /// Region 0 is all that is not mapped.
     regions: Vec<Option<Region>>,
     region_numbers: FxHashMap<Region, u32>,
@@ -85,7 +85,7 @@ impl<'a> Blocks<'a> {
             recent: table(1 << RECENT_BITS)
                 .try_into()
                 .unwrap_or_else(|_| unreachable!("the lengths agree")),
-            homes: vec![Home::NONE; 2],
+            owners: vec![Owner::NONE; 2],
             last_region: 0,
             extents: Extents::default(),
         };
@@ -93,10 +93,10 @@ impl<'a> Blocks<'a> {
         blocks
     }
 
-    pub fn moved(self, sideband: &Sideband) -> Blocks<'_> {
+    pub fn attach(self, sideband: &Sideband) -> Blocks<'_> {
         let Self {
             nodes,
-            homes,
+            owners,
             regions,
             region_numbers,
             by_address,
@@ -110,7 +110,7 @@ impl<'a> Blocks<'a> {
         } = self;
         Blocks {
             nodes,
-            homes,
+            owners,
             regions,
             region_numbers,
             by_address,
@@ -208,19 +208,21 @@ impl<'a> Blocks<'a> {
 
     #[inline(always)]
     pub fn is_same_place(&self, from: NodeId, to: NodeId) -> bool {
-        self.homes[from as usize].place == self.homes[to as usize].place
+        self.owners[from as usize].place == self.owners[to as usize].place
     }
 
     fn is_leaving(&self, from: NodeId, to: NodeId) -> bool {
         let (source, target) = (self.get(from), self.get(to));
-        match (source.spot, target.spot) {
+        match (source.entry_kind, target.entry_kind) {
             // A stub is only on the way: what counts is where it leads.
             _ if target.function.is_stub() => false,
-            (Spot::Unnamed, Spot::Unnamed) => {
+            (EntryKind::Unnamed, EntryKind::Unnamed) => {
                 source.region != target.region && self.image(from) != self.image(to)
             }
-            (Spot::Unnamed, _) => true,
-            (_, Spot::Unnamed) => source.function.is_stub() || self.image(from) != self.image(to),
+            (EntryKind::Unnamed, _) => true,
+            (_, EntryKind::Unnamed) => {
+                source.function.is_stub() || self.image(from) != self.image(to)
+            }
             _ => source.function != target.function,
         }
     }
@@ -228,20 +230,24 @@ impl<'a> Blocks<'a> {
     /// The function that a call to this block enters.
     #[inline(always)]
     pub fn callee(&mut self, id: NodeId) -> Function {
-        if self.homes[id as usize].function == Function::UNKNOWN {
+        if self.owners[id as usize].function == Function::UNKNOWN {
             self.number_unnamed(id);
         }
-        self.homes[id as usize].function
+        self.owners[id as usize].function
     }
 
     /// The start of a block, as the call stacks see it.
     #[inline(always)]
-    pub fn landing(&mut self, id: NodeId) -> Landing {
+    pub fn destination(&mut self, id: NodeId) -> Destination {
         if self.get(id).function == Function::UNKNOWN {
             self.number_unnamed(id);
         }
         let node = self.get(id);
-        Landing { address: node.range.start, function: node.function, spot: node.spot }
+        Destination {
+            address: node.range.start,
+            function: node.function,
+            entry_kind: node.entry_kind,
+        }
     }
 
     #[cold]
@@ -252,6 +258,6 @@ impl<'a> Blocks<'a> {
             None => (None, node.range.start),
         };
         node.function = self.sideband.number(entry, None);
-        self.homes[id as usize].function = node.function;
+        self.owners[id as usize].function = node.function;
     }
 }

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::Hardware;
 use crate::live::selection::{Selection, without_mount};
 
-const USUAL_BUFFER: u64 = 4 << 20;
+const DEFAULT_BUFFER: u64 = 4 << 20;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Wish {
+pub struct TraceRequest {
     pub selection: Selection,
     /// Patterns of the functions whose calls are wanted.
     pub functions: Vec<String>,
@@ -21,7 +21,7 @@ pub struct Wish {
     pub hardware: Hardware,
 }
 
-impl Wish {
+impl TraceRequest {
     /// The narrowest scope that the kernel has for the selection.
     fn scope(&self) -> Scope {
         let Selection { pid, tid, cgroup, .. } = &self.selection;
@@ -40,29 +40,31 @@ impl Wish {
         }
     }
 
-    /// What covers all of `wishes`, with the first one's hardware settings.
-    pub fn setup(wishes: &[&Self]) -> Setup {
-        let scope =
-            wishes.iter().map(|wish| wish.scope()).reduce(|one, other| match (one, other) {
+    /// What covers all of `requests`, with the first one's hardware settings.
+    pub fn setup(requests: &[&Self]) -> Setup {
+        let scope = requests.iter().map(|request| request.scope()).reduce(|one, other| {
+            match (one, other) {
                 (Scope::Processes(one), Scope::Processes(other)) => {
                     Scope::Processes([one, other].concat())
                 }
                 (one, other) if one == other => one,
                 _ => Scope::Host,
-            });
+            }
+        });
         let mut scope = scope.unwrap_or_default();
         if let Scope::Processes(pids) = &mut scope {
             pids.sort_unstable();
             pids.dedup();
         }
-        let lists: Option<Vec<_>> = wishes.iter().map(|wish| wish.selection.cpu.as_ref()).collect();
+        let lists: Option<Vec<_>> =
+            requests.iter().map(|request| request.selection.cpu.as_ref()).collect();
         let cpus = lists.map(|lists| {
             Vec::from_iter(
                 online_cpus().into_iter().filter(|cpu| lists.iter().any(|it| it.contains(*cpu))),
             )
         });
-        let hardware = wishes.first().map(|wish| wish.hardware.clone()).unwrap_or_default();
-        let aux_bytes = hardware.hw_trace_buffer.unwrap_or(USUAL_BUFFER) as usize;
+        let hardware = requests.first().map(|request| request.hardware.clone()).unwrap_or_default();
+        let aux_bytes = hardware.hw_trace_buffer.unwrap_or(DEFAULT_BUFFER) as usize;
         Setup {
             scope,
             cpus,

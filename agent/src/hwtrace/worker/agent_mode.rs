@@ -6,12 +6,12 @@ use runlag_pmu::{Scope, Setup, Spec, online_cpus};
 
 use super::Client;
 use crate::hwtrace::budget::Share;
-use crate::hwtrace::{Mode, Wish};
+use crate::hwtrace::{Mode, TraceRequest};
 use crate::settings::Settings;
 
 const WINDOW_BUFFER: usize = 1 << 20;
 /// Between two windows, others can have the hardware.
-const LEAST_PAUSE: Duration = Duration::from_millis(100);
+const MIN_PAUSE: Duration = Duration::from_millis(100);
 /// How long a CPU keeps its ring after an incident, and how far apart windows are meanwhile.
 const ARMED_TIME: Duration = Duration::from_secs(60);
 const ARMED_PAUSE: Duration = Duration::from_secs(10);
@@ -19,11 +19,11 @@ const ARMED_PAUSE: Duration = Duration::from_secs(10);
 const SAMPLE_PART: f64 = 0.85;
 
 #[derive(Clone, Default)]
-pub struct Own {
+pub struct AgentMode {
     pub mode: Mode,
-    pub wish: Wish,
+    pub request: TraceRequest,
     pub bounds: Vec<u64>,
-    pub most_functions: usize,
+    pub max_functions: usize,
     pub window: Duration,
     percent: Option<f64>,
 }
@@ -43,7 +43,7 @@ pub struct Job {
     pub setup: Setup,
     /// The functions, and the shortest call.
     pub watch: (Vec<String>, u64),
-    pub feeds_metrics: bool,
+    pub updates_metrics: bool,
     /// The CPUs that the job stands for, which may be more than it traces.
     pub share_of: Option<usize>,
     /// The clients that it serves.
@@ -55,15 +55,15 @@ impl Job {
         self.kind != Kind::Overwrite
     }
 
-    fn new(kind: Kind, wishes: &[&Wish], feeds_metrics: bool) -> Self {
-        let watching = wishes.iter().filter(|wish| !wish.functions.is_empty());
-        let functions = watching.clone().flat_map(|wish| wish.functions.clone()).collect();
+    fn new(kind: Kind, requests: &[&TraceRequest], updates_metrics: bool) -> Self {
+        let watching = requests.iter().filter(|request| !request.functions.is_empty());
+        let functions = watching.clone().flat_map(|request| request.functions.clone()).collect();
         Self {
             kind,
-            events: wishes[0].hardware.hw_trace_event.clone(),
-            setup: Setup { overwrites: kind == Kind::Overwrite, ..Wish::setup(wishes) },
-            watch: (functions, watching.map(|wish| wish.shortest_ns).min().unwrap_or(0)),
-            feeds_metrics,
+            events: requests[0].hardware.hw_trace_event.clone(),
+            setup: Setup { overwrites: kind == Kind::Overwrite, ..TraceRequest::setup(requests) },
+            watch: (functions, watching.map(|request| request.shortest_ns).min().unwrap_or(0)),
+            updates_metrics,
             share_of: None,
             clients: Vec::new(),
         }
@@ -94,49 +94,53 @@ impl Sampling {
     }
 
     /// `None` if there will be no window by itself.
-    pub fn time_to_window(&self, own: &Own, borrowers: &[u64]) -> Option<Duration> {
-        let pause = match self.armed.is_empty() {
-            _ if own.mode != Mode::Sample || !borrowers.is_empty() => return None,
-            true => LEAST_PAUSE,
-            false if own.wish.functions.is_empty() => ARMED_TIME,
-            false => ARMED_PAUSE,
+    pub fn time_to_window(&self, agent_mode: &AgentMode, reservations: &[u64]) -> Option<Duration> {
+        if agent_mode.mode != Mode::Sample || !reservations.is_empty() {
+            return None;
+        }
+        let pause = if self.armed.is_empty() {
+            MIN_PAUSE
+        } else if agent_mode.request.functions.is_empty() {
+            ARMED_TIME
+        } else {
+            ARMED_PAUSE
         };
         Some(self.last_window.map_or(Duration::ZERO, |last| pause.saturating_sub(last.elapsed())))
     }
 }
 
-impl Own {
+impl AgentMode {
     pub fn new(settings: &Settings) -> Self {
         let trace = &settings.trace;
-        let wish = Wish {
+        let request = TraceRequest {
             selection: trace.target.selection(),
             functions: trace.hw_trace_function.clone(),
             shortest_ns: 0,
             hardware: trace.target.hardware.clone(),
         };
-        if !wish.functions.is_empty() && matches!(trace.hw_trace, Mode::Off | Mode::Snapshot) {
+        if !request.functions.is_empty() && matches!(trace.hw_trace, Mode::Off | Mode::Snapshot) {
             log::warn!("--hw-trace-function does nothing unless --hw-trace is sample or stream");
         }
         // Functions get a quarter of the series: each has its buckets, and seven more.
-        let most_functions = settings.max_series as usize / 4 / (settings.buckets.0.len() + 7);
+        let max_functions = settings.max_series as usize / 4 / (settings.buckets.0.len() + 7);
         let (bounds, window) = (settings.buckets.0.clone(), trace.hw_trace_window);
         Self {
             mode: trace.hw_trace,
-            wish,
+            request,
             bounds,
-            most_functions,
+            max_functions,
             window,
             percent: trace.hw_trace_budget,
         }
     }
 
-    pub fn streaming_wish(&self) -> Option<&Wish> {
-        (self.mode == Mode::Stream).then_some(&self.wish)
+    pub fn streaming_request(&self) -> Option<&TraceRequest> {
+        (self.mode == Mode::Stream).then_some(&self.request)
     }
 
     /// Its number may come back as another process's.
     pub fn forget_process(&mut self, pid: u32) {
-        let pids = &mut self.wish.selection.pid;
+        let pids = &mut self.request.selection.pid;
         if pids[..] == [pid] {
             self.mode = Mode::Off;
         }
@@ -144,14 +148,14 @@ impl Own {
     }
 
     pub fn share(&self, has_clients: bool) -> Share {
-        let own = |cores| Share { cores, horizon: 1.0, is_shared: false };
+        let unshared = |cores| Share { cores, horizon: 1.0, is_shared: false };
         match (self.mode, has_clients) {
             (Mode::Sample, false) => {
                 let cores = self.percent.unwrap_or(1.0) / 100.0 * SAMPLE_PART;
                 Share { cores, horizon: 4.0, is_shared: true }
             }
-            (Mode::Sample, true) => own(1.0),
-            _ => own(self.percent.unwrap_or(100.0) / 100.0),
+            (Mode::Sample, true) => unshared(1.0),
+            _ => unshared(self.percent.unwrap_or(100.0) / 100.0),
         }
     }
 
@@ -170,16 +174,16 @@ impl Own {
         if let Some(job) = running.filter(suits) {
             return Some(job.clone());
         }
-        let wishes = Vec::from_iter(
-            self.streaming_wish().into_iter().chain(clients.iter().map(|it| &it.wish)),
+        let requests = Vec::from_iter(
+            self.streaming_request().into_iter().chain(clients.iter().map(|it| &it.request)),
         );
-        if !wishes.is_empty() {
+        if !requests.is_empty() {
             return Some(Job {
                 clients: ids,
-                ..Job::new(Kind::Stream, &wishes, self.mode == Mode::Stream)
+                ..Job::new(Kind::Stream, &requests, self.mode == Mode::Stream)
             });
         }
-        let rings = || Job::new(Kind::Overwrite, &[&self.wish], false);
+        let rings = || Job::new(Kind::Overwrite, &[&self.request], false);
         match self.mode {
             Mode::Snapshot => Some(rings()),
             Mode::Sample if sampling.time_to_window(self, &[]).is_some_and(|it| it.is_zero()) => {
@@ -199,8 +203,8 @@ impl Own {
 
     /// The budget covers little of even one busy CPU, so a whole host's take turns.
     fn window(&self, number: usize) -> Job {
-        let mut job = Job::new(Kind::Window, &[&self.wish], true);
-        if self.wish.hardware.hw_trace_buffer.is_none() {
+        let mut job = Job::new(Kind::Window, &[&self.request], true);
+        if self.request.hardware.hw_trace_buffer.is_none() {
             job.setup.aux_bytes = WINDOW_BUFFER;
         }
         if job.setup.scope == Scope::Host {

@@ -80,12 +80,12 @@ pub fn stream(protocol: Protocol, is_tolerant: bool, trace: &[u8]) -> Box<dyn St
 
 /// Ranges as `START-END`, with neighbours merged, and gaps by name.
 #[derive(Default)]
-pub struct Story {
+pub struct FlowText {
     pub lines: Vec<(Context, String)>,
     open: Option<(Context, u64, u64)>,
 }
 
-impl Story {
+impl FlowText {
     fn close(&mut self) {
         if let Some((context, start, end)) = self.open.take() {
             self.lines.push((context, format!("{start:x}-{end:x}")));
@@ -97,7 +97,7 @@ impl Story {
     }
 }
 
-impl Sink for Story {
+impl Sink for FlowText {
     fn range(&mut self, context: &Context, range: &Range) {
         match &mut self.open {
             Some((was, _, end)) if *end == range.start && was.source == context.source => {
@@ -120,11 +120,11 @@ pub fn run(
     memory: &Sideband,
     streams: Vec<Box<dyn Stream>>,
     options: &Options,
-) -> (Story, Summary) {
-    let mut story = Story::default();
-    let summary = runlag_decode::decode(memory, streams, options, &mut story).unwrap();
-    story.close();
-    (story, summary)
+) -> (FlowText, Summary) {
+    let mut flow_text = FlowText::default();
+    let summary = runlag_decode::decode(memory, streams, options, &mut flow_text).unwrap();
+    flow_text.close();
+    (flow_text, summary)
 }
 
 pub fn in_full() -> Options {
@@ -132,14 +132,14 @@ pub fn in_full() -> Options {
 }
 
 /// Also checks that the fastest way through the decoder and the slowest count alike.
-pub fn tell(code: &[u32], protocol: Protocol, is_tolerant: bool, packets: &[&[u8]]) -> String {
+pub fn flow_of(code: &[u32], protocol: Protocol, is_tolerant: bool, packets: &[&[u8]]) -> String {
     let (memory, trace) = (memory(code), packets.concat());
     let decode = |options| run(&memory, vec![stream(protocol, is_tolerant, &trace)], &options);
-    let (story, logged) = decode(Options { log: true, ..in_full() });
-    assert_eq!(decode(in_full()).0.text(), story.text());
+    let (flow_text, logged) = decode(Options { log: true, ..in_full() });
+    assert_eq!(decode(in_full()).0.text(), flow_text.text());
     let counts = |it: Summary| (it.totals.packets, it.totals.instructions, it.totals.errors);
     assert_eq!(counts(decode(Options::default()).1), counts(logged));
-    story.text()
+    flow_text.text()
 }
 
 pub fn dump(mut stream: Box<dyn Stream>, piece_size: usize) -> Vec<String> {

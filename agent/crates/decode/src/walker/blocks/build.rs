@@ -1,7 +1,7 @@
 //! The first sight of a block: its instructions, its region and its function.
 
-use super::{Blocks, Home, Key, NodeId, mode_tag};
-use crate::stack::Spot;
+use super::{Blocks, Key, NodeId, Owner, mode_tag};
+use crate::stack::EntryKind;
 use crate::walker::node::Node;
 use crate::walker::table::reserve;
 use crate::{Extent, Function, ImageId, Mode, Range, Sideband};
@@ -55,8 +55,9 @@ impl Blocks<'_> {
             .or_insert(next);
         if id == next {
             let node = self.build(address, mode, region);
-            let place = if node.spot == Spot::Unnamed { !region } else { node.function.0 };
-            self.homes.push(Home { place, function: node.function });
+            let place =
+                if node.entry_kind == EntryKind::Unnamed { !region } else { node.function.0 };
+            self.owners.push(Owner { place, function: node.function });
             if self.nodes.len() == self.nodes.capacity() {
                 self.grow();
             }
@@ -100,7 +101,8 @@ impl Blocks<'_> {
             self.extents.function_at(self.sideband, region.image, offset)
         {
             node.function = function;
-            node.spot = if offset == extent.entry { Spot::Entry } else { Spot::Inside };
+            node.entry_kind =
+                if offset == extent.entry { EntryKind::Entry } else { EntryKind::Inside };
         }
         node
     }

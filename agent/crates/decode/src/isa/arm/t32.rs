@@ -3,7 +3,7 @@
 
 use super::{WAITS, barrier, coprocessor_barrier, load_kind, signed, waypoint};
 use crate::BranchKind::{Call, FarReturn, Jump, Return};
-use crate::coresight::unit::{bit, field};
+use crate::bits::{bit, field};
 use crate::{Branch, BranchKind, Isa};
 
 fn direct(kind: BranchKind, address: u32, halfwords: i32) -> Branch {

@@ -24,8 +24,8 @@ impl Decoder<'_> {
                 if is_kernel(address ^ self.flow.last_ip) {
                     break;
                 }
-                walker.prepare_sprint();
-                if !walker.sprint_to(address, self.flow.mode) {
+                walker.enter_fast_path();
+                if !walker.take_indirect(address, self.flow.mode) {
                     break;
                 }
                 self.flow.last_ip = address;
@@ -40,7 +40,7 @@ impl Decoder<'_> {
             } else if left != 0 {
                 break;
             } else if is_short_tnt(header) {
-                walker.prepare_sprint();
+                walker.enter_fast_path();
                 (left, at) = (u32::from(header >> 1), at + 1);
             } else {
                 let len = self.decode_timing(window, at, walker);
@@ -50,7 +50,7 @@ impl Decoder<'_> {
                 (at, payloads) = (at + len, payloads + len - 1);
                 continue;
             }
-            (left, at) = walker.sprint(left, bytes, at);
+            (left, at) = walker.take_runs(left, bytes, at);
             if !walker.is_following() {
                 break;
             }

@@ -1,9 +1,9 @@
-//! The short cut for x86 when every block is to be told: conditional jumps within one function.
+//! The short cut for x86 when every block is to be reported: conditional jumps within one function.
 //!
-//! The [steps](super::steps) define the result.
+//! The [steps](super::single_step) define the result.
 
 use super::blocks::NOWHERE;
-use super::runs::split;
+use super::run_cache::split;
 use super::{Detail, Walker};
 use crate::event::Event;
 use crate::{BranchKind, Taken};
@@ -11,8 +11,8 @@ use crate::{BranchKind, Taken};
 impl Walker<'_> {
     /// Takes as many of `bits` as need no more than a known link, and returns the others or 0.
     #[inline]
-    pub(super) fn stroll(&mut self, mut bits: u32) -> u32 {
-        if self.detail < Detail::Ranges || self.time != self.due || self.time != self.told.0 {
+    pub(super) fn take_linked_jumps(&mut self, mut bits: u32) -> u32 {
+        if self.detail < Detail::Ranges || self.time != self.due || self.time != self.emitted.0 {
             return bits;
         }
         while bits != 0 {

@@ -11,8 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use runlag_capture::{Capture, Settings, host};
 use serde::{Deserialize, Serialize};
 
-use super::worker::Own;
-use super::{CallBatch, Tracer, Wish, begin_file, plan};
+use super::worker::AgentMode;
+use super::{CallBatch, TraceRequest, Tracer, begin_file, plan};
 use crate::daemon::{Client, Host};
 use crate::live::protocol::{self, Call};
 use crate::live::subscription::translate_ids;
@@ -21,14 +21,14 @@ use crate::sched::flight::Flight;
 
 /// A batch comes at least this often, so that either side notices the other's leaving.
 const HEARTBEAT: Duration = Duration::from_millis(200);
-const MOST_PATTERNS: usize = 256;
+const MAX_PATTERNS: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Answered once tracing is on. Batches follow, and `None` when the traced processes have ended.
-    Calls { wish: Box<Wish>, pid_namespace: u32 },
+    Calls { request: Box<TraceRequest>, pid_namespace: u32 },
     /// Answered once the agent has let go of the hardware, which it leaves alone until the client goes.
-    Borrow,
+    Reserve,
     /// Answered by the length of a perf.data file, and then that.
     Recent(Duration),
 }
@@ -53,7 +53,7 @@ impl Calls {
             Self::Standalone(batches) => receive(batches),
         };
         if let Some(failure) = batch.as_ref().and_then(|batch| batch.failure.as_ref()) {
-            bail!("tracing broke off: {failure}");
+            bail!("tracing stopped: {failure}");
         }
         Ok(batch)
     }
@@ -62,26 +62,27 @@ impl Calls {
 /// Traces for as long as `consume` runs, which starts once tracing is on.
 pub fn follow<T>(
     source: &Source,
-    wish: Wish,
+    request: TraceRequest,
     consume: impl FnOnce(Calls) -> Result<T>,
 ) -> Result<T> {
     if let Some(agent) = live::connect(&source.socket)? {
-        let request = Request::Calls { wish: Box::new(wish), pid_namespace: host::pid_namespace() };
-        let ((), agent) = live::call(agent, &Call::Trace(request))?;
+        let message =
+            Request::Calls { request: Box::new(request), pid_namespace: host::pid_namespace() };
+        let ((), agent) = live::call(agent, &Call::Trace(message))?;
         return consume(Calls::Agent(agent));
     }
-    plan(&wish.hardware.hw_trace_event)?;
+    plan(&request.hardware.hw_trace_event)?;
     let no_agent = format!("no agent is listening on {}", source.socket.display());
     let capture = Arc::new(Capture::attach(&Settings::default()).context(no_agent.clone())?);
     log::info!("{no_agent}; tracing standalone");
-    let tracer = Tracer::new(&capture, Own::default());
-    let (_ticket, batches) = tracer.follow(wish)?;
+    let tracer = Tracer::new(&capture, AgentMode::default());
+    let (_registration, batches) = tracer.follow(request)?;
     consume(Calls::Standalone(batches))
 }
 
 /// Keeps an agent off the hardware for as long as the result lives.
-pub fn borrow(source: &Source) -> Result<Option<BufReader<UnixStream>>> {
-    let ask = |agent| live::call(agent, &Call::Trace(Request::Borrow)).map(|((), agent)| agent);
+pub fn reserve_hardware(source: &Source) -> Result<Option<BufReader<UnixStream>>> {
+    let ask = |agent| live::call(agent, &Call::Trace(Request::Reserve)).map(|((), agent)| agent);
     live::connect(&source.socket)?.map(ask).transpose()
 }
 
@@ -89,24 +90,27 @@ pub fn borrow(source: &Source) -> Result<Option<BufReader<UnixStream>>> {
 pub fn save_recent(source: &Source, span: Duration, mut file: &File) -> Result<()> {
     let socket = source.socket.display();
     let agent = live::connect(&source.socket)?.with_context(|| {
-        format!("no agent is listening on {socket}, so the past was not recorded")
+        format!("no agent is listening on {socket}, and only a running agent has past events")
     })?;
     let (len, agent) = live::call::<u64>(agent, &Call::Trace(Request::Recent(span)))?;
-    ensure!(io::copy(&mut agent.take(len), &mut file)? == len, "the agent stopped");
+    ensure!(
+        io::copy(&mut agent.take(len), &mut file)? == len,
+        "the agent stopped before it had sent the whole recording"
+    );
     Ok(file.sync_all()?)
 }
 
 pub fn serve(mut client: Client, request: Request, host: &Host) -> io::Result<()> {
     let shown = |error: anyhow::Error| format!("{error:#}");
     match request {
-        Request::Calls { mut wish, pid_namespace } => {
-            let followed = translate_ids(&host.capture, pid_namespace, &mut wish.selection)
+        Request::Calls { mut request, pid_namespace } => {
+            let followed = translate_ids(&host.capture, pid_namespace, &mut request.selection)
                 .and_then(|()| {
                     ensure!(
-                        wish.functions.len() <= MOST_PATTERNS,
-                        "there can be at most {MOST_PATTERNS} patterns"
+                        request.functions.len() <= MAX_PATTERNS,
+                        "--function can be given at most {MAX_PATTERNS} times"
                     );
-                    host.tracer.follow(*wish)
+                    host.tracer.follow(*request)
                 });
             let followed = followed.map_err(shown);
             protocol::send_reply(&mut client, &followed.as_ref().map(drop).map_err(String::clone))?;
@@ -119,9 +123,12 @@ pub fn serve(mut client: Client, request: Request, host: &Host) -> io::Result<()
             }
             Ok(())
         }
-        Request::Borrow => {
-            let ticket = host.tracer.lend().map_err(shown);
-            protocol::send_reply(&mut client, &ticket.as_ref().map(drop).map_err(String::clone))?;
+        Request::Reserve => {
+            let registration = host.tracer.release_hardware().map_err(shown);
+            protocol::send_reply(
+                &mut client,
+                &registration.as_ref().map(drop).map_err(String::clone),
+            )?;
             client.wait_until_it_leaves()
         }
         Request::Recent(span) => {

@@ -1,4 +1,4 @@
-//! Makes up the records that the kernel would have written for processes older than a session.
+//! Synthesizes the records that the kernel would have written for processes older than a session.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -12,14 +12,14 @@ use crate::Records;
 use crate::scope::{ids_in, threads_of};
 
 #[derive(Default)]
-pub struct Census {
+pub struct Synthesizer {
     /// The processes whose mappings the records so far describe.
     known: FxHashSet<i32>,
     /// By device and inode. Those name a file only while something maps it.
     build_ids: FxHashMap<(u64, u64), Option<Vec<u8>>>,
 }
 
-impl Census {
+impl Synthesizer {
     pub fn add_all(&mut self, out: &mut Records) {
         self.add(ids_in("/proc"), out);
     }
@@ -67,7 +67,9 @@ impl Census {
         }
         self.known.extend(execs);
         self.add(wanted.into_iter().map(|pid| pid as u32), &mut out);
-        exits.iter().for_each(|pid| _ = self.known.remove(pid));
+        for pid in &exits {
+            self.known.remove(pid);
+        }
         out
     }
 

@@ -4,41 +4,42 @@ use runlag_decode::{ImageId, Mapping, Sideband};
 use runlag_perfdata::{Body, Feature, Header, Task, kind};
 use runlag_pmu::Records;
 use runlag_symbols::Finder;
-use runlag_tracefile::{Facts, Images, Map};
+use runlag_tracefile::{Images, Map, SidebandQueue};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::files::{Files, Key};
 
 /// Trace is never as late as this.
-const MEMORY_NS: u64 = 1_000_000_000;
+const HISTORY_NS: u64 = 1_000_000_000;
 /// Programs and changes of the kernel's code each leave a little behind.
-const MOST_TRACES: usize = 1 << 18;
+const MAX_ENTRIES: usize = 1 << 18;
 
-pub(crate) struct World {
+pub(crate) struct HostState {
     pub sideband: Sideband,
     pub files: Files,
-    facts: Facts,
+    queue: SidebandQueue,
     /// The kernel's images and the vDSO.
     system: Images,
     ids: FxHashMap<Key, ImageId>,
     parents: FxHashMap<u32, u32>,
     /// The threads that have exited, and when.
     exits: FxHashMap<u32, Task>,
-    pokes: usize,
-    tidied_at: u64,
+    text_pokes: usize,
+    pruned_at: u64,
 }
 
-impl World {
+impl HostState {
     pub fn new(files: Files) -> Self {
         let mut header = Header::default();
         header.set_string(Feature::OSRELEASE, rustix::system::uname().release().to_bytes());
         let system = Images::new(&header, None, &runlag_tracefile::Options::new(Finder::new(None)));
-        let (sideband, facts, ids, parents, exits) = Default::default();
-        Self { sideband, files, facts, system, ids, parents, exits, pokes: 0, tidied_at: 0 }
+        let (sideband, queue, ids, parents, exits) = Default::default();
+        Self { sideband, files, queue, system, ids, parents, exits, text_pokes: 0, pruned_at: 0 }
     }
 
     pub fn is_full(&self) -> bool {
-        self.files.is_full() || self.sideband.programs() + self.pokes + self.ids.len() > MOST_TRACES
+        self.files.is_full()
+            || self.sideband.programs() + self.text_pokes + self.ids.len() > MAX_ENTRIES
     }
 
     /// Returns the number of records that the kernel says it has dropped.
@@ -51,22 +52,22 @@ impl World {
                 Body::Exit(task) => drop(self.exits.insert(task.tid as u32, task.clone())),
                 Body::Fork(task) => {
                     self.exits.remove(&(task.tid as u32));
-                    self.parents.extend(
-                        (task.pid != task.ppid).then_some((task.pid as u32, task.ppid as u32)),
-                    );
+                    if task.pid != task.ppid {
+                        self.parents.insert(task.pid as u32, task.ppid as u32);
+                    }
                 }
-                Body::TextPoke { .. } => self.pokes += 1,
+                Body::TextPoke { .. } => self.text_pokes += 1,
                 _ => {}
             }
             // Only samples can fail, and there are none.
-            let _ = self.facts.add(&record, body, &id);
+            let _ = self.queue.add(&record, body, &id);
         }
         lost
     }
 
-    pub fn settle(&mut self, until: u64) {
+    pub fn apply_until(&mut self, until: u64) {
         let Self { files, system, ids, parents, .. } = self;
-        self.facts.apply_until(until, &mut self.sideband, |sideband, time, map: Map| {
+        self.queue.apply_until(until, &mut self.sideband, |sideband, time, map: Map| {
             let Some(pid) = map.pid.filter(|_| map.path != b"[vdso]") else {
                 return system.map(sideband, time, map);
             };
@@ -79,7 +80,7 @@ impl World {
     }
 
     /// Call it once the kernel's mapping has been settled.
-    pub fn know_kernel(&mut self) {
+    pub fn map_kernel(&mut self) {
         self.system.map_rest_of_kernel(&mut self.sideband);
         if let Some(address) = self.system.kernel().get().address_of(b"__switch_to") {
             self.sideband.set_switch_address(address);
@@ -87,16 +88,17 @@ impl World {
     }
 
     /// Now and then gives the threads that have been gone for a while, to be [forgotten](Self::forget).
-    pub fn departed(&mut self, now: u64) -> Option<FxHashSet<u32>> {
-        (now > self.tidied_at + MEMORY_NS).then(|| {
-            self.tidied_at = now;
-            let gone = self.exits.iter().filter(|(_, exit)| exit.timestamp + MEMORY_NS < now);
-            gone.map(|(tid, _)| *tid).collect()
-        })
+    pub fn exited(&mut self, now: u64) -> Option<FxHashSet<u32>> {
+        if now <= self.pruned_at + HISTORY_NS {
+            return None;
+        }
+        self.pruned_at = now;
+        let gone = self.exits.iter().filter(|(_, exit)| exit.timestamp + HISTORY_NS < now);
+        Some(gone.map(|(tid, _)| *tid).collect())
     }
 
-    pub fn forget(&mut self, departed: &FxHashSet<u32>, now: u64) {
-        for Task { pid, tid, .. } in departed.iter().filter_map(|tid| self.exits.remove(tid)) {
+    pub fn forget(&mut self, exited: &FxHashSet<u32>, now: u64) {
+        for Task { pid, tid, .. } in exited.iter().filter_map(|tid| self.exits.remove(tid)) {
             self.sideband.forget_thread(tid as u32);
             // The first thread need not be the last to go.
             let threads = std::fs::read_dir(format!("/proc/{pid}/task"));
@@ -105,12 +107,12 @@ impl World {
                 self.parents.remove(&(pid as u32));
             }
         }
-        self.sideband.forget_before(now.saturating_sub(MEMORY_NS));
+        self.sideband.forget_before(now.saturating_sub(HISTORY_NS));
     }
 
-    /// Between two sessions, nothing is heard of tasks.
+    /// Between two sessions, no records of tasks arrive.
     pub fn forget_tasks(&mut self) {
         self.sideband.forget_tasks();
-        (self.facts, self.parents, self.exits) = Default::default();
+        (self.queue, self.parents, self.exits) = Default::default();
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{WAITS, barrier, coprocessor_barrier, load_kind, signed, waypoint};
 use crate::BranchKind::{Call, FarReturn, Jump, Return};
-use crate::coresight::unit::{bit, field};
+use crate::bits::{bit, field};
 use crate::{Branch, BranchKind, Isa};
 
 const ALWAYS: u32 = 0xe;

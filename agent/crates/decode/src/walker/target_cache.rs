@@ -1,7 +1,7 @@
 //! The fast path for x86's indirect branches: remembers what each does for each of its targets.
 
 use super::blocks::NodeId;
-use super::runs::{Effect, NODE_SHIFT, Then};
+use super::run_cache::{Effect, NODE_SHIFT, Then};
 use super::table::table;
 use super::{Detail, Walker};
 use crate::Mode;
@@ -14,7 +14,7 @@ const MAX_RUNS: u32 = 6;
 /// From a block, through the next indirect branch, to one target.
 #[derive(Clone, Copy, Default)]
 #[repr(align(32))]
-struct Leap {
+struct CachedTarget {
     address: u64,
     /// The block, and the space and mode in which the address was looked up. No key is 0.
     key: u64,
@@ -33,70 +33,70 @@ enum Kind {
     Cross,
 }
 
-/// Grows and is laid out like [`Runs`](super::runs::Runs).
-pub(super) struct Leaps {
-    slots: Vec<Leap>,
-    learnt: usize,
+/// Grows and is laid out like [`RunCache`](super::run_cache::RunCache).
+pub(super) struct TargetCache {
+    slots: Vec<CachedTarget>,
+    inserted: usize,
 }
 
-impl Default for Leaps {
+impl Default for TargetCache {
     fn default() -> Self {
-        Self { slots: table(FIRST_SIZE), learnt: 0 }
+        Self { slots: table(FIRST_SIZE), inserted: 0 }
     }
 }
 
-impl Leaps {
+impl TargetCache {
     #[inline(always)]
     fn slot(&self, address: u64, key: u64) -> usize {
         let mixed = (address ^ key.rotate_left(24)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (mixed >> 44) as usize & (self.slots.len() - 1)
     }
 
-    fn insert(&mut self, leap: Leap) {
-        let slot = self.slot(leap.address, leap.key);
-        let displaced = std::mem::replace(&mut self.slots[slot], leap);
+    fn insert(&mut self, entry: CachedTarget) {
+        let slot = self.slot(entry.address, entry.key);
+        let displaced = std::mem::replace(&mut self.slots[slot], entry);
         if displaced.key != 0 {
             self.slots[slot ^ 1] = displaced;
         }
     }
 
-    fn add(&mut self, leap: Leap) {
-        self.learnt += 1;
-        if self.learnt > self.slots.len() / 4 && self.slots.len() < LAST_SIZE {
+    fn add(&mut self, entry: CachedTarget) {
+        self.inserted += 1;
+        if self.inserted > self.slots.len() / 4 && self.slots.len() < LAST_SIZE {
             let larger = table(4 * self.slots.len());
             let old = std::mem::replace(&mut self.slots, larger);
-            old.into_iter().filter(|leap| leap.key != 0).for_each(|leap| self.insert(leap));
+            old.into_iter().filter(|entry| entry.key != 0).for_each(|entry| self.insert(entry));
         }
-        self.insert(leap);
+        self.insert(entry);
     }
 }
 
 impl Walker<'_> {
     /// Takes the next indirect branch to `address`. False if something else comes first.
     #[inline(always)]
-    pub(crate) fn sprint_to(&mut self, address: u64, mode: Mode) -> bool {
-        let key = self.leap_key(mode);
-        let leap = &self.leaps.slots[self.leaps.slot(address, key)];
-        if (leap.address ^ address) | (leap.key ^ key) != 0 {
-            return self.find_leap(address, mode);
+    pub(crate) fn take_indirect(&mut self, address: u64, mode: Mode) -> bool {
+        let key = self.target_key(mode);
+        let entry = &self.target_cache.slots[self.target_cache.slot(address, key)];
+        if (entry.address ^ address) | (entry.key ^ key) != 0 {
+            return self.find_target(address, mode);
         }
-        self.take_leap(*leap);
+        self.take_cached_target(*entry);
         true
     }
 
     #[inline(always)]
-    fn leap_key(&self, mode: Mode) -> u64 {
+    fn target_key(&self, mode: Mode) -> u64 {
         u64::from(self.blocks.tag(mode)) << 32 | u64::from(self.at)
     }
 
     #[inline(always)]
-    fn take_leap(&mut self, Leap { effect, to, kind, .. }: Leap) {
+    fn take_cached_target(&mut self, CachedTarget { effect, to, kind, .. }: CachedTarget) {
         self.apply(effect);
         self.at = to;
         if kind == Kind::Plain {
         } else if kind == Kind::Cross {
             self.take_crossing(false);
-        } else if self.detail != Detail::Profile || !self.pop_fresh_to(to) {
+        } else if self.detail != Detail::Profile || !self.pop_uncommitted_to(to) {
             self.commit();
             self.returns.pop();
             self.return_to(to);
@@ -104,29 +104,31 @@ impl Walker<'_> {
     }
 
     #[inline(never)]
-    fn find_leap(&mut self, address: u64, mode: Mode) -> bool {
+    fn find_target(&mut self, address: u64, mode: Mode) -> bool {
         if !self.is_following() {
             return false;
         }
         for _ in 0..MAX_RUNS {
-            let key = self.leap_key(mode);
-            let slot = self.leaps.slot(address, key);
-            let is_it = |leap: &Leap| (leap.address, leap.key) == (address, key);
-            if is_it(&self.leaps.slots[slot ^ 1]) {
-                self.leaps.slots.swap(slot, slot ^ 1);
+            let key = self.target_key(mode);
+            let slot = self.target_cache.slot(address, key);
+            let is_it = |entry: &CachedTarget| (entry.address, entry.key) == (address, key);
+            if is_it(&self.target_cache.slots[slot ^ 1]) {
+                self.target_cache.slots.swap(slot, slot ^ 1);
             }
-            if is_it(&self.leaps.slots[slot]) {
-                self.take_leap(self.leaps.slots[slot]);
+            if is_it(&self.target_cache.slots[slot]) {
+                self.take_cached_target(self.target_cache.slots[slot]);
                 return true;
             }
             let run = self.find_run(self.at << NODE_SHIFT);
             let next = run.next >> NODE_SHIFT;
             if !run.is_unusual() {
                 let to = self.blocks.find(address, mode);
-                let Some((effect, kind)) = self.learn_leap(run.effect, next, to) else { break };
-                let leap = Leap { address, key, effect, to, kind };
-                self.leaps.add(leap);
-                self.take_leap(leap);
+                let Some((effect, kind)) = self.classify_target(run.effect, next, to) else {
+                    break;
+                };
+                let entry = CachedTarget { address, key, effect, to, kind };
+                self.target_cache.add(entry);
+                self.take_cached_target(entry);
                 return true;
             }
             self.apply(run.effect);
@@ -148,7 +150,12 @@ impl Walker<'_> {
     }
 
     /// `effect` is that of the run which ends with the branch of `from`.
-    fn learn_leap(&mut self, effect: Effect, from: NodeId, to: NodeId) -> Option<(Effect, Kind)> {
+    fn classify_target(
+        &mut self,
+        effect: Effect,
+        from: NodeId,
+        to: NodeId,
+    ) -> Option<(Effect, Kind)> {
         if self.is_switch(to) {
             None
         } else if effect.has(Effect::RETURNS) {

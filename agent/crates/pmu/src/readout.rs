@@ -2,32 +2,10 @@
 
 use std::sync::{Arc, LazyLock};
 
-use runlag_perfdata::constants::PERF_TYPE_SOFTWARE;
-use runlag_perfdata::{Attr, AttrFlags, Body, Header, Record, SampleId, TimeConv};
+use runlag_perfdata::{Body, Header, Record, SampleId, TimeConv};
 
+use crate::attrs::dummy_attr;
 use crate::{Hardware, Plan};
-
-const DUMMY: u64 = 9;
-
-/// An event that starts disabled, and whose records all have the same trailer.
-pub(crate) fn attr(name: &str, pmu: u32, config: u64) -> Attr {
-    let attr = Attr::new(name, pmu, config, Vec::new());
-    Attr { flags: attr.flags | AttrFlags::DISABLED, ..attr }
-}
-
-pub(crate) fn dummy_attr() -> Attr {
-    attr("dummy", PERF_TYPE_SOFTWARE, DUMMY)
-}
-
-/// The event that reports tasks, mappings and switches. It stays on while tracing pauses.
-pub(crate) fn sideband_attr(plan: &Plan) -> Attr {
-    use AttrFlags as F;
-    let mut attr = dummy_attr();
-    attr.flags |= F::MMAP | F::MMAP2 | F::BUILD_ID | F::COMM | F::COMM_EXEC | F::TASK;
-    attr.flags |= F::CONTEXT_SWITCH;
-    attr.flags.set(F::TEXT_POKE | F::KSYMBOL, plan.traces_kernel());
-    attr
-}
 
 static HEADER: LazyLock<Header> = LazyLock::new(|| {
     let mut header = Header::default();
@@ -94,10 +72,10 @@ pub struct Chunk {
 
 /// Times are on perf's clock.
 #[derive(Clone, Default)]
-pub struct Harvest {
+pub struct Readout {
     pub records: Records,
     pub chunks: Vec<Chunk>,
-    /// This and the earlier harvests hold all that happened before this time.
+    /// This and the earlier readouts hold all that happened before this time.
     pub until: u64,
     /// The sideband is complete up to this later time, which all the trace precedes.
     pub sideband_until: u64,
@@ -105,7 +83,7 @@ pub struct Harvest {
     pub reference: u64,
     /// What to add, wrapping, to get the time on the caller's clock. It drifts.
     pub clock_offset: u64,
-    /// The time that the harvest covers, summed over the CPUs.
+    /// The time that the readout covers, summed over the CPUs.
     pub traced_ns: u64,
     /// Every CPU stopped tracing at the end, if only for a moment.
     pub ends_in_pause: bool,
@@ -141,8 +119,13 @@ impl Description {
     pub fn info(&self) -> (u32, Vec<u64>) {
         let Self { plan, is_snapshot, .. } = self;
         match &plan.hardware {
-            Hardware::Intel(intel) => (1, intel.info(plan, &self.time, *is_snapshot, &self.filter)),
-            Hardware::CoreSight(coresight) => (3, coresight.info(plan, &self.cpus, *is_snapshot)),
+            Hardware::Intel(intel) => (
+                1,
+                intel.info(&plan.pmu, plan.is_per_thread, &self.time, *is_snapshot, &self.filter),
+            ),
+            Hardware::CoreSight(coresight) => {
+                (3, coresight.info(&plan.pmu, &plan.words(), &self.cpus, *is_snapshot))
+            }
         }
     }
 }

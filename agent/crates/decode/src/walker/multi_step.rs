@@ -1,4 +1,4 @@
-//! Several [steps](super::steps) at a time: to an address, or to the next branch that is traced.
+//! Several [steps](super::single_step) at a time: to an address, or to the next branch that is traced.
 
 use super::{Block, Walker};
 use crate::{BranchKind, Gap, Range};

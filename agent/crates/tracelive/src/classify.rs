@@ -1,14 +1,14 @@
 //! Decides whether a call was seen whole, and splits its duration.
 //!
 //! The decoder knows of a gap in the thread that it was following. It cannot know of the threads
-//! that came and went on a CPU while that was blind, but the sideband does.
+//! that came and went on a CPU while that was untraced, but the sideband does.
 
 use std::sync::Arc;
 
 use runlag_decode::{Context, Gap, Sideband, Sink, Taken, Thread};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::waits::Mark;
+use crate::waits::WaitTotals;
 use crate::{Name, Waits};
 
 /// A call that has ended, or whose end will not be seen. Times are on the caller's clock.
@@ -46,39 +46,41 @@ impl std::fmt::Debug for Comm<'_> {
     }
 }
 
-/// What the judge keeps from round to round. Times are on perf's clock.
+/// What the classifier keeps from round to round. Times are on perf's clock.
 #[derive(Default)]
-pub(crate) struct Notes {
+pub(crate) struct ClassifierState {
     /// By the function's index.
     names: Vec<Option<Arc<Name>>>,
-    /// Each lane's CPU and, while it is blind, from when on its threads have yet to be noted.
-    lanes: Vec<(u32, Option<u64>)>,
-    /// The latest time at which each thread was on a blind CPU.
+    /// Each CPU and, while it is untraced, from when on its threads have yet to be noted.
+    cpus: Vec<(u32, Option<u64>)>,
+    /// The latest time at which each thread was on an untraced CPU.
     unseen: FxHashMap<u32, u64>,
     /// The waits at the start of each open call, by thread and depth.
-    marks: FxHashMap<(u32, usize), Mark>,
+    start_totals: FxHashMap<(u32, usize), WaitTotals>,
     /// Calls that began before this may have been credited to the wrong thread.
-    pub doubt_until: u64,
+    pub unreliable_until: u64,
 }
 
-impl Notes {
-    /// `lanes` has each CPU, and whether it is traced.
-    pub fn begin(&mut self, lanes: impl Iterator<Item = (u32, bool)>) {
-        let lanes = lanes.map(|(cpu, is_traced)| (cpu, (!is_traced).then_some(0))).collect();
-        *self = Self { lanes, names: std::mem::take(&mut self.names), ..Self::default() };
+impl ClassifierState {
+    /// `cpus` has each CPU, and whether it is traced.
+    pub fn begin(&mut self, cpus: impl Iterator<Item = (u32, bool)>) {
+        let cpus = cpus.map(|(cpu, is_traced)| (cpu, (!is_traced).then_some(0))).collect();
+        *self = Self { cpus, names: std::mem::take(&mut self.names), ..Self::default() };
     }
 
-    pub fn blind_all(&mut self, time: u64) {
-        self.lanes.iter_mut().for_each(|(_, blind)| *blind = blind.or(Some(time)));
+    pub fn mark_all_untraced(&mut self, time: u64) {
+        self.cpus
+            .iter_mut()
+            .for_each(|(_, untraced_since)| *untraced_since = untraced_since.or(Some(time)));
     }
 
-    pub fn forget(&mut self, departed: &FxHashSet<u32>) {
-        self.unseen.retain(|tid, _| !departed.contains(tid));
-        self.marks.retain(|(tid, _), _| !departed.contains(tid));
+    pub fn forget(&mut self, exited: &FxHashSet<u32>) {
+        self.unseen.retain(|tid, _| !exited.contains(tid));
+        self.start_totals.retain(|(tid, _), _| !exited.contains(tid));
     }
 
-    fn note_lane(&mut self, sideband: &Sideband, lane: usize, until: u64) {
-        if let (cpu, Some(from)) = &mut self.lanes[lane]
+    fn note_untraced_on(&mut self, sideband: &Sideband, index: usize, until: u64) {
+        if let (cpu, Some(from)) = &mut self.cpus[index]
             && *from < until
         {
             for (tid, time) in sideband.threads_on(*cpu, *from..=until) {
@@ -91,25 +93,25 @@ impl Notes {
         }
     }
 
-    pub fn note_blind(&mut self, sideband: &Sideband, until: u64) {
-        (0..self.lanes.len()).for_each(|lane| self.note_lane(sideband, lane, until));
+    pub fn note_untraced(&mut self, sideband: &Sideband, until: u64) {
+        (0..self.cpus.len()).for_each(|index| self.note_untraced_on(sideband, index, until));
     }
 }
 
-pub(crate) struct Judge<'a, F> {
-    pub notes: &'a mut Notes,
+pub(crate) struct CallClassifier<'a, F> {
+    pub state: &'a mut ClassifierState,
     pub sideband: &'a Sideband,
     pub waits: &'a Waits,
     pub clock_offset: u64,
     pub listener: F,
 }
 
-impl<F: FnMut(&Call)> Judge<'_, F> {
-    fn mark(&self, tid: u32, time: u64) -> Mark {
-        self.waits.mark(tid, time.wrapping_add(self.clock_offset))
+impl<F: FnMut(&Call)> CallClassifier<'_, F> {
+    fn totals(&self, tid: u32, time: u64) -> WaitTotals {
+        self.waits.totals(tid, time.wrapping_add(self.clock_offset))
     }
 
-    fn tell(
+    fn emit(
         &mut self,
         context: &Context,
         call: &runlag_decode::Call,
@@ -117,18 +119,18 @@ impl<F: FnMut(&Call)> Judge<'_, F> {
         waiting: Option<u64>,
     ) {
         let Some(thread) = context.thread else { return };
-        let (notes, sideband, index) = (&mut *self.notes, self.sideband, call.function.index());
-        if notes.names.len() <= index {
-            notes.names.resize(index + 1, None);
+        let (state, sideband, index) = (&mut *self.state, self.sideband, call.function.index());
+        if state.names.len() <= index {
+            state.names.resize(index + 1, None);
         }
-        let name = notes.names[index].get_or_insert_with(|| {
+        let name = state.names[index].get_or_insert_with(|| {
             let (image, entry) = sideband.entry(call.function).unwrap_or_default();
             Arc::new(Name::new(image.map(|image| sideband.image(image)), entry))
         });
         (self.listener)(&Call {
             thread,
             comm: Comm(sideband, thread.tid, call.end),
-            cpu: notes.lanes[context.source].0,
+            cpu: state.cpus[context.source].0,
             name,
             start: call.start.wrapping_add(self.clock_offset),
             duration: call.end - call.start,
@@ -136,19 +138,19 @@ impl<F: FnMut(&Call)> Judge<'_, F> {
             off_cpu: call.off_cpu,
             waiting: waiting.map(|waiting| waiting.min(call.off_cpu)),
             // Until the trace has given a time, all happens at 0.
-            is_whole: is_whole && call.start > notes.doubt_until,
+            is_whole: is_whole && call.start > state.unreliable_until,
         });
     }
 }
 
-impl<F: FnMut(&Call)> Sink for Judge<'_, F> {
+impl<F: FnMut(&Call)> Sink for CallClassifier<'_, F> {
     fn whole(&mut self, context: &Context, call: &runlag_decode::Call) {
-        self.tell(context, call, true, Some(0));
+        self.emit(context, call, true, Some(0));
     }
 
     fn enter(&mut self, context: &Context, call: &runlag_decode::Call) {
         if let Some(Thread { tid, .. }) = context.thread.filter(|_| call.function.is_watched()) {
-            self.notes.marks.insert((tid, call.depth), self.mark(tid, call.start));
+            self.state.start_totals.insert((tid, call.depth), self.totals(tid, call.start));
         }
     }
 
@@ -156,27 +158,28 @@ impl<F: FnMut(&Call)> Sink for Judge<'_, F> {
         let Some(Thread { tid, .. }) = context.thread.filter(|_| call.function.is_watched()) else {
             return;
         };
-        let at_start = self.notes.marks.remove(&(tid, call.depth));
+        let at_start = self.state.start_totals.remove(&(tid, call.depth));
         if call.off_cpu == 0 {
-            return self.tell(context, call, call.is_whole, Some(0));
+            return self.emit(context, call, call.is_whole, Some(0));
         }
-        self.notes.note_blind(self.sideband, call.end);
-        let ran_unseen = self.notes.unseen.get(&tid).is_some_and(|time| *time > call.start);
-        let waiting = at_start.and_then(|at_start| self.mark(tid, call.end).waited_since(at_start));
-        self.tell(context, call, call.is_whole && !ran_unseen, waiting);
+        self.state.note_untraced(self.sideband, call.end);
+        let ran_unseen = self.state.unseen.get(&tid).is_some_and(|time| *time > call.start);
+        let waiting =
+            at_start.and_then(|at_start| self.totals(tid, call.end).waited_since(at_start));
+        self.emit(context, call, call.is_whole && !ran_unseen, waiting);
     }
 
     fn gap(&mut self, context: &Context, gap: Gap, _: Option<u64>, _: usize) {
         // After the others, the decoder picks up again at the next thread's first branch.
         if matches!(gap, Gap::Lost | Gap::Unrecorded | Gap::Overflow | Gap::BadPacket) {
-            self.notes.lanes[context.source].1.get_or_insert(context.time);
+            self.state.cpus[context.source].1.get_or_insert(context.time);
         }
     }
 
     fn branch(&mut self, context: &Context, taken: &Taken) {
         if taken.begins_trace {
-            self.notes.note_lane(self.sideband, context.source, context.time);
-            self.notes.lanes[context.source].1 = None;
+            self.state.note_untraced_on(self.sideband, context.source, context.time);
+            self.state.cpus[context.source].1 = None;
         }
     }
 }

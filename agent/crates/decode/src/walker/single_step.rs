@@ -1,9 +1,9 @@
 //! One block or one branch at a time: the definition of what the walker does.
 
 use super::blocks::{NOWHERE, NodeId, PENDING};
-use super::{Async, Departure, Detail, Walker};
+use super::{Async, Detail, PendingBranch, Walker};
 use crate::event::Event;
-use crate::stack::Landing;
+use crate::stack::Destination;
 use crate::{BranchKind, Gap, Mode, Range, Role, Taken};
 
 impl Walker<'_> {
@@ -38,8 +38,8 @@ impl Walker<'_> {
         if self.is_lost && !self.is_tolerant && address >> 63 == 1 {
             self.returns.clear();
         }
-        let at = self.blocks.landing(node);
-        self.tell(Event::Begin { at, resumes });
+        let at = self.blocks.destination(node);
+        self.emit(Event::Begin { at, resumes });
         (self.at, self.is_lost) = (node, false);
     }
 
@@ -63,34 +63,34 @@ impl Walker<'_> {
 
     /// An interrupt or exception comes before the next instruction.
     pub fn interrupt(&mut self) {
-        self.depart(Async::Interrupt);
+        self.start_pending(Async::Interrupt);
     }
 
     /// Like [`interrupt`](Self::interrupt), for an exception that the last instruction asked for.
     pub fn system_call(&mut self) {
-        self.depart(Async::SystemCall);
+        self.start_pending(Async::SystemCall);
     }
 
     /// A transaction aborts before the next instruction.
     pub fn abort(&mut self) {
-        self.depart(Async::Abort);
+        self.start_pending(Async::Abort);
     }
 
-    fn depart(&mut self, why: Async) {
+    fn start_pending(&mut self, why: Async) {
         if self.at == PENDING {
             self.complete(NOWHERE, false);
             self.at = PENDING;
-            self.departure = Departure::Interrupt { from: 0, why };
+            self.pending = PendingBranch::Interrupt { from: 0, why };
         } else if self.is_following() {
             let Range { start: from, mode, .. } = self.blocks.get(self.at).range;
             (self.at, self.mode) = (PENDING, mode);
-            self.departure = Departure::Interrupt { from, why };
+            self.pending = PendingBranch::Interrupt { from, why };
         }
     }
 
     /// Tracing has come back on, perhaps by returning from a call that left the filtered range.
     pub(crate) fn notice_untraced_return(&mut self) {
-        self.returns.spend(self.at);
+        self.returns.mark_returned(self.at);
     }
 
     /// Completes the pending branch from the hardware's return stack. False if that is empty.
@@ -105,9 +105,9 @@ impl Walker<'_> {
     /// The pending branch went to `to`, or [`NOWHERE`] that the trace shows.
     pub(super) fn complete(&mut self, to: NodeId, ends_trace: bool) {
         self.catch_up();
-        match self.departure {
-            Departure::Branch(from) => self.take(from, to, ends_trace),
-            Departure::Interrupt { from, why } => {
+        match self.pending {
+            PendingBranch::Branch(from) => self.take(from, to, ends_trace),
+            PendingBranch::Interrupt { from, why } => {
                 let (is_abort, kind) = (
                     why == Async::Abort,
                     (why == Async::SystemCall).then_some(BranchKind::FarCall),
@@ -116,21 +116,22 @@ impl Walker<'_> {
                 let size = if self.mode.isa == crate::Isa::T32 { 2 } else { 4 };
                 let source = from.saturating_sub(kind.map_or(0, |_| size));
                 let taken = Taken { from: source, kind, is_abort, ends_trace, ..Taken::default() };
-                self.tell_branch(taken, to);
-                let landing =
-                    if to == NOWHERE { Landing::NOWHERE } else { self.blocks.landing(to) };
+                self.emit_branch(taken, to);
+                let destination =
+                    if to == NOWHERE { Destination::NOWHERE } else { self.blocks.destination(to) };
 
                 // An abort rolls the stack back, to wherever the fallback code belongs.
-                let event = match is_abort && to != NOWHERE {
-                    true => Event::Begin { at: landing, resumes: true },
-                    false => Event::Move { role: Role::FarCall, to: landing, return_to: from },
+                let event = if is_abort && to != NOWHERE {
+                    Event::Begin { at: destination, resumes: true }
+                } else {
+                    Event::Move { role: Role::FarCall, to: destination, return_to: from }
                 };
-                self.tell(event);
+                self.emit(event);
                 self.at = to;
             }
         }
         if ends_trace {
-            self.tell(Event::End);
+            self.emit(Event::End);
             self.at = NOWHERE;
         }
     }
@@ -155,7 +156,7 @@ impl Walker<'_> {
                 self.take(from, to, false);
             }
             Some(_) => {
-                (self.at, self.mode, self.departure) = (PENDING, mode, Departure::Branch(from));
+                (self.at, self.mode, self.pending) = (PENDING, mode, PendingBranch::Branch(from));
             }
         }
     }
@@ -164,7 +165,7 @@ impl Walker<'_> {
     pub(super) fn step_out(&mut self) {
         let (from, mode) = (self.at, self.mode());
         if self.run_block() {
-            (self.at, self.mode, self.departure) = (PENDING, mode, Departure::Branch(from));
+            (self.at, self.mode, self.pending) = (PENDING, mode, PendingBranch::Branch(from));
         }
     }
 
@@ -183,7 +184,7 @@ impl Walker<'_> {
     pub(super) fn run_range(&mut self, range: Range) {
         self.instructions += u64::from(range.instructions);
         if self.detail >= Detail::Ranges {
-            self.tell(Event::Range(range));
+            self.emit(Event::Range(range));
         }
     }
 
@@ -195,7 +196,7 @@ impl Walker<'_> {
         let Some(branch) = node.branch else { return };
         let (kind, is_conditional) = (Some(branch.kind), branch.is_conditional);
         let taken = Taken { from: address, kind, is_conditional, ends_trace, ..Taken::default() };
-        self.tell_branch(taken, to);
+        self.emit_branch(taken, to);
         let mut behind = NOWHERE;
         if branch.kind == BranchKind::Call {
             self.calls += 1;
@@ -206,7 +207,7 @@ impl Walker<'_> {
         }
         match branch.role {
             role if to == NOWHERE => {
-                self.tell(Event::Move { role, to: Landing::NOWHERE, return_to: next });
+                self.emit(Event::Move { role, to: Destination::NOWHERE, return_to: next });
             }
             Role::Call if behind != NOWHERE => self.call(to, behind),
             Role::Jump if !self.blocks.is_crossing(from, to) => {}
@@ -220,15 +221,15 @@ impl Walker<'_> {
 
     #[inline(always)]
     pub(super) fn is_switch(&self, node: NodeId) -> bool {
-        self.whereabouts.switch_address.is_some_and(|it| it == self.blocks.get(node).range.start)
+        self.tracker.switch_address.is_some_and(|it| it == self.blocks.get(node).range.start)
     }
 
     #[inline(always)]
-    fn tell_branch(&mut self, taken: Taken, to: NodeId) {
-        let is_news = self.detail == Detail::Ranges && self.time != self.told.0;
-        if self.detail == Detail::Blocks || is_news {
+    fn emit_branch(&mut self, taken: Taken, to: NodeId) {
+        let is_new_time = self.detail == Detail::Ranges && self.time != self.emitted.0;
+        if self.detail == Detail::Blocks || is_new_time {
             let (to, in_transaction) = (self.blocks.get(to).range.start, self.in_transaction);
-            self.tell(Event::Branch(Taken { to, in_transaction, ..taken }));
+            self.emit(Event::Branch(Taken { to, in_transaction, ..taken }));
         }
     }
 }

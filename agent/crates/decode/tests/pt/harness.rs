@@ -157,9 +157,9 @@ pub fn packets(text: &str) -> Vec<u8> {
     bytes
 }
 
-/// All that a sink hears.
+/// All that a sink receives.
 #[derive(Debug, Default, PartialEq)]
-pub struct Heard {
+pub struct Events {
     /// `start-end` for ranges, and the names of gaps.
     pub flow: Vec<String>,
     /// `name(` and `)`; `?` marks an entry that was not seen, and `+` a call that is not whole.
@@ -168,7 +168,7 @@ pub struct Heard {
     pub samples: Vec<(u64, u64)>,
 }
 
-pub struct Listener<'a>(pub &'a Sideband, pub Heard);
+pub struct Recorder<'a>(pub &'a Sideband, pub Events);
 
 pub fn name(sideband: &Sideband, function: Function) -> String {
     let (image, offset) = sideband.entry(function).unwrap_or_default();
@@ -176,7 +176,7 @@ pub fn name(sideband: &Sideband, function: Function) -> String {
     name.unwrap_or_else(|| format!("{offset:x}"))
 }
 
-impl Sink for Listener<'_> {
+impl Sink for Recorder<'_> {
     fn range(&mut self, _: &Context, range: &Range) {
         self.1.flow.push(format!("{:x}-{:x}", range.start as u16, range.end() as u16));
     }
@@ -205,23 +205,23 @@ impl Sink for Listener<'_> {
 }
 
 pub struct Decoded {
-    pub heard: Heard,
+    pub events: Events,
     pub totals: Totals,
     pub functions: BTreeMap<String, FunctionTimes>,
 }
 
 /// Traces, and all that is needed to decode them. Times are the TSC's.
 #[derive(Default)]
-pub struct Scene {
+pub struct Fixture {
     pub sideband: Sideband,
     pub config: Config,
 }
 
-impl Scene {
+impl Fixture {
     pub fn new(code: &[&Code]) -> Self {
-        let mut scene = Self::default();
-        code.iter().for_each(|code| _ = code.map(&mut scene.sideband, None, 0));
-        scene
+        let mut fixture = Self::default();
+        code.iter().for_each(|code| _ = code.map(&mut fixture.sideband, None, 0));
+        fixture
     }
 
     pub fn source(cpu: u32) -> Source {
@@ -234,9 +234,9 @@ impl Scene {
     }
 
     pub fn decode_streams(&self, streams: Vec<Box<dyn Stream>>, options: &Options) -> Decoded {
-        let mut listener = Listener(&self.sideband, Heard::default());
+        let mut recorder = Recorder(&self.sideband, Events::default());
         let Summary { totals, profile } =
-            decode(&self.sideband, streams, options, &mut listener).unwrap();
+            decode(&self.sideband, streams, options, &mut recorder).unwrap();
         let named = |row: FunctionTimes| {
             (
                 name(&self.sideband, row.function),
@@ -244,7 +244,7 @@ impl Scene {
             )
         };
         Decoded {
-            heard: listener.1,
+            events: recorder.1,
             totals,
             functions: profile.functions().into_iter().map(named).collect(),
         }
@@ -267,18 +267,18 @@ impl Scene {
         assert_eq!((&fast.totals, &fast.functions), (&slow.totals, &slow.functions));
         let calls = self.decode_with(&traces, &detail(Detail::Calls));
         assert_eq!((&calls.totals, &calls.functions), (&slow.totals, &slow.functions));
-        assert_eq!(calls.heard.tree, slow.heard.tree);
-        let ranges = self.decode_with(&traces, &detail(Detail::Ranges)).heard;
-        assert_eq!((&ranges.flow, &ranges.tree), (&slow.heard.flow, &slow.heard.tree));
+        assert_eq!(calls.events.tree, slow.events.tree);
+        let ranges = self.decode_with(&traces, &detail(Detail::Ranges)).events;
+        assert_eq!((&ranges.flow, &ranges.tree), (&slow.events.flow, &slow.events.tree));
         slow
     }
 
     pub fn flow(&self, trace: &str) -> String {
-        self.decode(&[trace]).heard.flow.join(" ")
+        self.decode(&[trace]).events.flow.join(" ")
     }
 
     pub fn tree(&self, trace: &str) -> String {
-        self.decode(&[trace]).heard.tree.concat()
+        self.decode(&[trace]).events.tree.concat()
     }
 }
 

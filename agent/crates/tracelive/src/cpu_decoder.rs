@@ -1,4 +1,4 @@
-//! Decodes one CPU's trace, for as long as an allowance lasts.
+//! Decodes one CPU's trace, for as long as a budget lasts.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use runlag_decode::pt::{Config, Decoder};
-use runlag_decode::{Batch, Gap, Learnt, ParkedWalker, Sideband, Source, Stream, Walker};
+use runlag_decode::{Batch, CodeCache, Gap, Sideband, Source, Stream, SuspendedWalker, Walker};
 use runlag_pmu::Chunk;
 
 use crate::thread_time;
 
-/// The allowance is looked at after so many bytes.
+/// The budget is looked at after so many bytes.
 const SLICE: usize = 64 << 10;
 /// What one thread may pile up for the replay in a round.
-const MOST_BATCH_BYTES: usize = 64 << 20;
+const MAX_BATCH_BYTES: usize = 64 << 20;
 
 pub(crate) enum Work {
     /// PT carries on from one round to the next, in mid-packet if need be.
@@ -34,14 +34,14 @@ impl Work {
 }
 
 /// What one thread may still spend in this round.
-pub(crate) struct Allowance {
+pub(crate) struct RoundBudget {
     until: Duration,
     batch_bytes: usize,
     pub decoded_bytes: u64,
     pub has_dropped: bool,
 }
 
-impl Allowance {
+impl RoundBudget {
     pub fn new(time: Duration) -> Self {
         Self {
             until: thread_time().saturating_add(time),
@@ -52,20 +52,20 @@ impl Allowance {
     }
 
     fn permits_more(&mut self) -> bool {
-        self.has_dropped |= self.batch_bytes > MOST_BATCH_BYTES || thread_time() > self.until;
+        self.has_dropped |= self.batch_bytes > MAX_BATCH_BYTES || thread_time() > self.until;
         !self.has_dropped
     }
 }
 
-pub(crate) struct Lane {
+pub(crate) struct CpuDecoder {
     pub source: Source,
-    walker: Option<ParkedWalker>,
+    walker: Option<SuspendedWalker>,
     /// `None` where the walker has no flow to carry on with.
     decoder: Option<Decoder<'static>>,
     pub batches: VecDeque<Batch>,
 }
 
-impl Lane {
+impl CpuDecoder {
     pub fn new(source: Source) -> Self {
         Self { source, walker: None, decoder: None, batches: VecDeque::new() }
     }
@@ -73,65 +73,65 @@ impl Lane {
     fn with_walker(
         &mut self,
         sideband: &Sideband,
-        learnt: Learnt,
+        cache: CodeCache,
         act: impl FnOnce(&mut Self, &mut Walker),
-    ) -> Learnt {
-        let mut walker = Walker::knowing(sideband, learnt);
-        if let Some(parked) = self.walker.take() {
-            parked.resume(&mut walker, &self.source);
+    ) -> CodeCache {
+        let mut walker = Walker::with_cache(sideband, cache);
+        if let Some(suspended) = self.walker.take() {
+            suspended.resume(&mut walker, &self.source);
         }
         act(self, &mut walker);
-        let (parked, learnt) = walker.park();
-        self.walker = Some(parked);
-        learnt
+        let (suspended, cache) = walker.suspend();
+        self.walker = Some(suspended);
+        cache
     }
 
     pub fn decode(
         &mut self,
         sideband: &Sideband,
-        learnt: Learnt,
+        cache: CodeCache,
         work: Work,
-        allowance: &mut Allowance,
-    ) -> Learnt {
-        self.with_walker(sideband, learnt, |lane, walker| {
+        budget: &mut RoundBudget,
+    ) -> CodeCache {
+        self.with_walker(sideband, cache, |decoder, walker| {
             let is_done = match work {
                 Work::Pt { config, reference, chunks } => chunks
                     .iter()
-                    .all(|chunk| lane.feed(&config, reference, chunk, walker, allowance)),
-                Work::Pieces(stream) => lane.decode_pieces(stream, walker, allowance),
+                    .all(|chunk| decoder.decode_chunk(&config, reference, chunk, walker, budget)),
+                Work::Pieces(stream) => decoder.decode_pieces(stream, walker, budget),
             };
             if !is_done {
-                lane.lose(Gap::Unrecorded, walker);
+                decoder.lose(Gap::Unrecorded, walker);
             }
         })
     }
 
     /// The trace does not carry on from here.
-    pub fn interrupt(&mut self, sideband: &Sideband, learnt: Learnt) -> Learnt {
+    pub fn interrupt(&mut self, sideband: &Sideband, cache: CodeCache) -> CodeCache {
         if self.walker.is_none() {
-            return learnt;
+            return cache;
         }
-        self.with_walker(sideband, learnt, |lane, walker| lane.lose(Gap::Unrecorded, walker))
+        self.with_walker(sideband, cache, |decoder, walker| decoder.lose(Gap::Unrecorded, walker))
     }
 
-    fn feed(
+    fn decode_chunk(
         &mut self,
         config: &Config,
         reference: u64,
         chunk: &Chunk,
         walker: &mut Walker,
-        allowance: &mut Allowance,
+        budget: &mut RoundBudget,
     ) -> bool {
         for slice in chunk.bytes.chunks(SLICE) {
             let decoder = self.decoder.get_or_insert_with(|| {
                 walker.start(&self.source);
                 Decoder::with(Cow::Owned(config.clone()), chunk.offset, reference)
             });
-            if !allowance.permits_more() {
+            if !budget.permits_more() {
                 return false;
             }
-            decoder.feed(slice, walker);
-            self.keep(walker, slice.len() as u64, allowance);
+            decoder.push(slice, walker);
+            self.keep(walker, slice.len() as u64, budget);
         }
         if chunk.is_truncated {
             self.lose(Gap::Lost, walker);
@@ -143,28 +143,30 @@ impl Lane {
         &mut self,
         mut stream: Box<dyn Stream>,
         walker: &mut Walker,
-        allowance: &mut Allowance,
+        budget: &mut RoundBudget,
     ) -> bool {
         while let Ok(Some(piece)) = stream.next_piece(SLICE) {
-            if !allowance.permits_more() {
+            if !budget.permits_more() {
                 return false;
             }
             walker.start(&self.source);
             piece.decode(walker);
-            self.keep(walker, piece.bytes(), allowance);
+            self.keep(walker, piece.bytes(), budget);
         }
         true
     }
 
-    fn keep(&mut self, walker: &mut Walker, bytes: u64, allowance: &mut Allowance) {
+    fn keep(&mut self, walker: &mut Walker, bytes: u64, budget: &mut RoundBudget) {
         let batch = walker.take_batch();
-        allowance.batch_bytes += batch.size();
-        allowance.decoded_bytes += bytes;
+        budget.batch_bytes += batch.size();
+        budget.decoded_bytes += bytes;
         self.batches.push_back(batch);
     }
 
     fn lose(&mut self, gap: Gap, walker: &mut Walker) {
-        self.decoder.take().iter_mut().for_each(|decoder| decoder.finish(walker));
+        if let Some(mut decoder) = self.decoder.take() {
+            decoder.finish(walker);
+        }
         walker.gap(gap);
         self.batches.push_back(walker.take_batch());
     }

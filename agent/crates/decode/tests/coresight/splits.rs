@@ -7,7 +7,7 @@ use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 use runlag_decode::coresight::{Protocol, etm3};
 use runlag_decode::{Detail, Options};
 
-use crate::kit::*;
+use crate::harness::*;
 
 const DEPTH: u32 = 12;
 
@@ -146,11 +146,11 @@ proptest! {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-    /// `tell` compares the fast paths with the slow.
+    /// `flow_of` compares the fast paths with the slow.
     #[test]
     fn noise_decodes_alike_in_any_detail(trace in noise(), is_tolerant: bool, kind in 0..4usize) {
         let old = |idr| etm3::Config::new(etm3::Registers { control: 3 << 28, ccer: 0, idr }).unwrap();
         let protocols = [ete(RETURN_STACK, 0), ete(0, 3), Protocol::Etm3(old(0x250)), Protocol::Etm3(old(0x310))];
-        tell(&PROGRAM, protocols[kind], is_tolerant, &[&trace]);
+        flow_of(&PROGRAM, protocols[kind], is_tolerant, &[&trace]);
     }
 }

@@ -1,30 +1,30 @@
-//! The fast path for x86: takes a whole [run](super::runs) for each look-up.
+//! The fast path for x86: takes a whole [run](super::run_cache) for each look-up.
 //!
 //! Between two timing packets the clock stands still, so a call that returns before the next has
-//! only to be counted. Such *fresh* calls wait on a small stack that is pushed and popped with no
-//! jump that depends on the trace. Before anything else touches the walker, those still open are
-//! [committed](Walker::commit) to its real stacks. When every call is to be told, each return
-//! commits as well. The [steps](super::steps) define the result.
+//! only to be counted. Such calls wait on a small stack that is pushed and popped with no jump that
+//! depends on the trace. Before anything else touches the walker, those still open are
+//! [committed](Walker::commit) to its real stacks. When every call is to be reported, each return
+//! commits as well. [Single-stepping](super::single_step) defines the result.
 
 use std::hint::select_unpredictable;
 
 use super::blocks::{NOWHERE, NodeId};
-use super::runs::{BITS, Effect, NODE_SHIFT, Run, Then, slot, split};
-use super::walks::MAX_UNTRACED_BLOCKS;
+use super::multi_step::MAX_UNTRACED_BLOCKS;
+use super::run_cache::{BITS, Effect, NODE_SHIFT, Run, Then, slot, split};
 use super::{Detail, Walker};
-use crate::stack::{Frame, Link, Spot};
+use crate::stack::{EntryKind, Frame, Link};
 use crate::{Gap, Role};
 
 const MAX_BITS: u32 = 6;
-const MAX_FRESH: usize = 60;
+const MAX_UNCOMMITTED: usize = 60;
 
-pub(super) struct Fresh {
+pub(super) struct UncommittedCalls {
     /// From index 1 on.
     calls: [Effect; 64],
     len: usize,
 }
 
-impl Fresh {
+impl UncommittedCalls {
     pub const EMPTY: Self = Self { calls: [Effect(0); 64], len: 0 };
 }
 
@@ -47,13 +47,13 @@ impl Walker<'_> {
             let some = count.min(MAX_BITS);
             count -= some;
             let mut left = (bits >> count) as u32 & ((1 << some) - 1) | 1 << some;
-            if self.can_sprint() {
-                self.prepare_sprint();
-                (left, _) = self.sprint(left, &[], 0);
+            if self.can_use_fast_path() {
+                self.enter_fast_path();
+                (left, _) = self.take_runs(left, &[], 0);
                 self.commit();
             }
             while left != 0 && self.is_following() {
-                left = self.stroll(left);
+                left = self.take_linked_jumps(left);
                 if left != 0 {
                     left = self.decide_one(left);
                 }
@@ -63,13 +63,13 @@ impl Walker<'_> {
         count
     }
 
-    pub(crate) fn can_sprint(&self) -> bool {
+    pub(crate) fn can_use_fast_path(&self) -> bool {
         matches!(self.detail, Detail::Profile | Detail::Calls) && self.is_following()
     }
 
     /// Lets time pass, as it is certain that a decision or a target comes next.
     #[inline(always)]
-    pub(crate) fn prepare_sprint(&mut self) {
+    pub(crate) fn enter_fast_path(&mut self) {
         if self.time != self.due {
             self.commit();
             if self.blocks.get(self.at).is_automatic() {
@@ -83,7 +83,7 @@ impl Walker<'_> {
     ///
     /// Returns the bits that are left if an indirect branch is in the way, and the next offset.
     #[inline(always)]
-    pub(crate) fn sprint(&mut self, mut bits: u32, bytes: &[u8], mut at: usize) -> (u32, usize) {
+    pub(crate) fn take_runs(&mut self, mut bits: u32, bytes: &[u8], mut at: usize) -> (u32, usize) {
         let next_bits =
             |at: usize| bytes.get(at).map_or(0, |it| SHORT_TNT[usize::from(*it)].into());
         let mut stalls = 0;
@@ -97,20 +97,20 @@ impl Walker<'_> {
             }
             let mut key = self.at << NODE_SHIFT | bits;
             let (mut depth, mut instructions, mut calls) =
-                (self.fresh.len, self.instructions, self.calls);
-            let (slots, counts) = (self.runs.slots(), self.profile.instant_counts());
-            let (fresh, started_at) = (&mut self.fresh.calls, at);
+                (self.uncommitted.len, self.instructions, self.calls);
+            let (slots, counts) = (self.run_cache.slots(), self.profile.instant_counts());
+            let (uncommitted, started_at) = (&mut self.uncommitted.calls, at);
             let is_done = loop {
                 let Run { key: found, next, effect } = slots[slot(slots, key)];
-                let top = fresh[depth & 63];
+                let top = uncommitted[depth & 63];
                 // All ones for a return, which takes the callers of tail calls with it.
                 let returns = (effect.0 >> 1 & 1).wrapping_neg();
                 let popped = returns & (1 + top.tail_calls() as u64);
                 let new_depth = depth.wrapping_add(((effect.0 & 1).wrapping_sub(popped)) as usize);
-                if found != key || new_depth > MAX_FRESH {
+                if found != key || new_depth > MAX_UNCOMMITTED {
                     break false;
                 }
-                fresh[(depth + 1) & 63] = effect;
+                uncommitted[(depth + 1) & 63] = effect;
                 counts[effect.function().index()] += 1;
                 instructions += effect.instructions();
                 calls += u64::from(effect.has(Effect::CALLS));
@@ -124,7 +124,7 @@ impl Walker<'_> {
                 }
                 at += usize::from(is_spent);
             };
-            (self.fresh.len, self.instructions, self.calls) = (depth, instructions, calls);
+            (self.uncommitted.len, self.instructions, self.calls) = (depth, instructions, calls);
             self.at = key >> NODE_SHIFT;
             if is_done {
                 return (0, at);
@@ -139,7 +139,7 @@ impl Walker<'_> {
         (bits, at)
     }
 
-    /// Takes a run that is new, unusual, or returns from a call that is not fresh. Gives the bits
+    /// Takes a run that is new, unusual, or returns from a call that is not uncommitted. Gives the bits
     /// that are left, and whether they have to wait for a target.
     #[inline(never)]
     fn take_slowly(&mut self, key: u32, is_stuck: bool) -> (u32, bool) {
@@ -170,28 +170,28 @@ impl Walker<'_> {
     /// All of an effect but its return.
     #[inline(always)]
     pub(super) fn apply(&mut self, effect: Effect) {
-        if self.fresh.len >= MAX_FRESH {
+        if self.uncommitted.len >= MAX_UNCOMMITTED {
             self.commit();
         }
-        self.fresh.calls[(self.fresh.len + 1) & 63] = effect;
-        self.fresh.len += usize::from(effect.has(Effect::PUSHES));
+        self.uncommitted.calls[(self.uncommitted.len + 1) & 63] = effect;
+        self.uncommitted.len += usize::from(effect.has(Effect::PUSHES));
         self.profile.instant_counts()[effect.function().index()] += 1;
         self.instructions += effect.instructions();
         self.calls += u64::from(effect.has(Effect::CALLS));
     }
 
     #[inline(always)]
-    fn pop_fresh(&mut self) -> Option<NodeId> {
-        let top = self.fresh.calls[self.fresh.len & 63];
-        self.fresh.len = self.fresh.len.checked_sub(1 + top.tail_calls())?;
+    fn pop_uncommitted(&mut self) -> Option<NodeId> {
+        let top = self.uncommitted.calls[self.uncommitted.len & 63];
+        self.uncommitted.len = self.uncommitted.len.checked_sub(1 + top.tail_calls())?;
         Some(top.return_key() >> NODE_SHIFT)
     }
 
-    /// Pops the newest fresh call, if that returns to `to`.
+    /// Pops the newest uncommitted call, if that returns to `to`.
     #[inline(always)]
-    pub(super) fn pop_fresh_to(&mut self, to: NodeId) -> bool {
-        self.fresh.calls[self.fresh.len & 63].return_key() >> NODE_SHIFT == to
-            && self.pop_fresh().is_some()
+    pub(super) fn pop_uncommitted_to(&mut self, to: NodeId) -> bool {
+        self.uncommitted.calls[self.uncommitted.len & 63].return_key() >> NODE_SHIFT == to
+            && self.pop_uncommitted().is_some()
     }
 
     #[inline(always)]
@@ -199,7 +199,7 @@ impl Walker<'_> {
         if self.detail != Detail::Profile {
             self.commit();
         }
-        if let Some(to) = self.pop_fresh() {
+        if let Some(to) = self.pop_uncommitted() {
             return self.at = to;
         }
         match self.returns.pop_expected() {
@@ -218,12 +218,13 @@ impl Walker<'_> {
 
     /// A jump has just arrived in another function.
     pub(super) fn take_crossing(&mut self, is_direct: bool) {
-        let (to, len) = (self.blocks.landing(self.at), self.fresh.len);
-        let top = self.fresh.calls[len & 63];
-        let is_plain =
-            (1..MAX_FRESH).contains(&len) && top.tail_calls() < 3 && !top.function().is_stub();
-        if is_plain && to.spot == Spot::Entry && Effect::fits(to.function) {
-            let chain = &self.fresh.calls[len - top.tail_calls()..=len];
+        let (to, len) = (self.blocks.destination(self.at), self.uncommitted.len);
+        let top = self.uncommitted.calls[len & 63];
+        let is_plain = (1..MAX_UNCOMMITTED).contains(&len)
+            && top.tail_calls() < 3
+            && !top.function().is_stub();
+        if is_plain && to.entry_kind == EntryKind::Entry && Effect::fits(to.function) {
+            let chain = &self.uncommitted.calls[len - top.tail_calls()..=len];
             if chain.iter().all(|call| call.function() != to.function) {
                 self.profile.make_room(to.function);
                 return self.apply(top.tail_call(to.function));
@@ -233,18 +234,18 @@ impl Walker<'_> {
         if is_direct { self.cross_directly(self.at) } else { self.cross(Role::Jump, self.at, 0) }
     }
 
-    /// Moves the fresh calls to the real stacks.
+    /// Moves the uncommitted calls to the real stacks.
     #[inline(always)]
     pub(crate) fn commit(&mut self) {
-        if self.fresh.len > 0 {
+        if self.uncommitted.len > 0 {
             self.commit_some();
         }
     }
 
     #[inline(never)]
     fn commit_some(&mut self) {
-        for index in 1..=std::mem::take(&mut self.fresh.len) {
-            let call = self.fresh.calls[index & 63];
+        for index in 1..=std::mem::take(&mut self.uncommitted.len) {
+            let call = self.uncommitted.calls[index & 63];
             let (function, returns_to) = (call.function(), call.return_key() >> NODE_SHIFT);
             self.profile.instant_counts()[function.index()] -= 1;
             if call.tail_calls() > 0 {

@@ -4,18 +4,18 @@ use super::blocks::{NOWHERE, NodeId, PENDING};
 
 /// Intel does not say whether a return that is filtered out pops the stack. This entry suits both:
 /// a return that has a TIP pops it, and a compressed one looks past it.
-const SPENT: NodeId = PENDING;
+const ALREADY_RETURNED: NodeId = PENDING;
 
 /// More than any hardware keeps: 64 for Intel PT, 15 for CoreSight. An index wraps by itself.
 const DEPTH: usize = 256;
 
-pub(super) struct Returns {
+pub(super) struct ReturnStack {
     /// Slots above `top` are [`NOWHERE`], unless the ring has come full circle.
     ring: [NodeId; DEPTH],
     top: u8,
 }
 
-impl Returns {
+impl ReturnStack {
     pub const EMPTY: Self = Self { ring: [NOWHERE; DEPTH], top: 0 };
 
     #[inline(always)]
@@ -37,16 +37,16 @@ impl Returns {
     pub fn pop_expected(&mut self) -> NodeId {
         loop {
             match self.pop() {
-                SPENT => {}
+                ALREADY_RETURNED => {}
                 node => return node,
             }
         }
     }
 
     /// If `node` is on top, its return has happened in code that was filtered out.
-    pub fn spend(&mut self, node: NodeId) {
+    pub fn mark_returned(&mut self, node: NodeId) {
         if let Some(top) = self.entries().next().filter(|top| **top == node) {
-            *top = SPENT;
+            *top = ALREADY_RETURNED;
         }
     }
 
@@ -56,7 +56,7 @@ impl Returns {
 
     /// Newest first.
     pub fn entries(&mut self) -> impl Iterator<Item = &mut NodeId> {
-        self.slots().filter(|node| **node != SPENT)
+        self.slots().filter(|node| **node != ALREADY_RETURNED)
     }
 
     fn slots(&mut self) -> impl Iterator<Item = &mut NodeId> {

@@ -11,7 +11,7 @@ use std::process::{Child, Command};
 
 /// Calls `prepare` with the new process's id, between its fork and its exec. If that fails, the
 /// program never runs. The inner result is that of starting it.
-pub fn spawn_held<T, E: From<io::Error>>(
+pub fn spawn_paused<T, E: From<io::Error>>(
     mut command: Command,
     prepare: impl FnOnce(u32) -> Result<T, E>,
 ) -> Result<(T, io::Result<Child>), E> {
@@ -57,17 +57,17 @@ mod tests {
             touch.arg(&mark);
             touch
         };
-        let refused = spawn_held(touch(), |_| Err::<(), _>(io::Error::other("no")));
+        let refused = spawn_paused(touch(), |_| Err::<(), _>(io::Error::other("no")));
         assert_eq!((refused.unwrap_err().to_string(), mark.exists()), ("no".into(), false));
 
         let (seen, child) =
-            spawn_held(touch(), |pid| io::Result::Ok((pid, mark.exists()))).unwrap();
+            spawn_paused(touch(), |pid| io::Result::Ok((pid, mark.exists()))).unwrap();
         let mut child = child.unwrap();
         assert_eq!(seen, (child.id(), false));
         assert!(child.wait().unwrap().success() && mark.exists());
 
         let (_, missing) =
-            spawn_held(Command::new(folder.path().join("x")), io::Result::Ok).unwrap();
+            spawn_paused(Command::new(folder.path().join("x")), io::Result::Ok).unwrap();
         assert_eq!(missing.unwrap_err().kind(), io::ErrorKind::NotFound);
     }
 }

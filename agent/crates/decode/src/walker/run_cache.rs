@@ -128,15 +128,15 @@ impl Run {
 
 /// A cache whose size follows the program's, so that it takes no more of the CPU's than it must.
 /// A run is in the slot that its key picks, or in the one beside it.
-pub(super) struct Runs {
+pub(super) struct RunCache {
     slots: Vec<Run>,
     /// Since the table last grew.
-    learnt: usize,
+    inserted: usize,
 }
 
-impl Default for Runs {
+impl Default for RunCache {
     fn default() -> Self {
-        Self { slots: vec![Run::default(); FIRST_SIZE], learnt: 0 }
+        Self { slots: vec![Run::default(); FIRST_SIZE], inserted: 0 }
     }
 }
 
@@ -145,7 +145,7 @@ pub(super) fn slot(slots: &[Run], key: u32) -> usize {
     (u64::from(key).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 44) as usize & (slots.len() - 1)
 }
 
-impl Runs {
+impl RunCache {
     #[inline(always)]
     pub fn slots(&self) -> &[Run] {
         &self.slots
@@ -164,7 +164,7 @@ impl Runs {
         let larger = table(4 * self.slots.len());
         let old = std::mem::replace(&mut self.slots, larger);
         old.into_iter().filter(|run| run.key != 0).for_each(|run| self.insert(run));
-        self.learnt = 0;
+        self.inserted = 0;
     }
 }
 
@@ -179,12 +179,12 @@ impl Walker<'_> {
     /// The run for a key that the first look did not settle.
     #[inline(always)]
     pub(super) fn find_run(&mut self, key: u32) -> Run {
-        let slot = slot(&self.runs.slots, key);
-        if self.runs.slots[slot].key & !UNUSUAL == key {
-            self.runs.slots[slot]
-        } else if self.runs.slots[slot ^ 1].key & !UNUSUAL == key {
-            self.runs.slots.swap(slot, slot ^ 1);
-            self.runs.slots[slot]
+        let slot = slot(&self.run_cache.slots, key);
+        if self.run_cache.slots[slot].key & !UNUSUAL == key {
+            self.run_cache.slots[slot]
+        } else if self.run_cache.slots[slot ^ 1].key & !UNUSUAL == key {
+            self.run_cache.slots.swap(slot, slot ^ 1);
+            self.run_cache.slots[slot]
         } else {
             self.add_run(key)
         }
@@ -192,17 +192,19 @@ impl Walker<'_> {
 
     #[inline(never)]
     fn add_run(&mut self, key: u32) -> Run {
-        let run = self.learn(key);
-        self.runs.learnt += 1;
-        if self.runs.learnt > self.runs.slots.len() / 2 && self.runs.slots.len() < LAST_SIZE {
-            self.runs.grow();
+        let run = self.build_run(key);
+        self.run_cache.inserted += 1;
+        if self.run_cache.inserted > self.run_cache.slots.len() / 2
+            && self.run_cache.slots.len() < LAST_SIZE
+        {
+            self.run_cache.grow();
         }
         self.profile.make_room(run.effect.function());
-        self.runs.insert(run);
+        self.run_cache.insert(run);
         run
     }
 
-    fn learn(&mut self, key: u32) -> Run {
+    fn build_run(&mut self, key: u32) -> Run {
         let mut run = Run { key, next: key, effect: Effect::default() };
         let wants_target = key & BITS == 0;
         let end = |run: Run| if wants_target { run.followed_by(Then::Onward) } else { run };
@@ -259,7 +261,7 @@ impl Walker<'_> {
                         return Run { effect: Effect(effect.0 | Effect::CALLS_TARGET), ..run };
                     }
                     let (to, true) = self.blocks.follow(from, true) else { break };
-                    let function = self.blocks.landing(to).function;
+                    let function = self.blocks.destination(to).function;
                     if !Effect::fits(function) || self.is_switch(to) {
                         break;
                     }
