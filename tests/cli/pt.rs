@@ -233,7 +233,12 @@ fn what_cannot_be_shown_has_a_reason() {
     let (empty, unsynced) = (Recording::new(&[], None, false), Recording::new(&[RUN], None, false));
     let altered = Recording::plain();
     for (recording, arguments, status, reason) in [
-        (&plain, "decode --ranges", 0, "/opt/program: not found; see --symfs: 1 gap, "),
+        (
+            &plain,
+            "decode --ranges",
+            0,
+            "/opt/program: not found; pass --symfs with the folder that holds it: 1 gap, ",
+        ),
         (&other_build, "decode --symfs root", 0, "/opt/program: this is another build"),
         (&plain, "decode --symfs root --time 5,6", 0, "no code was traced within --time"),
         (&plain, "decode --symfs root --itrace=e", 0, "no errors"),
