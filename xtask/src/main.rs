@@ -11,7 +11,7 @@ mod vm;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -51,7 +51,14 @@ enum Task {
     },
 }
 
-fn main() -> Result<()> {
+/// Prints no backtrace, so that the names of failed tests come last.
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(paths::workspace());
     match Task::parse() {

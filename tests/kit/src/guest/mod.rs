@@ -131,7 +131,7 @@ impl Guest {
     fn qemu(&self, boot_files: &Path) -> Result<Command> {
         // Installing it would remove a qemu-utils of any other version.
         let root = tools::apt_unpack("qemu", &QEMU_PACKAGES)?;
-        let libraries = root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+        let libraries = ["usr/lib", "lib"].map(|folder| root.join(folder).join("x86_64-linux-gnu"));
         let (program, machine, ports) = if self.kernel.is_arm64 {
             (
                 "qemu-system-aarch64",
@@ -156,8 +156,8 @@ impl Guest {
                     .iter()
                     .flat_map(|firmware| ["-L".into(), root.join("usr/share").join(firmware)]),
             )
-            .env("QEMU_MODULE_DIR", libraries.join("qemu"))
-            .env("LD_LIBRARY_PATH", libraries)
+            .env("QEMU_MODULE_DIR", libraries[0].join("qemu"))
+            .env("LD_LIBRARY_PATH", std::env::join_paths(libraries)?)
             .args(["-accel", accelerator])
             .args("-m 6G -nodefaults -nic none -display none -no-reboot".split(' '))
             .args("-serial stdio -chardev file,id=files,path=files -initrd initramfs".split(' '))
