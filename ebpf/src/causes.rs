@@ -1,9 +1,9 @@
 //! Keeps each CPU's stopwatches, and reports each cgroup's worst delays.
 
-use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use runlag_layout::{
-    Cause, Causes, CgroupCounters, Class, Cpu, DelayNotice, Loss, Readings, TaskSlot, UNKNOWN,
-    WHOLE_SHARE, split,
+    BACKGROUND, Cause, Causes, CgroupCounters, Class, Cpu, DELAY_TAG, DelayNotice, LONGEST_DELAY,
+    Loss, Readings, TaskSlot, WHOLE_SHARE, split,
 };
 
 use crate::kernel::{Task, config, load};
@@ -80,7 +80,8 @@ pub struct Wait {
     pub noted_cgroup: u32,
 }
 
-/// Charges any delay to the task's cgroup, cause by cause, and returns throttling's share of it.
+/// Charges any delay to the task's cgroup, cause by cause, and returns it as the flight record
+/// has it, with throttling's share above bit 48.
 #[cold]
 #[inline(never)]
 #[unsafe(export_name = "settle_delay")]
@@ -106,27 +107,40 @@ pub fn settle(
         .iter_mut()
         .zip(causes)
         .for_each(|(total, part)| *total = total.wrapping_add(part));
+    let mut recorded = delay.min(LONGEST_DELAY);
     if delay >= config!(notable_ns) {
-        report(cpu, task, slot, wait, &causes);
+        let is_background = task.is_background();
+        if is_background {
+            recorded |= BACKGROUND;
+        }
+        report(cpu, task, slot, wait, &causes, is_background);
     }
-    if throttled == 0 { 0 } else { throttled * WHOLE_SHARE / delay.max(1) }
+    (throttled * WHOLE_SHARE / delay.max(1)) << 48 | recorded
 }
 
-/// Sends a delay that is its cgroup's worst in this second. A storm of n delays thus sends about
-/// log n, which include the worst, and cannot crowd out another cgroup's.
+/// Sends a delay to the agent, if its cgroup's filter and the room in the ring allow it.
 #[inline(always)]
-fn report(cpu: &mut Cpu, task: Task, slot: &TaskSlot, wait: &Wait, causes: &Causes) {
+fn report(
+    cpu: &mut Cpu,
+    task: Task,
+    slot: &TaskSlot,
+    wait: &Wait,
+    causes: &Causes,
+    is_background: bool,
+) {
     let is_incident = wait.delay >= config!(incident_ns);
-    let rank = wait.now >> 30 << 48 | wait.delay.min(UNKNOWN);
     let is_sent = entry(&CGROUP_STATES, slot.cgroup_slot).is_some_and(|cgroup| {
-        // Two CPUs can race here, which costs one notice more.
-        let worst = load(&cgroup.worst);
-        if worst >> 48 == rank >> 48 && worst >= rank {
+        let subject = task.subject(task.tid());
+        let filter = &mut cgroup.filters[usize::from(is_background)];
+        let Some(admission) = filter.admit(wait.now, subject.tid, wait.delay, is_incident) else {
+            return false;
+        };
+        let used = DELAY_NOTICES.query(BPF_RB_AVAIL_DATA.into());
+        if used >= admission.ring_limit(is_incident, is_background).into() {
             return false;
         }
-        cgroup.worst = rank;
-        let subject = task.subject(task.tid());
         let notice = DelayNotice {
+            tag: DELAY_TAG,
             time: wait.now,
             causes: *causes,
             comm: subject.comm,
@@ -134,6 +148,7 @@ fn report(cpu: &mut Cpu, task: Task, slot: &TaskSlot, wait: &Wait, causes: &Caus
             pid: subject.pid,
             cgroup_id: slot.cgroup_id,
             cpu: wait.cpu_id,
+            is_background: is_background.into(),
         };
         let flags = if is_incident { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
         DELAY_NOTICES.output::<DelayNotice>(&notice, flags.into()).is_ok()

@@ -38,6 +38,7 @@ fn report(output: Pointer, task: Task) -> Option<()> {
         pid: subject.pid,
         cpu: task.cpu(),
         is_throttled: throttle::is_throttled(task).into(),
+        is_background: task.is_background().into(),
         is_runnable: (task.raw_state() == 0).into(),
         is_on_cpu: task.0.field::<u8>(Field::TaskOnCpu),
         ..CensusEntry::default()

@@ -1,7 +1,7 @@
 //! Kernel structures, read at the offsets that the loader finds in BTF.
 
 use aya_ebpf::helpers::bpf_probe_read_kernel;
-use runlag_layout::{Class, Config, Field, State, Subject};
+use runlag_layout::{CGROUP_LEVELS, Class, Config, Field, State, Subject};
 
 #[unsafe(no_mangle)]
 // SAFETY: the configuration is all integers.
@@ -52,6 +52,9 @@ pub fn probe<T>(base: Pointer, offset: u32) -> Option<T> {
 }
 
 const PF_KTHREAD: u32 = 0x20_0000;
+const SCHED_IDLE: u32 = 5;
+const NICE_0: i32 = 120;
+const BEST_NICE: i32 = 100;
 const TASK_INTERRUPTIBLE: u32 = 0x1;
 const TASK_STOPPED: u32 = 0x4;
 const TASK_TRACED: u32 = 0x8;
@@ -73,6 +76,32 @@ impl Task {
     #[inline(always)]
     pub fn prio(self) -> u8 {
         self.0.field::<u32>(Field::TaskPrio).wrapping_add(1) as u8
+    }
+
+    /// Whether it asked to run last: by nice, `SCHED_IDLE`, or `cpu.idle` at any level.
+    #[inline(always)]
+    pub fn is_background(self) -> bool {
+        let prio: i32 = self.0.field(Field::TaskNormalPrio);
+        if prio < BEST_NICE {
+            return false;
+        }
+        if prio > NICE_0 || self.0.field::<u32>(Field::TaskPolicy) == SCHED_IDLE {
+            return true;
+        }
+        if config!(has_idle_groups) == 0 {
+            return false;
+        }
+        let mut group: Pointer = self.0.field(Field::TaskGroup);
+        for _ in 0..CGROUP_LEVELS {
+            if group.0.is_null() {
+                break;
+            }
+            if group.field::<i32>(Field::GroupIdle) > 0 {
+                return true;
+            }
+            group = group.field(Field::GroupParent);
+        }
+        false
     }
 
     #[inline(always)]

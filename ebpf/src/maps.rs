@@ -4,7 +4,8 @@ use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, Queue, RingBuf};
 use runlag_layout::{
-    CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Control, Cpu, Record, StackSample, TaskSlot,
+    CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Control, Cpu, NOTICE_RING_BYTES, Record,
+    StackSample, TaskSlot,
 };
 
 #[map]
@@ -23,7 +24,7 @@ pub static SAMPLES: Array<StackSample> = Array::with_max_entries(1, BPF_F_MMAPAB
 pub static BUSY: Array<u64> = Array::with_max_entries(256, 0);
 /// Delay notices, and the pids of busy processes.
 #[map]
-pub static DELAY_NOTICES: RingBuf = RingBuf::with_byte_size(1 << 19, 0);
+pub static DELAY_NOTICES: RingBuf = RingBuf::with_byte_size(NOTICE_RING_BYTES, 0);
 
 /// Each CPU's counters for every cgroup slot, one CPU after the other.
 #[map]

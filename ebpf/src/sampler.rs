@@ -6,7 +6,7 @@ use aya_ebpf::helpers::generated::bpf_get_stack;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns};
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
-use runlag_layout::SAMPLES_PER_CPU;
+use runlag_layout::{BUSY_TAG, BusyNotice, SAMPLES_PER_CPU};
 
 use crate::maps::{BUSY, DELAY_NOTICES, SAMPLES, entry, publish};
 
@@ -50,5 +50,6 @@ fn report_busy(pid: u32, address: u64, now: u64) -> Option<()> {
     if core::mem::replace(entry(&BUSY, pid % 256)?, mark) == mark {
         return None;
     }
-    DELAY_NOTICES.output::<[u64; 2]>([pid.into(), address], BPF_RB_FORCE_WAKEUP.into()).ok()
+    let notice = BusyNotice { tag: BUSY_TAG, pid: pid.into(), address };
+    DELAY_NOTICES.output::<BusyNotice>(&notice, BPF_RB_FORCE_WAKEUP.into()).ok()
 }

@@ -102,7 +102,7 @@ fn arrive(event: &mut Recorder, task: Task, generation: u32, last_switch: u64) -
             (ready, arrival.waker) = (ready.max(woken), slot.waker);
         }
         let delay = between(ready, now);
-        arrival.delay = delay.min(UNKNOWN);
+        arrival.delay = delay;
         observe(&mut event.cpu.totals.delay, delay);
         if let Some(counters) = &mut counters {
             counters.delays[settings().cgroup_bounds.bucket(delay)] += 1;
@@ -110,8 +110,9 @@ fn arrive(event: &mut Recorder, task: Task, generation: u32, last_switch: u64) -
                 counters.causes[causes::of_last_stay(event.cpu, slot)] += delay;
             } else {
                 let wait = Wait { cpu_id: event.cpu_id, now, delay, noted_cgroup };
-                arrival.throttled_share =
-                    causes::settle(event.cpu, task, slot, counters, &wait) as u16;
+                let settled = causes::settle(event.cpu, task, slot, counters, &wait);
+                (arrival.delay, arrival.throttled_share) =
+                    (settled & UNKNOWN, (settled >> 48) as u16);
             }
         }
     } else {

@@ -32,14 +32,16 @@ pub struct Subject {
     pub cgroup: u32,
     pub causes: Measured,
     pub is_ongoing: bool,
+    /// The task asked to run last.
+    pub is_background: bool,
 }
 
 impl From<&NotableDelay> for Subject {
     fn from(notable: &NotableDelay) -> Self {
-        let NotableDelay { time, cpu, task, cgroup, causes, is_ongoing } = *notable;
+        let NotableDelay { time, cpu, task, cgroup, causes, is_ongoing, is_background } = *notable;
         let task = Task::new(task.tid, Some(task.pid), &task.comm);
         let delay = Delay { task, ready: time.saturating_sub(causes.total()), end: time, cpu };
-        Self { delay, cgroup, causes: Measured::All(causes), is_ongoing }
+        Self { delay, cgroup, causes: Measured::All(causes), is_ongoing, is_background }
     }
 }
 
@@ -116,6 +118,7 @@ impl Inquiry<'_> {
         story.group = self.group(subject.cgroup);
         story.time = Some(self.capture.wall_clock(delay.end));
         story.is_ongoing = subject.is_ongoing;
+        story.is_background = subject.is_background;
         match subject.causes {
             Measured::All(causes) => story.set_causes(causes),
             // Throttling takes precedence, so it does not matter who had the CPU during it.

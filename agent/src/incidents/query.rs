@@ -166,5 +166,11 @@ fn ended_delay(event: &Event) -> Option<Subject> {
     let ready = stay.since.saturating_sub(stay.arrival.delay?);
     let delay = Delay { task, ready, end: stay.since, cpu: switch.cpu };
     let causes = Measured::Throttling(stay.arrival.throttled);
-    Some(Subject { delay, cgroup: switch.cgroup, causes, is_ongoing: false })
+    Some(Subject {
+        delay,
+        cgroup: switch.cgroup,
+        causes,
+        is_ongoing: false,
+        is_background: stay.arrival.is_background,
+    })
 }

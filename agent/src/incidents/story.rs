@@ -34,6 +34,8 @@ pub struct Story {
     pub delay_ns: u64,
     /// The task had not run yet.
     pub is_ongoing: bool,
+    /// The task asked to run last: nice above 0, `SCHED_IDLE`, or `cpu.idle` at any level.
+    pub is_background: bool,
     pub cause: Option<String>,
     pub causes_ns: Option<BTreeMap<String, u64>>,
     pub waker: Option<Waker>,

@@ -30,6 +30,7 @@ fn stay(task: Task, cpu: u32, delay: u64, start: u64, end: u64) -> Event {
         is_new: false,
         delay: Some(delay * MS),
         throttled: 0,
+        is_background: false,
         waker: None,
     };
     let (stay, state) = (Some(Stay { since: start * MS, arrival }), TaskState::Sleeping);

@@ -94,17 +94,3 @@ pub fn split(delay: u64, throttled: u64, elapsed: Readings) -> Causes {
     let (own, others, kernel) = (take(elapsed.own), take(others), take(elapsed.kernel));
     [own, others, kernel, throttled, left]
 }
-
-/// One of a cgroup's worst delays.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct DelayNotice {
-    /// When the task got its CPU.
-    pub time: u64,
-    pub causes: Causes,
-    pub comm: [u64; 2],
-    pub tid: u32,
-    pub pid: u32,
-    pub cgroup_id: u32,
-    pub cpu: u32,
-}

@@ -21,6 +21,8 @@ pub struct Config {
     pub has_prev_state: u32,
     /// A [`ThrottleClock`].
     pub throttle_clock: u32,
+    /// Whether cgroups have `cpu.idle`.
+    pub has_idle_groups: u64,
     pub probed: ProbedOffsets,
 }
 
@@ -68,6 +70,8 @@ pub enum Field {
     TaskTid,
     TaskPid,
     TaskPrio,
+    TaskNormalPrio,
+    TaskPolicy,
     TaskCommLow,
     TaskCommHigh,
     TaskCpu,
@@ -87,6 +91,8 @@ pub enum Field {
     NodeId,
     NodeName,
     NodeParent,
+    GroupIdle,
+    GroupParent,
     GroupQuota,
     QueueThrottleTotal,
     QueueThrottleStart,

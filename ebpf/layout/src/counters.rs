@@ -1,6 +1,6 @@
 //! Counters. Each CPU writes only its own.
 
-use crate::{CGROUP_BUCKETS, Causes, Histogram, State, Stopwatch, TaskSlot};
+use crate::{CGROUP_BUCKETS, Causes, Histogram, NoticeFilter, State, Stopwatch, TaskSlot};
 
 /// Why the kernel side could not measure or keep something.
 #[derive(Clone, Copy)]
@@ -15,7 +15,7 @@ pub enum Loss {
     Switch,
     /// An event on a CPU that was added after the rings were sized.
     Cpu,
-    /// A delay past the incident threshold was not its cgroup's worst, or found no room.
+    /// A delay past the incident threshold was filtered out, or found no room.
     Incident,
 }
 
@@ -76,8 +76,8 @@ pub struct CgroupState {
     pub is_removed: u64,
     /// Set by user space: the slot that this cgroup shares with the rest of its pod or unit, or 0.
     pub counted_in: u64,
-    /// The current second above the worst delay that was sent in it.
-    pub worst: u64,
+    /// For its ordinary tasks, and for its background tasks.
+    pub filters: [NoticeFilter; 2],
 }
 
 /// The slot of cgroups that have none of their own.

@@ -8,6 +8,10 @@ use crate::Stamp;
 /// A delay that was not measured.
 pub const UNKNOWN: u64 = (1 << 48) - 1;
 
+/// Set in a measured delay of a millisecond or more if the task had asked to run last.
+pub const BACKGROUND: u64 = 1 << 47;
+pub const LONGEST_DELAY: u64 = BACKGROUND - 2;
+
 pub const WHOLE_SHARE: u64 = (1 << 10) - 1;
 
 const TID_MASK: u64 = (1 << 22) - 1;
@@ -30,7 +34,7 @@ pub struct Arrival {
     pub prio: u8,
     /// When and how the task last left a CPU.
     pub left: Stamp,
-    /// Nanoseconds since it became ready, or [`UNKNOWN`].
+    /// Nanoseconds since it became ready, perhaps with [`BACKGROUND`], or [`UNKNOWN`].
     pub delay: u64,
     /// See [`crate::waker`].
     pub waker: u64,

@@ -138,7 +138,8 @@ pub struct CensusEntry {
     pub cpu: u32,
     pub is_runnable: u8,
     pub is_on_cpu: u8,
-    pub is_throttled: u16,
+    pub is_throttled: u8,
+    pub is_background: u8,
     /// The task has an entry for each pid namespace that it is visible in.
     pub namespace_inode: u32,
     pub tid_in_namespace: u32,

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use runlag_layout::{CAUSES, DelayNotice, Readings, Subject};
+use runlag_layout::{BUSY_TAG, BusyNotice, CAUSES, DELAY_TAG, DelayNotice, Readings, Subject};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::mapped::from_bytes;
@@ -27,7 +27,7 @@ impl Causes {
     }
 }
 
-/// A delay that was, when it ended, its cgroup's longest in that second.
+/// A delay that was, when it ended, among its cgroup's longest in that second.
 #[derive(Clone, Copy, Debug)]
 pub struct NotableDelay {
     /// When the task got its CPU, or was last seen waiting.
@@ -38,6 +38,8 @@ pub struct NotableDelay {
     pub cgroup: u32,
     pub causes: Causes,
     pub is_ongoing: bool,
+    /// The task asked to run last: nice above 0, `SCHED_IDLE`, or `cpu.idle` at any level.
+    pub is_background: bool,
 }
 
 pub enum Notice {
@@ -60,16 +62,33 @@ impl Capture {
         );
         let mut notices = Vec::new();
         while let Some(bytes) = ring.next() {
-            notices.extend(
-                from_bytes(&bytes)
-                    .map(|[pid, address]: [u64; 2]| Notice::Busy { pid: pid as u32, address }),
-            );
-            notices.extend(from_bytes(&bytes).map(|notice: DelayNotice| {
-                let DelayNotice { time, causes, comm, tid, pid, cgroup_id: cgroup, cpu } = notice;
-                let (task, causes) = (Subject { tid, pid, prio: 0, comm }.into(), Causes(causes));
-                Notice::Delay(NotableDelay { time, cpu, task, cgroup, causes, is_ongoing: false })
-            }));
+            if let Some(notice) = parse(&bytes) {
+                notices.push(notice);
+            }
         }
         notices
+    }
+}
+
+fn parse(bytes: &[u8]) -> Option<Notice> {
+    match u64::from_ne_bytes(*bytes.first_chunk()?) {
+        BUSY_TAG => {
+            let BusyNotice { pid, address, .. } = from_bytes(bytes)?;
+            Some(Notice::Busy { pid: pid as u32, address })
+        }
+        DELAY_TAG => {
+            let notice: DelayNotice = from_bytes(bytes)?;
+            let DelayNotice { time, comm, tid, pid, cpu, .. } = notice;
+            Some(Notice::Delay(NotableDelay {
+                time,
+                cpu,
+                task: Subject { tid, pid, prio: 0, comm }.into(),
+                cgroup: notice.cgroup_id,
+                causes: Causes(notice.causes),
+                is_ongoing: false,
+                is_background: notice.is_background != 0,
+            }))
+        }
+        _ => None,
     }
 }

@@ -61,6 +61,8 @@ pub struct Arrival {
     pub delay: Option<u64>,
     /// The part of the delay that a CPU quota caused, to a thousandth of the delay.
     pub throttled: u64,
+    /// The task had asked to run last. Looked at only for delays of a millisecond or more.
+    pub is_background: bool,
     /// `None` when it had stayed runnable.
     pub waker: Option<Waker>,
 }
@@ -171,14 +173,17 @@ impl From<layout::Subject> for Task {
 impl Arrival {
     pub(crate) fn new(time: u64, next: layout::Arrival) -> Self {
         let cpu = ((next.waker >> 32) as u32).checked_sub(1);
+        let is_measured = next.delay != layout::UNKNOWN;
+        let delay = next.delay & !layout::BACKGROUND;
         Self {
             tid: next.tid,
             prio: i16::from(next.prio) - 1,
             wait: next.left.has_left().then(|| time.saturating_sub(next.left.time())),
             left_as: TaskState::of(next.left.state() as u8),
             is_new: next.left.state() == State::New as u64,
-            delay: (next.delay != layout::UNKNOWN).then_some(next.delay),
-            throttled: next.delay * u64::from(next.throttled_share) / layout::WHOLE_SHARE,
+            delay: is_measured.then_some(delay),
+            is_background: is_measured && next.delay & layout::BACKGROUND != 0,
+            throttled: delay * u64::from(next.throttled_share) / layout::WHOLE_SHARE,
             waker: cpu.map(|cpu| Waker { tid: next.waker as u32, cpu }),
         }
     }

@@ -114,6 +114,7 @@ fn fit(settings: &Settings, sizes: Sizes) -> Result<(Vec<u8>, Config), Error> {
         hierarchy,
         has_prev_state: types.switch_has_prev_state()?.into(),
         throttle_clock: offsets.throttle_clock as u32,
+        has_idle_groups: offsets.has_idle_groups.into(),
         probed: offsets.probed,
     };
     Ok((relocate(OBJECT, &offsets.fields)?, config))

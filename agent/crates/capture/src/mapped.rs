@@ -28,7 +28,7 @@ macro_rules! plain {
 }
 plain!(
     u64,
-    [u64; 2],
+    runlag_layout::BusyNotice,
     CensusEntry,
     Stopwatch,
     CgroupCounters,

@@ -13,6 +13,8 @@ const ALWAYS: &[(Field, &str, &str)] = &[
     (Field::TaskTid, "task_struct", "pid"),
     (Field::TaskPid, "task_struct", "tgid"),
     (Field::TaskPrio, "task_struct", "prio"),
+    (Field::TaskNormalPrio, "task_struct", "normal_prio"),
+    (Field::TaskPolicy, "task_struct", "policy"),
     (Field::TaskCommLow, "task_struct", "comm"),
     (Field::TaskCpu, "task_struct", "cpu thread_info.cpu"),
     (Field::TaskOnCpu, "task_struct", "on_cpu"),
@@ -29,7 +31,14 @@ const ALWAYS: &[(Field, &str, &str)] = &[
     (Field::NodeParent, "kernfs_node", "__parent parent"),
 ];
 
+const IDLE_GROUPS: &[(Field, &str, &str)] = &[
+    (Field::TaskGroup, "task_struct", "sched_task_group"),
+    (Field::GroupIdle, "task_group", "idle"),
+    (Field::GroupParent, "task_group", "parent"),
+];
+
 pub struct Offsets {
+    pub has_idle_groups: bool,
     pub fields: Vec<(Field, u32)>,
     pub probed: ProbedOffsets,
     pub throttle_clock: ThrottleClock,
@@ -45,8 +54,14 @@ impl Offsets {
             namespace_inode: types.offset("pid_namespace", "ns.inum")?,
             ..ProbedOffsets::default()
         };
-        let mut offsets = Self { fields: Vec::new(), probed, throttle_clock: ThrottleClock::None };
+        let mut offsets = Self {
+            has_idle_groups: false,
+            fields: Vec::new(),
+            probed,
+            throttle_clock: ThrottleClock::None,
+        };
         offsets.add(types, ALWAYS)?;
+        offsets.has_idle_groups = offsets.add(types, IDLE_GROUPS).is_ok();
         offsets.fields.push((Field::TaskCommHigh, types.offset("task_struct", "comm")? + 8));
         let member = if is_cgroup_v1 {
             types.offset("css_set", "subsys")? + 8 * types.cpu_controller()?

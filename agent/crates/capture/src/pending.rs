@@ -91,15 +91,16 @@ impl Capture {
             let (time, cpu) = (self.now(), task.cpu);
             let own = lock(&self.cgroups).own_time(cpu, slot.cgroup_slot, time)?;
             let elapsed = self.rings.readings(cpu as usize, own, time).minus(slot.readings);
-            (self.is_waiting(slot.tid, ready) && cgroups.insert(slot.cgroup_slot)).then(|| {
-                NotableDelay {
-                    time,
-                    cpu,
-                    task: Subject { tid: slot.tid, pid: task.pid, prio: 0, comm: task.comm }.into(),
-                    cgroup: slot.cgroup_id,
-                    causes: Causes(split(time - ready, 0, elapsed)),
-                    is_ongoing: true,
-                }
+            (self.is_waiting(slot.tid, ready)
+                && cgroups.insert((slot.cgroup_slot, task.is_background)))
+            .then(|| NotableDelay {
+                time,
+                cpu,
+                task: Subject { tid: slot.tid, pid: task.pid, prio: 0, comm: task.comm }.into(),
+                cgroup: slot.cgroup_id,
+                causes: Causes(split(time - ready, 0, elapsed)),
+                is_ongoing: true,
+                is_background: task.is_background != 0,
             })
         });
         delays.collect()
