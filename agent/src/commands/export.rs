@@ -21,6 +21,7 @@ use crate::interrupt;
 use crate::perfetto::calls::Calls;
 use crate::perfetto::scheduling::Scheduling;
 use crate::perfetto::writer::Writer;
+use crate::sched::file;
 use crate::sched::progress::Progress;
 use crate::trace::input::ImageArgs;
 use crate::trace::report;
@@ -32,17 +33,18 @@ const LARGE_BYTES: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An incident, as `runlag incidents` lists it
+    /// Export the incident with this id, which `runlag incidents` lists
     #[arg(conflicts_with = "input")]
     id: Option<u64>,
-    /// perf.data with scheduler events, hardware trace or both; - is standard input
+    /// Export this perf.data, with scheduler events, hardware trace or both; - is standard input
     /// [default: perf.data]
     #[arg(short, long, value_name = "FILE", conflicts_with_all = ["state_dir", "socket"])]
     input: Option<PathBuf>,
     /// The file to write. One that exists is replaced only when the new one is complete
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// Only this span, in the seconds of timehist's time column; either end may be left out
+    /// Export only this period, such as 812.25,812.5, in the seconds of timehist's time column.
+    /// Either end may be left out
     #[arg(long, value_name = "START,STOP", allow_hyphen_values = true)]
     time: Option<Window>,
     /// Leave out calls shorter than this, such as 10us
@@ -51,7 +53,7 @@ pub struct Args {
     /// Look for the traced programs and libraries under this folder instead of /
     #[arg(long, value_name = "DIR")]
     symfs: Option<PathBuf>,
-    /// The traced kernel, for a recording that was made without --kcore
+    /// The traced kernel's vmlinux, for a recording that was made without --kcore
     #[arg(short = 'k', long, value_name = "FILE")]
     vmlinux: Option<PathBuf>,
     #[command(flatten)]
@@ -74,35 +76,45 @@ pub fn run(args: &Args) -> Result<()> {
             let (story, recording) = args.lookup.incident(id)?;
             (Some(story), Some(recording), format!("incident {id}"))
         }
-        None if given == Path::new("-") => (None, spool(given)?, "standard input".into()),
-        None => (None, spool(given).with_context(|| shown(given))?, shown(given)),
+        None if given == Path::new("-") => (None, seekable_copy(given)?, "standard input".into()),
+        None => (None, seekable_copy(given).with_context(|| shown(given))?, shown(given)),
     };
     let path = copy.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()));
     let path = path.as_ref().map_or(given, Path::new);
 
     let mut file = draft.as_file();
     let mut writer = Writer::new(&mut file);
-    story.iter().for_each(|story| mark(&mut writer, story));
+    if let Some(story) = &story {
+        mark(&mut writer, story);
+    }
     let mut export = Export { args, path, writer, switches: None, calls: None, fault: None };
     export.add_all().context(name.clone())?;
     let Export { writer, switches, calls, fault, .. } = export;
-    let is_blank = switches.unwrap_or(0) == 0 && !writer.has_slices;
+    let is_empty = switches.unwrap_or(0) == 0 && !writer.has_slices;
     writer.finish().and_then(|()| file.sync_all()).with_context(unwritable)?;
 
     let (switches, calls) = (switches.unwrap_or(0), calls.unwrap_or(0));
     match fault {
-        Some(fault) if is_blank => return Err(fault.context(name)),
+        Some(fault) if is_empty => return Err(fault.context(name)),
         Some(fault) => {
             let kept = shown(&draft.keep()?.1);
-            return Err(fault.context(format!("{kept} holds what precedes a fault in {name}")));
+            return Err(
+                fault.context(format!("{name} could be read only in part, which is in {kept}"))
+            );
         }
         None if args.time.is_some() || args.min_duration.is_some() => {
-            ensure!(!is_blank, "{name}: no switch or call passes --time and --min-duration")
+            ensure!(
+                !is_empty,
+                "{name}: --time and --min-duration leave no switch or call; widen them"
+            )
         }
-        None => ensure!(!is_blank, "{name}: the recording has no switch and no timed trace"),
+        None => ensure!(
+            !is_empty,
+            "{name}: the recording has no context switch, and no hardware trace with timestamps"
+        ),
     }
     if file.metadata()?.len() > LARGE_BYTES {
-        log::warn!("that may be too large for a browser; narrow it with --time or --min-duration");
+        log::warn!("{output} may be too large for a browser; use --time or --min-duration");
     }
     draft.persist(&args.output).with_context(unwritable)?;
     log::info!("wrote {switches} switches and {calls} calls to {output}");
@@ -110,9 +122,12 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// A copy of an input that could not be read twice.
-fn spool(path: &Path) -> Result<Option<File>> {
+fn seekable_copy(path: &Path) -> Result<Option<File>> {
     if path == Path::new("-") {
-        ensure!(!io::stdin().is_terminal(), Usage("standard input is a terminal".into()));
+        ensure!(
+            !io::stdin().is_terminal(),
+            Usage("standard input is a terminal; pipe a recording in, or give -i FILE".into())
+        );
     } else if path.is_dir() || path.metadata()?.is_file() {
         return Ok(None);
     }
@@ -148,28 +163,36 @@ impl Export<'_> {
             Err(error) => return Err(error.into()),
         };
         match recording {
-            Ok(recording) => self.add_scheduling(recording),
+            Ok(recording) => match self.add_scheduling(recording) {
+                Err(error) if may_have_trace => log::warn!("scheduling is left out: {error}"),
+                outcome => outcome?,
+            },
+            Err(error @ runlag_schedfile::Error::Sampled { .. }) if may_have_trace => {
+                log::warn!("scheduling is left out: {error}");
+            }
             Err(_) if may_have_trace => {}
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(file::with_advice(error)),
         }
         if may_have_trace { self.add_calls() } else { Ok(()) }
     }
 
-    fn add_scheduling(&mut self, mut recording: Recording) {
+    fn add_scheduling(&mut self, mut recording: Recording) -> Result<()> {
         let window = self.args.time.unwrap_or_default();
         let mut scheduling = Scheduling::new(&mut self.writer, recording.header(), window);
         let (mut events, mut progress) = (Vec::new(), Progress::new(false));
         self.fault = loop {
-            match recording.read(&mut events) {
+            let has_more = recording.read(&mut events);
+            file::require_durations(&recording)?;
+            scheduling.is_per_task = recording.coverage().is_per_task();
+            match has_more {
                 Ok(true) if scheduling.add(&events) => progress.update(recording.progress()),
                 end => break end.err().map(Into::into),
             }
         };
         drop(progress);
         self.switches = Some(scheduling.finish());
-        if let lost @ 1.. = recording.lost() {
-            log::warn!("the recorder lost {lost} events; the timeline shows where");
-        }
+        file::warn_of_missing_events(&recording);
+        Ok(())
     }
 
     fn add_calls(&mut self) -> Result<()> {
@@ -186,14 +209,17 @@ impl Export<'_> {
         let sources: Vec<_> = input.streams.iter().map(|stream| stream.source()).collect();
         let has = |clock| sources.iter().any(|source| source.clock == clock);
         if has(Clock::None) {
-            log::warn!("trace that was recorded without timestamps has no place on a timeline");
+            log::warn!("hardware trace that was recorded without timestamps is left out");
         }
         if has(Clock::Relative) {
             if self.switches.is_some() {
                 log::warn!("the hardware trace is left out: it is not on the scheduler's clock");
                 return Ok(());
             }
-            ensure!(self.args.time.is_none(), "--time needs trace with the kernel's time");
+            ensure!(
+                self.args.time.is_none(),
+                "this trace is not on the kernel's clock; leave out --time"
+            );
             log::warn!("the trace has only its own clock, whose ticks are shown as nanoseconds");
         }
 

@@ -11,18 +11,18 @@ use crate::sched::output::Output;
 // `-p` and `--CPU` are as in perf.
 #[derive(clap::Args)]
 #[command(mut_arg("pid", |pid| pid.short(None)), mut_arg("cpu", |cpu| cpu.alias("CPU")))]
-#[command(mut_arg("min_delay", |delay| delay.help("Only delays of at least this, such as 500us")))]
+#[command(mut_arg("min_delay", |delay| delay.help("Count only delays this long or longer, such as 500us")))]
 pub struct Args {
     #[command(flatten)]
     input: InputArgs,
-    /// One JSON object per line
+    /// Print one JSON object per line
     #[arg(long)]
     json: bool,
     /// Sort by these keys, greatest first: avg, max, switch, runtime, pid, p50, p90, p95, p99
     #[arg(short, long, value_name = "KEYS", value_delimiter = ',', value_parser = sort_key)]
     #[arg(default_value = "avg,max,switch,runtime")]
     sort: Vec<SortKey>,
-    /// A line for each thread, rather than for each name
+    /// Print a line for each thread, instead of one for each task name
     #[arg(short, long)]
     pids: bool,
 }
@@ -46,14 +46,18 @@ pub fn run(args: Args) -> Result<()> {
     let mut latency = Latency::new(input.window, input.filter.clone());
     let mut events = Vec::new();
     while input.read(&mut events) {
-        events.iter().for_each(|event| latency.process(event));
+        for event in &events {
+            latency.process(event);
+        }
     }
     if input.has_data() {
+        input.require_durations()?;
         let report = latency.report(!args.pids, &args.sort);
         let mut out = Output::new()?;
-        match args.json {
-            true => print::latency_json(&mut out.buffer, &report),
-            false => print::latency_text(&mut out.buffer, &report),
+        if args.json {
+            print::latency_json(&mut out.buffer, &report);
+        } else {
+            print::latency_text(&mut out.buffer, &report);
         }
         out.flush()?;
     }

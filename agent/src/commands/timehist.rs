@@ -1,9 +1,9 @@
-//! `runlag timehist`: a row for each stay on a CPU, and their sums.
+//! `runlag timehist`: a row for each time slice, and their sums.
 
 use anyhow::{Result, bail};
 use runlag_sched::print::{Labels, Layout};
 use runlag_sched::{Filter, Line, NumberList, Timehist, TimehistOptions};
-use runlag_schedfile::Options;
+use runlag_schedfile::{Options, Recording};
 
 use crate::exit::Usage;
 use crate::sched::input::InputArgs;
@@ -14,13 +14,13 @@ use crate::sched::stacks::{StackArgs, StackNames};
 pub struct Args {
     #[command(flatten)]
     input: InputArgs,
-    /// One JSON object per line
+    /// Print one JSON object per line
     #[arg(long)]
     json: bool,
-    /// Only the summary
+    /// Print only the summary: totals for each task and CPU
     #[arg(short, long, conflicts_with_all = ["wakeups", "next"])]
     summary: bool,
-    /// The rows, then the summary
+    /// Print the rows, then the summary
     #[arg(short = 'S', long)]
     with_summary: bool,
     /// Show wakeups
@@ -32,13 +32,13 @@ pub struct Args {
     /// Show the task that runs next
     #[arg(short, long)]
     next: bool,
-    /// Show the state in which each task left; in the summary, its waits by state
+    /// Show the state in which each task left its CPU. The summary then splits waits by state
     #[arg(long)]
     state: bool,
     /// Mark each row's CPU in a column of its own
     #[arg(short = 'V', long)]
     cpu_visual: bool,
-    /// Only idle periods, summed by the task that ran before them
+    /// Show only idle periods, and sum them by the task that ran before each
     #[arg(short = 'I', long)]
     idle_hist: bool,
     /// Show how much of each delay passed before a migration
@@ -47,7 +47,7 @@ pub struct Args {
     /// Show priorities
     #[arg(long)]
     show_prio: bool,
-    /// Only these priorities, such as 0-99,120
+    /// Show only these kernel priorities, such as 0-99,120; 120 is nice 0
     #[arg(long, value_name = "LIST")]
     prio: Option<NumberList>,
     #[command(flatten)]
@@ -59,10 +59,11 @@ pub fn run(args: Args) -> Result<()> {
         bail!(Usage("--prio takes the kernel's priorities, 0 to 139".into()));
     }
     let prints_rows = !args.summary;
-    let stack_depth = args.stacks.depth()?.filter(|_| prints_rows || args.idle_hist);
+    let stack_depth = args.stacks.depth()?;
+    let stack_depth = if prints_rows || args.idle_hist { stack_depth } else { None };
     let mut input = args.input.open(Options { stack_depth, ..Options::default() }, prints_rows)?;
     let mut stacks = args.stacks.names(input.recording());
-    let layout = Layout {
+    let mut layout = Layout {
         json: args.json,
         state: args.state,
         next: args.next,
@@ -89,6 +90,8 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (mut events, mut has_lines) = (Vec::new(), false);
     while input.read(&mut events) {
+        // perf cannot read such a file, so no script expects its 0.000 there.
+        layout.marks_unknown = input.coverage().is_per_task();
         for event in &events {
             timehist.process(event, |line| {
                 has_lines = true;
@@ -110,8 +113,16 @@ pub fn run(args: Args) -> Result<()> {
         }
     }
     if input.has_data() {
-        if args.summary || args.with_summary {
-            let summary = timehist.summary(input.cpus());
+        let durations = input.require_durations();
+        match durations {
+            Err(error) if args.summary => return Err(error),
+            Err(ref error) => log::warn!("{error:#}"),
+            Ok(()) => {}
+        }
+        if (args.summary || args.with_summary) && durations.is_ok() {
+            let mut summary = timehist.summary(input.cpus());
+            summary.restrict_to(input.coverage());
+            summary.silent_cpus_are_idle = input.recording().is_none_or(Recording::has_runtimes);
             let mut stack = |number| functions(&mut stacks, number).to_vec();
             layout.summary(&mut out.buffer, &summary, input.cpus(), &mut stack);
         }

@@ -1,4 +1,4 @@
-//! Decoded hardware trace as slices: each thread's calls, and whom each CPU was tracing.
+//! Decoded hardware trace as slices: each thread's calls, and which thread each CPU was tracing.
 
 use runlag_decode::{Call, Clock, Context, Function, Gap, Sideband, Sink, Source, Thread};
 use rustc_hash::FxHashMap;
@@ -17,7 +17,7 @@ struct Stack {
 
 /// The thread that a source has been tracing without a break.
 #[derive(Clone, Copy)]
-struct Stay {
+struct TimeSlice {
     thread: Option<Thread>,
     stack: usize,
     start: u64,
@@ -25,8 +25,8 @@ struct Stay {
 }
 
 #[derive(Default)]
-struct Lane {
-    stay: Option<Stay>,
+struct SourceState {
+    running: Option<TimeSlice>,
     track: Option<Track>,
 }
 
@@ -36,7 +36,7 @@ pub struct Calls<'a, 'w> {
     sources: &'a [Source],
     names: Names<'a>,
     labels: Vec<Option<Label>>,
-    lanes: Vec<Lane>,
+    states: Vec<SourceState>,
     stacks: Vec<Stack>,
     /// By tid, or else by source.
     stack_numbers: FxHashMap<Result<u32, usize>, usize>,
@@ -53,7 +53,7 @@ impl<'a, 'w> Calls<'a, 'w> {
             sources,
             names: Names::new(sideband, false),
             labels: Vec::new(),
-            lanes: sources.iter().map(|_| Lane::default()).collect(),
+            states: sources.iter().map(|_| SourceState::default()).collect(),
             stacks: Vec::new(),
             stack_numbers: FxHashMap::default(),
             shortest: 0,
@@ -64,31 +64,31 @@ impl<'a, 'w> Calls<'a, 'w> {
 
     /// Gives the number of calls.
     pub fn finish(mut self) -> u64 {
-        (0..self.lanes.len()).for_each(|source| self.end_stay(source));
+        (0..self.states.len()).for_each(|source| self.end_time_slice(source));
         self.slices
     }
 
     /// `None` until the trace has given a time.
     #[inline]
     fn stack_of(&mut self, context: &Context) -> Option<usize> {
-        match &mut self.lanes[context.source].stay {
+        match &mut self.states[context.source].running {
             _ if context.time == 0 => None,
-            Some(stay) if stay.thread == context.thread => {
-                stay.end = stay.end.max(context.time);
-                Some(stay.stack)
+            Some(running) if running.thread == context.thread => {
+                running.end = running.end.max(context.time);
+                Some(running.stack)
             }
-            _ => Some(self.begin_stay(context)),
+            _ => Some(self.begin_time_slice(context)),
         }
     }
 
     #[cold]
-    fn begin_stay(&mut self, context: &Context) -> usize {
+    fn begin_time_slice(&mut self, context: &Context) -> usize {
         let &Context { source, thread, time, .. } = context;
         let stack = self.stack_number(context);
         // Calls that are still open at the end are closed at their thread's last moment.
-        if self.lanes[source].stay.is_none_or(|stay| stay.end <= time) {
-            self.end_stay(source);
-            self.lanes[source].stay = Some(Stay { thread, stack, start: time, end: time });
+        if self.states[source].running.is_none_or(|running| running.end <= time) {
+            self.end_time_slice(source);
+            self.states[source].running = Some(TimeSlice { thread, stack, start: time, end: time });
         }
         stack
     }
@@ -110,13 +110,17 @@ impl<'a, 'w> Calls<'a, 'w> {
         })
     }
 
-    fn end_stay(&mut self, source: usize) {
-        let lane = &mut self.lanes[source];
-        let (Some(stay), Some(cpu)) = (lane.stay.take(), self.sources[source].cpu) else { return };
-        let Some(thread) = stay.thread.filter(|_| stay.end > stay.start) else { return };
-        let track = lane.track.get_or_insert_with(|| self.writer.track(format!("CPU {cpu} trace")));
-        let name = format!("{}[{}]", name_of(self.sideband, stay.thread, stay.end), thread.tid);
-        self.writer.slice(*track, stay.start..stay.end, &name, None);
+    fn end_time_slice(&mut self, source: usize) {
+        let state = &mut self.states[source];
+        let (Some(running), Some(cpu)) = (state.running.take(), self.sources[source].cpu) else {
+            return;
+        };
+        let Some(thread) = running.thread.filter(|_| running.end > running.start) else { return };
+        let track =
+            state.track.get_or_insert_with(|| self.writer.track(format!("CPU {cpu} trace")));
+        let name =
+            format!("{}[{}]", name_of(self.sideband, running.thread, running.end), thread.tid);
+        self.writer.slice(*track, running.start..running.end, &name, None);
     }
 
     #[inline]
@@ -162,7 +166,7 @@ impl Sink for Calls<'_, '_> {
                 self.writer.begin(track, start, label);
             }
             let note = ("partial", "the trace does not show all of this call");
-            self.writer.end(track, call.end, Some(note).filter(|_| !call.is_whole));
+            self.writer.end(track, call.end, if call.is_whole { None } else { Some(note) });
             (self.stacks[number].begun, self.slices) = (depth - 1, self.slices + 1);
         }
         self.stacks[number].open.pop();

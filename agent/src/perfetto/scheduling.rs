@@ -1,10 +1,10 @@
 //! Scheduler events as ftrace events.
 //!
 //! Perfetto needs each switch to take off the CPU the task that the last one put there, and has no
-//! state for "unknown". So where events are missing, a stand-in thread gets the CPU.
+//! state for "unknown". So where events are missing, a placeholder thread gets the CPU.
 
 use runlag_perfdata::{Feature, Header};
-use runlag_sched::{Event, Kind, State, Switch, Task, Tracker, Window};
+use runlag_sched::{Event, Kind, State, Switch, SwitchOut, Task, Tracker, Window};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
@@ -15,13 +15,13 @@ use super::schema::{
 use super::writer::{Track, Writer};
 
 const BUNDLE_EVENTS: usize = 128;
-/// Past the kernel's highest tid. Each CPU's stand-in adds its number.
-const STAND_IN_TID: u32 = 1 << 30;
+/// Past the kernel's highest tid. Each CPU's placeholder adds its number.
+const PLACEHOLDER_TID: u32 = 1 << 30;
 
 #[derive(Default)]
 struct Cpu {
     bundle: Vec<FtraceEvent>,
-    /// Whom the trace has on the CPU.
+    /// The task that the trace has on the CPU.
     shown: Option<Task>,
     /// The time of its last switch or loss.
     changed: u64,
@@ -34,12 +34,14 @@ pub struct Scheduling<'a, 'w> {
     window: Window,
     tracker: Tracker,
     cpus: Vec<Cpu>,
-    /// Each thread as Perfetto last heard of it.
-    introduced: FxHashMap<u32, Task>,
+    /// Each thread as it was last described to Perfetto.
+    described: FxHashMap<u32, Task>,
     knows_kernel: bool,
     /// The times of the first and the latest event in the window.
     span: Option<(u64, u64)>,
     switches: u64,
+    /// The events are those of chosen tasks, and do not show what became of the others.
+    pub is_per_task: bool,
 }
 
 impl<'a, 'w> Scheduling<'a, 'w> {
@@ -52,8 +54,18 @@ impl<'a, 'w> Scheduling<'a, 'w> {
             let utsname = Utsname { sysname: "Linux".into(), release, machine };
             writer.data(Data::SystemInfo(SystemInfo { utsname }));
         }
-        let (tracker, cpus, introduced, span, switches) = Default::default();
-        Self { writer, window, tracker, cpus, introduced, knows_kernel, span, switches }
+        let (tracker, cpus, described, span, switches) = Default::default();
+        Self {
+            writer,
+            window,
+            tracker,
+            cpus,
+            described,
+            knows_kernel,
+            span,
+            switches,
+            is_per_task: false,
+        }
     }
 
     /// Takes events in time order. False once no more are wanted.
@@ -70,7 +82,9 @@ impl<'a, 'w> Scheduling<'a, 'w> {
     /// Gives the number of switches.
     pub fn finish(mut self) -> u64 {
         for cpu in 0..self.cpus.len() as u32 {
-            self.span.inspect(|&(_, last)| self.close_gap(cpu, last, None));
+            if let Some((_, last)) = self.span {
+                self.close_gap(cpu, last, None);
+            }
             self.flush(cpu);
         }
         self.switches
@@ -90,9 +104,24 @@ impl<'a, 'w> Scheduling<'a, 'w> {
         if let Kind::Switch(switch) = kind {
             return self.observe_switch(time, cpu, switch, is_shown);
         }
-        let subject = self.tracker.observe(&Event { time, cpu, kind: *kind });
-        let subject = subject.map(|index| *self.tracker.task(index)).filter(|_| is_shown);
+        if let Kind::SwitchOut(out) = kind {
+            return self.observe_switch_out(time, cpu, out, is_shown);
+        }
+        let subject = match self.tracker.observe(&Event { time, cpu, kind: *kind }) {
+            // Perfetto would show a task that is not followed as runnable for ever.
+            Some(index) if is_shown && (!self.is_per_task || self.tracker.has_run(index)) => {
+                Some(*self.tracker.task(index))
+            }
+            _ => None,
+        };
         let (by, tracepoint) = match (kind, subject) {
+            (Kind::SwitchIn(_), task) => {
+                self.cpus[cpu as usize].changed = time;
+                if let Some(task) = task {
+                    self.insert_switch(cpu, time, task);
+                }
+                return;
+            }
             (Kind::Wakeup(wakeup), Some(task)) => {
                 (wakeup.by, Tracepoint::Waking(SchedWaking { comm: name(&task), pid: id(&task) }))
             }
@@ -113,15 +142,15 @@ impl<'a, 'w> Scheduling<'a, 'w> {
         self.push(cpu, time, by.map_or(0, |by| by.tid), tracepoint);
     }
 
-    /// Shows the stays that reach into the window, and gives the time at which the trace starts.
+    /// Shows the time slices that reach into the window, and gives the time at which the trace starts.
     fn open_window(&mut self, time: u64) -> u64 {
         let has_past = self.cpus.iter().any(|cpu| cpu.changed > 0);
-        let start = self.window.start.filter(|_| has_past).unwrap_or(time);
+        let start = if has_past { self.window.start.unwrap_or(time) } else { time };
         for cpu in 0..self.cpus.len() as u32 {
             match self.tracker.current(cpu) {
-                Some(&task) => self.hand_to(cpu, start, task),
+                Some(&task) => self.insert_switch(cpu, start, task),
                 None if self.cpus[cpu as usize].changed > 0 => {
-                    self.hand_to(cpu, start, stand_in(cpu))
+                    self.insert_switch(cpu, start, placeholder(cpu))
                 }
                 None => {}
             }
@@ -130,31 +159,42 @@ impl<'a, 'w> Scheduling<'a, 'w> {
     }
 
     fn observe_switch(&mut self, time: u64, cpu: u32, switch: &Switch, is_shown: bool) {
-        let handover = self.tracker.switch(time, cpu, switch);
+        let outcome = self.tracker.switch(time, cpu, switch);
         let changed = std::mem::replace(&mut self.cpus[cpu as usize].changed, time);
-        let Some((first, _)) = self.span.filter(|_| is_shown) else { return };
-        let (prev, next) = (handover.row.task, *self.tracker.task(handover.next.index));
+        let (Some((first, _)), true) = (self.span, is_shown) else { return };
+        let (prev, next) = (outcome.row.task, *self.tracker.task(outcome.next.index));
         match self.cpus[cpu as usize].shown {
             // With no switch so far, the task has had the CPU all along.
-            None => self.hand_to(cpu, first, prev),
+            None => self.insert_switch(cpu, first, prev),
             Some(shown) if shown.tid == prev.tid => {}
             // The thread called exec, and took its leader's tid.
-            Some(_) if handover.row.run.is_some() => self.hand_to(cpu, time, prev),
+            Some(_) if outcome.row.run.is_some() => self.insert_switch(cpu, time, prev),
             Some(_) => {
-                self.hand_to(cpu, changed.max(first), stand_in(cpu));
-                self.hand_to(cpu, time, prev);
+                self.insert_switch(cpu, changed.max(first), placeholder(cpu));
+                self.insert_switch(cpu, time, prev);
             }
         }
-        self.introduce(&prev);
+        self.describe_thread(&prev);
         self.switch(cpu, time, &Switch { prev, next, ..*switch });
         self.switches += 1;
+    }
+
+    fn observe_switch_out(&mut self, time: u64, cpu: u32, out: &SwitchOut, is_shown: bool) {
+        let prev = self.tracker.switch_out(time, cpu, out).row.task;
+        self.cpus[cpu as usize].changed = time;
+        if is_shown {
+            self.insert_switch(cpu, time, prev);
+            self.describe_thread(&prev);
+            self.switch(cpu, time, &Switch { prev, ..out.to(placeholder(cpu)) });
+            self.switches += 1;
+        }
     }
 
     fn open_gap(&mut self, cpu: u32, time: u64) {
         let state = &mut self.cpus[cpu as usize];
         state.changed = state.changed.max(time);
         if let (None, Some((first, _))) = (state.gap_since.replace(time), self.span) {
-            self.hand_to(cpu, time.max(first), stand_in(cpu));
+            self.insert_switch(cpu, time.max(first), placeholder(cpu));
         }
     }
 
@@ -167,8 +207,8 @@ impl<'a, 'w> Scheduling<'a, 'w> {
         self.writer.slice(*track, since.clamp(first, time.max(first))..time, "events lost", note);
     }
 
-    /// A switch that is not on record. Perfetto draws nothing for a thread that sleeps.
-    fn hand_to(&mut self, cpu: u32, time: u64, next: Task) {
+    /// A switch that was not recorded. Perfetto draws nothing for a thread that sleeps.
+    fn insert_switch(&mut self, cpu: u32, time: u64, next: Task) {
         let shown = self.cpus[cpu as usize].shown;
         if shown.is_none_or(|shown| shown.tid != next.tid) {
             let (prev, state) = (shown.unwrap_or_default(), State::SLEEPING);
@@ -200,10 +240,10 @@ impl<'a, 'w> Scheduling<'a, 'w> {
     }
 
     /// Switches do not say which process a thread is in.
-    fn introduce(&mut self, task: &Task) {
-        let Some(pid) = task.pid.filter(|_| !task.is_idle()) else { return };
-        if self.introduced.get(&task.tid) != Some(task) {
-            self.introduced.insert(task.tid, *task);
+    fn describe_thread(&mut self, task: &Task) {
+        let Some(pid) = task.pid else { return };
+        if !task.is_idle() && self.described.get(&task.tid) != Some(task) {
+            self.described.insert(task.tid, *task);
             let thread = Thread { tid: id(task), name: name(task), tgid: pid as i32 };
             self.writer.data(Data::ProcessTree(ProcessTree { threads: vec![thread] }));
             if pid == task.tid {
@@ -229,8 +269,8 @@ impl<'a, 'w> Scheduling<'a, 'w> {
     }
 }
 
-fn stand_in(cpu: u32) -> Task {
-    Task::new(STAND_IN_TID + cpu, None, b"[unknown]")
+fn placeholder(cpu: u32) -> Task {
+    Task::new(PLACEHOLDER_TID + cpu, None, b"[unknown]")
 }
 
 fn id(task: &Task) -> i32 {

@@ -20,7 +20,7 @@ pub struct Track(u64);
 pub struct Label(u64);
 
 /// A key and a value, shown with the selected slice.
-pub type Note<'a> = Option<(&'a str, &'a str)>;
+pub type Annotation<'a> = Option<(&'a str, &'a str)>;
 
 /// Keeps the first failure to write for [`finish`](Self::finish), since decoders take none.
 pub struct Writer<'a> {
@@ -31,12 +31,14 @@ pub struct Writer<'a> {
     /// Whether there is any slice or mark.
     pub has_slices: bool,
     labels: FxHashMap<String, Label>,
+    /// By pid. Perfetto takes a second track of one pid for another process.
+    processes: FxHashMap<u32, Track>,
 }
 
 impl<'a> Writer<'a> {
     pub fn new(out: &'a mut dyn Write) -> Self {
-        let (buffer, failure, tracks, has_slices, labels) = Default::default();
-        let mut writer = Self { out, buffer, failure, tracks, has_slices, labels };
+        let (buffer, failure, tracks, has_slices, labels, processes) = Default::default();
+        let mut writer = Self { out, buffer, failure, tracks, has_slices, labels, processes };
         writer.packet(TracePacket { sequence_flags: schema::STATE_CLEARED, ..Default::default() });
         writer
     }
@@ -62,7 +64,13 @@ impl<'a> Writer<'a> {
 
     pub fn name_process(&mut self, pid: u32, name: &str) {
         let process = ProcessDescriptor { pid: pid as i32, process_name: name.into() };
-        self.describe(TrackDescriptor { process: Some(process), ..Default::default() });
+        let descriptor = TrackDescriptor { process: Some(process), ..Default::default() };
+        if let Some(&Track(uuid)) = self.processes.get(&pid) {
+            self.data(Data::TrackDescriptor(TrackDescriptor { uuid, ..descriptor }));
+        } else {
+            let track = self.describe(descriptor);
+            self.processes.insert(pid, track);
+        }
     }
 
     pub fn label(&mut self, name: &str) -> Label {
@@ -88,11 +96,11 @@ impl<'a> Writer<'a> {
 
     /// Ends the track's innermost slice.
     #[inline]
-    pub fn end(&mut self, track: Track, time: u64, note: Note) {
+    pub fn end(&mut self, track: Track, time: u64, note: Annotation) {
         self.event(schema::SLICE_END, track, time, Label(0), note);
     }
 
-    pub fn slice(&mut self, track: Track, span: Range<u64>, name: &str, note: Note) {
+    pub fn slice(&mut self, track: Track, span: Range<u64>, name: &str, note: Annotation) {
         let label = self.label(name);
         self.begin(track, span.start, label);
         self.end(track, span.end, note);
@@ -114,7 +122,7 @@ impl<'a> Writer<'a> {
     }
 
     #[inline]
-    fn event(&mut self, kind: i32, track: Track, time: u64, label: Label, note: Note) {
+    fn event(&mut self, kind: i32, track: Track, time: u64, label: Label, note: Annotation) {
         self.has_slices = true;
         let annotate = |(name, value): (&str, &str)| {
             vec![DebugAnnotation { name: name.into(), string_value: value.into() }]
@@ -144,7 +152,9 @@ impl<'a> Writer<'a> {
     }
 
     fn flush(&mut self) {
-        self.failure = self.failure.take().or_else(|| self.out.write_all(&self.buffer).err());
+        if self.failure.is_none() {
+            self.failure = self.out.write_all(&self.buffer).err();
+        }
         self.buffer.clear();
     }
 }

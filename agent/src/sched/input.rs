@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use runlag_capture::host;
-use runlag_sched::{Event, Filter, Kind, Seconds, Window};
+use runlag_sched::{Coverage, Event, Filter, Seconds, Window};
 use runlag_schedfile::{Options, Recording};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
-use super::file::FileInput;
+use super::file::{self, FileInput};
 use super::flight::{self, Flight};
 use crate::exit::Usage;
 use crate::live;
@@ -20,16 +20,17 @@ use crate::live::selection::Selection;
 
 #[derive(clap::Args)]
 pub struct InputArgs {
-    /// A recording by `runlag record` or `perf sched record`; - is standard input
+    /// Read this recording, made by `runlag record` or `perf sched record`; - is standard input
     /// [default: perf.data]
     #[arg(short, long, value_name = "FILE")]
     input: Option<PathBuf>,
-    /// The time just past, such as 5s, from the agent's flight recorder
+    /// Read the last DUR, such as 5s, from the running agent instead of a file
     #[arg(long, value_name = "DUR", value_parser = flight::parse_span, conflicts_with = "input")]
     last: Option<Duration>,
     #[command(flatten)]
     source: live::Source,
-    /// Only this span, in the seconds of the time column; either end may be left out
+    /// Show only this period, such as 812.25,812.5, in the seconds of timehist's time column.
+    /// Either end may be left out
     #[arg(long, value_name = "START,STOP", allow_hyphen_values = true)]
     time: Option<Window>,
     #[command(flatten)]
@@ -61,14 +62,16 @@ impl InputArgs {
             return self.ask_agent(last);
         }
         if self.selection.needs_cgroups() {
-            bail!(Usage("--cgroup and --pod need --last: a recording names neither".into()));
+            bail!(Usage(
+                "--cgroup and --pod need --last, because a file has no cgroups or pods".into()
+            ));
         }
         let file = FileInput::open(self.input.as_deref(), options, prints_rows)?;
         let cpus = file.recording.cpus();
         Ok(self.input_of(Source::File(file.into()), cpus, &self.selection.pid, &self.selection.tid))
     }
 
-    /// Takes everything before anything is printed, lest a pager hold us up until we are lapped.
+    /// Reads everything before anything is printed, or the ring could overrun while a pager waits.
     fn ask_agent(&self, last: Duration) -> Result<Input> {
         let mut selection = self.selection.clone();
         self.source.find_pods(&mut selection)?;
@@ -122,7 +125,7 @@ impl Input {
             Source::File(file) => file.read(events),
             Source::Flight(flight) => flight.take(u64::MAX, events),
         };
-        let switches = || events.iter().filter(|event| matches!(event.kind, Kind::Switch(_)));
+        let switches = || events.iter().filter(|event| event.kind.ends_time_slice());
         if let Some((first, last)) = switches().next().zip(switches().next_back()) {
             self.span = Some((self.span.map_or(first.time, |(first, _)| first), last.time));
         }
@@ -135,6 +138,19 @@ impl Input {
     /// `None` for the flight recorder.
     pub fn recording(&self) -> Option<&Recording> {
         if let Source::File(file) = &self.source { Some(&file.recording) } else { None }
+    }
+
+    /// Known once [`read`](Self::read) has given an event.
+    pub fn coverage(&self) -> &Coverage {
+        self.recording().map_or(&Coverage::Host, Recording::coverage)
+    }
+
+    /// Fails for an input from which no time can be measured.
+    pub fn require_durations(&self) -> Result<()> {
+        match &self.source {
+            Source::File(file) => file.require_durations(),
+            Source::Flight(_) => Ok(()),
+        }
     }
 
     pub fn cpus(&self) -> u32 {
@@ -154,21 +170,21 @@ impl Input {
 
     /// Reports what was wrong with the input, once all that it held has been printed.
     pub fn finish(self) -> Result<()> {
-        let lost = match &self.source {
-            Source::File(file) => file.recording.lost(),
-            Source::Flight(flight) => flight.lost,
-        };
-        if lost > 0 {
-            log::warn!("the recorder lost {lost} events; values across them are unknown");
-        }
-        if let Some(late @ 1..) = self.recording().map(Recording::late_switches) {
-            log::warn!("{late} switches are out of order in the file; waits near them may be off");
+        match &self.source {
+            Source::File(file) => file::warn_of_missing_events(&file.recording),
+            Source::Flight(flight) if flight.lost > 0 => {
+                let lost = flight.lost;
+                log::warn!("the recorder lost {lost} events; values across them are unknown");
+            }
+            Source::Flight(_) => {}
         }
         let has_data = self.has_data();
         match (self.fault, self.span, &self.source) {
             (Some(fault), ..) => Err(fault),
             (_, None, Source::File(file)) => Err(file.no_switches()),
-            (_, None, Source::Flight(_)) => bail!("no task was switched in that time"),
+            (_, None, Source::Flight(_)) => {
+                bail!("no context switch happened in that time; give a longer --last")
+            }
             (_, Some((first, last)), _) if !has_data => {
                 let (first, last) = (Seconds(first), Seconds(last));
                 bail!("--time is outside the recording, which spans {first},{last}")

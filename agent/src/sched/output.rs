@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use anyhow::{Context, Result};
 
 /// What a pipe holds.
-const PIECE: usize = 64 << 10;
+const FLUSH_BYTES: usize = 64 << 10;
 
 pub struct Output {
     pub buffer: Vec<u8>,
@@ -18,11 +18,11 @@ pub struct Output {
 impl Output {
     pub fn new() -> Result<Self> {
         let file = io::stdout().as_fd().try_clone_to_owned()?.into();
-        Ok(Self { buffer: Vec::with_capacity(2 * PIECE), file })
+        Ok(Self { buffer: Vec::with_capacity(2 * FLUSH_BYTES), file })
     }
 
     pub fn is_full(&self) -> bool {
-        self.buffer.len() >= PIECE
+        self.buffer.len() >= FLUSH_BYTES
     }
 
     pub fn flush(&mut self) -> Result<()> {

@@ -19,9 +19,10 @@ impl Progress {
     /// Rows that scroll past on a terminal are progress enough.
     pub fn new(prints_rows: bool) -> Self {
         let now = Instant::now();
-        match io::stderr().is_terminal() && !(prints_rows && io::stdout().is_terminal()) {
-            true => Self::Waiting { since: now, updated: now },
-            false => Self::Off,
+        if io::stderr().is_terminal() && !(prints_rows && io::stdout().is_terminal()) {
+            Self::Waiting { since: now, updated: now }
+        } else {
+            Self::Off
         }
     }
 
@@ -32,7 +33,9 @@ impl Progress {
             Self::Waiting { updated, .. } if updated.elapsed() > PAGER_PAUSE => *self = Self::Off,
             Self::Waiting { since, updated } => {
                 *updated = Instant::now();
-                if let Some(total) = total.filter(|_| since.elapsed() >= SHOWN_AFTER) {
+                if let Some(total) = total
+                    && since.elapsed() >= SHOWN_AFTER
+                {
                     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}");
                     let bar = ProgressBar::new(total).with_finish(ProgressFinish::AndClear);
                     bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));

@@ -53,6 +53,13 @@ impl Attr {
         (self.pmu == PERF_TYPE_TRACEPOINT).then_some(self.config)
     }
 
+    /// Whether the kernel recorded only some occurrences of this tracepoint. It ignores a fixed
+    /// period if each sample carries its own.
+    pub fn is_sampled(&self) -> bool {
+        self.flags.contains(AttrFlags::FREQ)
+            || self.sample_period > 1 && !self.sample_format.contains(SampleFormat::PERIOD)
+    }
+
     pub(crate) fn parse(bytes: &[u8], endian: Endianness) -> Option<Self> {
         bytes.get(..64)?;
         let word = |at: usize| Cursor::new(bytes.get(at..)?, endian).u64();

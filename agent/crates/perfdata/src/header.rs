@@ -140,11 +140,12 @@ impl Header {
             }
         }
         header.name_attrs();
+        header.name_simpleperf_attrs();
         Ok((header, Layout { data: data_start..data_end, cut }))
     }
 
     /// Takes in one of the records that stand for a header in the pipe format.
-    pub(crate) fn absorb(&mut self, kind: u32, record: &[u8]) -> Option<()> {
+    pub(crate) fn read_header_record(&mut self, kind: u32, record: &[u8]) -> Option<()> {
         let mut body = self.cursor(record.get(8..)?);
         match kind {
             kind::HEADER_ATTR => {
@@ -172,7 +173,25 @@ impl Header {
         Some(())
     }
 
-    /// Names are a nicety: those after a fault in their section stay empty.
+    /// One of the settings that Android's simpleperf stores, as pairs of C strings.
+    pub fn simpleperf_setting(&self, key: &str) -> Option<&[u8]> {
+        let mut section = self.cursor(self.features.get(&Feature::SIMPLEPERF_META_INFO)?);
+        let mut pairs = std::iter::from_fn(|| Some((section.c_string()?, section.c_string()?)));
+        pairs.find(|(known, _)| *known == key.as_bytes()).map(|(_, value)| value)
+    }
+
+    /// simpleperf has a line `NAME,TYPE,CONFIG` for each event.
+    fn name_simpleperf_attrs(&mut self) {
+        let lines = self.simpleperf_setting("event_type_info").unwrap_or_default().to_vec();
+        for (attr, line) in self.attrs.iter_mut().zip(lines.split(|&byte| byte == b'\n')) {
+            let numbers = format!(",{},{}", attr.pmu, attr.config);
+            if let Some(name) = line.strip_suffix(numbers.as_bytes()) {
+                attr.name = escape(name).into_owned();
+            }
+        }
+    }
+
+    /// Names are optional: those after a fault in their section stay empty.
     fn name_attrs(&mut self) -> Option<()> {
         let mut section = Cursor::new(self.features.get(&Feature::EVENT_DESC)?, self.endian);
         let (count, attr_size) = (section.u32()?, section.u32()?);

@@ -17,6 +17,7 @@ pub const FINISHED_ROUND: u32 = 68;
 pub const ID_INDEX: u32 = 69;
 pub const AUXTRACE_INFO: u32 = 70;
 pub const AUXTRACE: u32 = 71;
+pub const THREAD_MAP: u32 = 73;
 pub const EVENT_UPDATE: u32 = 78;
 pub const TIME_CONV: u32 = 79;
 pub const HEADER_FEATURE: u32 = 80;

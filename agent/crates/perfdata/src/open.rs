@@ -42,7 +42,9 @@ impl<'a> Reader<'a> {
             Format::File(endian) => {
                 let (header, layout) = Header::read_file(&mut file, endian)?;
                 let input = Input::new(Source::Seekable(Box::new(file)), layout.data)?;
-                Ok(Self::for_file(input, header, length, layout.cut))
+                let mut reader = Self::for_file(input, header, length, layout.cut);
+                reader.read_leading_formats()?;
+                Ok(reader)
             }
         }
     }
@@ -69,7 +71,7 @@ impl<'a> Reader<'a> {
                 let input = Input::new(Source::Stream(rest), PIPE_HEADER_SIZE..u64::MAX)?;
                 Self::for_pipe(input, endian, None)
             }
-            Format::File(_) => Self::new(spool(start.chain(rest))?),
+            Format::File(_) => Self::new(copy_to_temporary_file(start.chain(rest))?),
         }
     }
 }
@@ -84,9 +86,9 @@ pub fn seekable(path: &Path) -> Result<File> {
     let is_regular = file.metadata()?.is_file();
     let whole = start.chain(&mut file);
     match format {
-        Format::Zstd => spool(zstd::Decoder::new(whole)?),
+        Format::Zstd => copy_to_temporary_file(zstd::Decoder::new(whole)?),
         _ if is_regular => Ok(file),
-        _ => spool(whole),
+        _ => copy_to_temporary_file(whole),
     }
 }
 
@@ -101,7 +103,7 @@ fn open_data(path: &Path) -> Result<File> {
     if data.is_file() { Ok(File::open(data)?) } else { Err(Error::Foreign("a folder")) }
 }
 
-fn spool(mut stream: impl Read) -> Result<File> {
+fn copy_to_temporary_file(mut stream: impl Read) -> Result<File> {
     let mut file = tempfile::tempfile()?;
     match io::copy(&mut stream, &mut file) {
         // What a cut archive holds is a cut recording, and is reported as one.

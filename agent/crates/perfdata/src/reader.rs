@@ -27,19 +27,19 @@ pub struct Reader<'a> {
 
 /// The header of a record.
 #[derive(Clone, Copy)]
-struct Frame {
+struct RecordHeader {
     kind: u32,
     misc: u16,
     size: usize,
 }
 
-impl Frame {
+impl RecordHeader {
     /// `None` unless `bytes` holds the whole record.
     #[inline]
     fn parse(bytes: &[u8], endian: Endianness) -> Option<Self> {
         let mut cursor = Cursor::new(bytes, endian);
-        let frame = Self { kind: cursor.u32()?, misc: cursor.u16()?, size: cursor.u16()?.into() };
-        (frame.size <= bytes.len()).then_some(frame)
+        let head = Self { kind: cursor.u32()?, misc: cursor.u16()?, size: cursor.u16()?.into() };
+        (head.size <= bytes.len()).then_some(head)
     }
 
     fn checked(self, offset: u64) -> Result<Self> {
@@ -73,10 +73,21 @@ impl<'a> Reader<'a> {
     ) -> Result<Self> {
         let reader = Self::for_file(input, Header::new(endian), 0, None);
         let mut reader = Self { total_bytes: size, ..reader };
-        while let Some(frame) = reader.peek()?
-            && reader.absorb(frame)?
+        while let Some(head) = reader.peek()?
+            && reader.read_header_record(head)?
         {}
         Ok(reader)
+    }
+
+    /// simpleperf keeps the tracepoints' formats in a file's first record, not in a feature.
+    pub(crate) fn read_leading_formats(&mut self) -> Result<()> {
+        // A fault in any other record is reported when that record is read.
+        if let Ok(Some(head)) = self.peek()
+            && head.kind == kind::HEADER_TRACING_DATA
+        {
+            self.read_header_record(head)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn add_parts(&mut self, parts: Vec<PathBuf>) -> Result<()> {
@@ -104,14 +115,14 @@ impl<'a> Reader<'a> {
 
     /// The next record. A recording that was cut short ends with [`Error::Truncated`], not `None`.
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>> {
-        let Some((frame, is_inflated)) = self.find_record()? else { return Ok(None) };
+        let Some((head, is_inflated)) = self.find_record()? else { return Ok(None) };
         let (offset, window) = match &mut self.inflater {
             Some(inflater) if is_inflated => (inflater.offset, &mut inflater.window),
             _ => (self.input.offset(), &mut self.input.window),
         };
-        let Range { start, end } = window.consume(frame.size);
+        let Range { start, end } = window.consume(head.size);
         let body = &window.buffer[start + 8..end];
-        Ok(Some(Record { kind: frame.kind, misc: frame.misc, offset, body, header: &self.header }))
+        Ok(Some(Record { kind: head.kind, misc: head.misc, offset, body, header: &self.header }))
     }
 
     /// Visits the kernel's records that are next and already in memory, which may be none. Between
@@ -126,8 +137,8 @@ impl<'a> Reader<'a> {
         };
         let mut rest = window.bytes();
         let mut outcome = Ok(());
-        while let Some(Frame { kind: kind @ ..kind::HEADER_ATTR, misc, size: size @ 8.. }) =
-            Frame::parse(rest, header.endian)
+        while let Some(RecordHeader { kind: kind @ ..kind::HEADER_ATTR, misc, size: size @ 8.. }) =
+            RecordHeader::parse(rest, header.endian)
         {
             let record = Record { kind, misc, offset, body: &rest[8..size], header };
             rest = &rest[size..];
@@ -169,37 +180,37 @@ impl<'a> Reader<'a> {
     }
 
     /// Brings the next record to the front of a window, and says whether that is the inflater's.
-    fn find_record(&mut self) -> Result<Option<(Frame, bool)>> {
+    fn find_record(&mut self) -> Result<Option<(RecordHeader, bool)>> {
         let skipped = mem::take(&mut self.payload);
         self.pass(skipped, None)?;
         loop {
-            if let Some(frame) = self.peek_inflated()? {
-                return Ok(Some((frame, true)));
+            if let Some(head) = self.peek_inflated()? {
+                return Ok(Some((head, true)));
             }
-            let Some(frame) = self.peek()? else {
+            let Some(head) = self.peek()? else {
                 if self.open_next_part()? {
                     continue;
                 }
                 return Ok(None);
             };
-            if self.absorb(frame)? {
+            if self.read_header_record(head)? {
                 continue;
             }
-            if frame.kind == kind::AUXTRACE {
-                let body = &self.input.window.bytes()[8..frame.size];
+            if head.kind == kind::AUXTRACE {
+                let body = &self.input.window.bytes()[8..head.size];
                 let size = self.header.cursor(body).u64();
                 let offset = self.input.offset();
                 self.payload = size.ok_or(Error::Damaged { offset, what: "AUXTRACE record" })?;
             }
-            return Ok(Some((frame, false)));
+            return Ok(Some((head, false)));
         }
     }
 
-    fn peek(&mut self) -> Result<Option<Frame>> {
+    fn peek(&mut self) -> Result<Option<RecordHeader>> {
         loop {
             let offset = self.input.offset();
-            if let Some(frame) = Frame::parse(self.input.window.bytes(), self.header.endian) {
-                return frame.checked(offset).map(Some);
+            if let Some(head) = RecordHeader::parse(self.input.window.bytes(), self.header.endian) {
+                return head.checked(offset).map(Some);
             }
             if !self.input.refill()? {
                 let is_whole = self.input.window.unread.is_empty();
@@ -208,12 +219,12 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn peek_inflated(&mut self) -> Result<Option<Frame>> {
+    fn peek_inflated(&mut self) -> Result<Option<RecordHeader>> {
         let Some(inflater) = &mut self.inflater else { return Ok(None) };
         let offset = inflater.offset;
         loop {
-            if let Some(frame) = Frame::parse(inflater.window.bytes(), self.header.endian) {
-                return frame.checked(offset).map(Some);
+            if let Some(head) = RecordHeader::parse(inflater.window.bytes(), self.header.endian) {
+                return head.checked(offset).map(Some);
             }
             if !inflater.refill().map_err(|_| Error::Damaged { offset, what: "zstd data" })? {
                 return Ok(None);
@@ -222,28 +233,33 @@ impl<'a> Reader<'a> {
     }
 
     /// Consumes a record that only describes or wraps the others. False for any other.
-    fn absorb(&mut self, frame: Frame) -> Result<bool> {
+    fn read_header_record(&mut self, head: RecordHeader) -> Result<bool> {
         let offset = self.input.offset();
         let damaged = |what| Error::Damaged { offset, what };
-        let record = &self.input.window.bytes()[..frame.size];
+        let record = &self.input.window.bytes()[..head.size];
         let mut body = self.header.cursor(&record[8..]);
-        match frame.kind {
+        match head.kind {
             kind::HEADER_ATTR
             | kind::HEADER_FEATURE
             | kind::HEADER_BUILD_ID
             | kind::EVENT_UPDATE => {
-                self.header.absorb(frame.kind, record).ok_or(damaged("header record"))?;
+                self.header
+                    .read_header_record(head.kind, record)
+                    .ok_or(damaged("header record"))?;
             }
             kind::HEADER_TRACING_DATA => {
                 let size = body.u32().ok_or(damaged("tracing data"))?;
-                self.input.window.consume(frame.size);
-                let mut section = Vec::new();
-                self.pass(size.into(), Some(&mut section))?;
+                // perf puts the data after the record, and simpleperf inside it.
+                let mut section = body.take(size.into()).unwrap_or_default().to_vec();
+                self.input.window.consume(head.size);
+                if section.is_empty() {
+                    self.pass(size.into(), Some(&mut section))?;
+                }
                 self.header.set_feature(Feature::TRACING_DATA, section);
                 return Ok(true);
             }
             kind::COMPRESSED | kind::COMPRESSED2 => {
-                let compressed = match frame.kind {
+                let compressed = match head.kind {
                     kind::COMPRESSED => Some(body.rest()),
                     _ => body.u64().and_then(|size| body.take(size)),
                 };
@@ -255,7 +271,7 @@ impl<'a> Reader<'a> {
             }
             _ => return Ok(false),
         }
-        self.input.window.consume(frame.size);
+        self.input.window.consume(head.size);
         Ok(true)
     }
 

@@ -47,6 +47,18 @@ pub enum Kind {
     Lost {
         count: u64,
     },
+    /// A recording of chosen tasks has these two instead of [`Switch`](Self::Switch). It does not
+    /// show what else their CPUs ran.
+    SwitchIn(Task),
+    SwitchOut(SwitchOut),
+}
+
+impl Kind {
+    /// Whether a task leaves its CPU, which makes a row.
+    #[inline]
+    pub fn ends_time_slice(&self) -> bool {
+        matches!(self, Self::Switch(_) | Self::SwitchOut(_))
+    }
 }
 
 /// A thread, with the ids of the root pid namespace.
@@ -78,6 +90,7 @@ impl State {
     pub const SLEEPING: Self = Self(b'S');
     pub const UNINTERRUPTIBLE: Self = Self(b'D');
     pub const IDLE: Self = Self(b'I');
+    pub const DEAD: Self = Self(b'X');
     pub const UNKNOWN: Self = Self(b'?');
 }
 
@@ -99,6 +112,25 @@ pub struct Switch {
     pub stack: u32,
     /// The source's number for the cgroup of `prev`; 0 for none.
     pub cgroup: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SwitchOut {
+    pub task: Task,
+    /// The task that got the CPU, if the source names it. It is not followed from here.
+    pub next: Option<Task>,
+    /// These are as in [`Switch`].
+    pub prio: Option<i16>,
+    pub state: State,
+    pub stack: u32,
+}
+
+impl SwitchOut {
+    /// A switch to `next`, which the caller supplies.
+    pub fn to(&self, next: Task) -> Switch {
+        let Self { task, prio, state, stack, .. } = *self;
+        Switch { prev: task, next, prev_prio: prio, state, stack, ..Switch::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

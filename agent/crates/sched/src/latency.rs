@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::tracker::slot;
-use crate::{Distribution, Event, Filter, Kind, Task, TaskIndex, Tracker, Window};
+use crate::{Arrival, Distribution, Event, Filter, Kind, Row, Task, TaskIndex, Tracker, Window};
 
 pub const PERCENTILES: [u64; 4] = [50, 90, 95, 99];
 
@@ -13,12 +13,12 @@ pub struct Latency {
     window: Window,
     filter: Filter,
     tracker: Tracker,
-    tasks: Vec<Account>,
+    tasks: Vec<TaskLatency>,
     lost: u64,
 }
 
 #[derive(Clone, Default)]
-struct Account {
+struct TaskLatency {
     /// In the window.
     is_seen: bool,
     /// At any time. perf lists only tasks that were switched in.
@@ -32,7 +32,7 @@ struct Account {
 #[derive(Clone, Debug, Default)]
 pub struct Delays {
     pub count: u64,
-    /// Switch-ins with no wakeup on record. They are in no other field.
+    /// Switch-ins whose wakeup was not recorded. They are in no other field.
     pub unknown: u64,
     pub total: u64,
     /// The longest, and when it ended.
@@ -83,27 +83,31 @@ impl Latency {
         let (time, window) = (event.time, self.window);
         let is_counted = self.filter.has_cpu(event.cpu);
         // The stop is left out, so that adjoining windows share no delay.
-        let is_now = is_counted && window.contains(time) && window.stop != Some(time);
-        if let Kind::Switch(switch) = &event.kind {
-            let handover = self.tracker.switch(time, event.cpu, switch);
-            let run = window.share(handover.row.run.filter(|_| is_counted).unwrap_or(0), time);
-            let prev = slot(&mut self.tasks, handover.index);
-            prev.on_cpu = prev.on_cpu.saturating_add(run);
-            prev.is_seen |= is_now || run > 0;
-            slot(&mut self.tasks, handover.next.index).has_arrived = true;
-            if is_now && !switch.next.is_idle() && self.filter.has_delay(handover.next.delay) {
-                self.add_delay(handover.next.index, handover.next.delay, time);
+        let is_in_window = is_counted && window.contains(time) && window.stop != Some(time);
+        match &event.kind {
+            Kind::Switch(switch) => {
+                let outcome = self.tracker.switch(time, event.cpu, switch);
+                self.add_run(outcome.index, &outcome.row, is_in_window);
+                return self.add_arrival(&outcome.next, is_in_window && !switch.next.is_idle());
             }
-            return;
+            Kind::SwitchOut(out) => {
+                let outcome = self.tracker.switch_out(time, event.cpu, out);
+                return self.add_run(outcome.index, &outcome.row, is_in_window);
+            }
+            Kind::SwitchIn(task) => {
+                let arrival = self.tracker.switch_in(time, event.cpu, task);
+                return self.add_arrival(&arrival, is_in_window);
+            }
+            _ => {}
         }
         match (&event.kind, self.tracker.observe(event)) {
             (Kind::Runtime { duration, .. }, Some(index)) => {
-                let account = slot(&mut self.tasks, index);
+                let totals = slot(&mut self.tasks, index);
                 let share = window.share(*duration, time);
-                account.charged = Some(account.charged.unwrap_or(0).saturating_add(share));
-                account.is_seen |= is_now || is_counted && share > 0;
+                totals.charged = Some(totals.charged.unwrap_or(0).saturating_add(share));
+                totals.is_seen |= is_in_window || is_counted && share > 0;
             }
-            (Kind::Wakeup(_), Some(index)) => slot(&mut self.tasks, index).is_seen |= is_now,
+            (Kind::Wakeup(_), Some(index)) => slot(&mut self.tasks, index).is_seen |= is_in_window,
             (Kind::Lost { count }, _) if window.contains(time) => {
                 self.lost = self.lost.saturating_add(*count);
             }
@@ -111,11 +115,28 @@ impl Latency {
         }
     }
 
+    #[inline(always)]
+    fn add_run(&mut self, index: TaskIndex, row: &Row, is_in_window: bool) {
+        let run = if self.filter.has_cpu(row.cpu) { row.run.unwrap_or(0) } else { 0 };
+        let run = self.window.share(run, row.time);
+        let totals = slot(&mut self.tasks, index);
+        totals.on_cpu = totals.on_cpu.saturating_add(run);
+        totals.is_seen |= is_in_window || run > 0;
+    }
+
+    #[inline(always)]
+    fn add_arrival(&mut self, arrival: &Arrival, is_counted: bool) {
+        slot(&mut self.tasks, arrival.index).has_arrived = true;
+        if is_counted && self.filter.has_delay(arrival.delay) {
+            self.add_delay(arrival.index, arrival.delay, arrival.time);
+        }
+    }
+
     #[inline]
     fn add_delay(&mut self, index: TaskIndex, delay: Option<u64>, end: u64) {
-        let account = slot(&mut self.tasks, index);
-        account.is_seen = true;
-        let delays = &mut account.delays;
+        let totals = slot(&mut self.tasks, index);
+        totals.is_seen = true;
+        let delays = &mut totals.delays;
         let Some(delay) = delay else { return delays.unknown += 1 };
         delays.count += 1;
         delays.total = delays.total.saturating_add(delay);
@@ -128,27 +149,31 @@ impl Latency {
     /// Sorted with the greatest first.
     pub fn report(self, merge_names: bool, keys: &[SortKey]) -> Report {
         let (mut groups, mut listed) = (BTreeMap::new(), BTreeSet::new());
-        for (index, account) in self.tasks.into_iter().enumerate() {
+        for (index, totals) in self.tasks.into_iter().enumerate() {
             let state = self.tracker.state(index);
             let task = state.task;
-            if !account.is_seen
-                || task.is_idle()
-                || !self.filter.has_task(&task, None, state.cgroup)
+            if !totals.is_seen || task.is_idle() || !self.filter.has_task(&task, None, state.cgroup)
             {
                 continue;
             }
             // Charges are made on any CPU, so they cannot be split by CPU.
-            let runtime = account.charged.filter(|_| self.filter.cpus.is_none());
-            let runtime = runtime.unwrap_or(account.on_cpu);
+            let runtime = match totals.charged {
+                Some(charged) if self.filter.cpus.is_none() => charged,
+                _ => totals.on_cpu,
+            };
             let entry =
-                Entry { task, task_count: 1, runtime, delays: account.delays, ..Entry::none() };
+                Entry { task, task_count: 1, runtime, delays: totals.delays, ..Entry::none() };
             let key = (task.name, (!merge_names || task.name.is_empty()).then_some(index));
-            listed.extend(account.has_arrived.then_some(key));
+            if totals.has_arrived {
+                listed.insert(key);
+            }
             groups.entry(key).and_modify(|group: &mut Entry| group.merge(&entry)).or_insert(entry);
         }
         let mut entries: Vec<_> = listed.iter().filter_map(|key| groups.remove(key)).collect();
         let mut total = Entry::none();
-        entries.iter().for_each(|entry| total.merge(entry));
+        for entry in &entries {
+            total.merge(entry);
+        }
         entries.iter_mut().chain([&mut total]).for_each(Entry::find_percentiles);
         entries.sort_by(|a, b| {
             keys.iter().fold(Ordering::Equal, |order, &key| order.then(b.key(key).cmp(&a.key(key))))

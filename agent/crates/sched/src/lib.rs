@@ -8,6 +8,7 @@
 //! Times are nanoseconds. What a recording does not show is `None`, never 0.
 
 pub mod blame;
+mod coverage;
 mod distribution;
 mod event;
 mod filter;
@@ -20,11 +21,14 @@ mod timehist;
 mod tracker;
 mod window;
 
+pub use coverage::Coverage;
 pub use distribution::Distribution;
-pub use event::{Event, Kind, MAX_CPUS, Measured, Migration, State, Switch, Task, Wakeup};
+pub use event::{
+    Event, Kind, MAX_CPUS, Measured, Migration, State, Switch, SwitchOut, Task, Wakeup,
+};
 pub use filter::{Filter, NumberList, NumberListError};
 pub use name::Name;
 pub use row::{Line, Row};
 pub use timehist::{Timehist, TimehistOptions};
-pub use tracker::{Arrival, Handover, TaskIndex, Tracker};
+pub use tracker::{Arrival, SwitchOutcome, TaskIndex, Tracker};
 pub use window::{Seconds, Window, WindowError};

@@ -2,7 +2,7 @@
 
 use crate::{Migration, State, Task, Wakeup};
 
-/// One stay of a task on a CPU, and the wait before it.
+/// One time slice of a task on a CPU, and the wait before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Row {
     /// When the task left the CPU.
@@ -10,7 +10,7 @@ pub struct Row {
     pub cpu: u32,
     pub task: Task,
     pub state: State,
-    /// Off a CPU since its previous stay. Includes `delay`.
+    /// Off a CPU since its previous time slice. Includes `delay`.
     pub wait: Option<u64>,
     /// Runnable until running.
     pub delay: Option<u64>,

@@ -3,9 +3,9 @@
 use rustc_hash::FxHashMap;
 
 use crate::tracker::slot;
-use crate::{Row, State, Task, TaskIndex, TimehistOptions, Tracker};
+use crate::{Coverage, Filter, Row, State, Task, TaskIndex, Tracker};
 
-/// The lengths of some stays on a CPU.
+/// The lengths of some time slices.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Runs {
     /// Includes `unknown`.
@@ -28,9 +28,9 @@ impl Runs {
         self.squares += (run as f64).powi(2);
     }
 
-    /// The same with each unknown run taken as 0, which is how perf's layout shows one.
-    pub fn with_unknown_as_zero(self) -> Self {
-        Self { unknown: 0, min: self.min.filter(|_| self.unknown == 0).or(Some(0)), ..self }
+    /// The sum of the known lengths, if there is one.
+    pub fn known_total(&self) -> Option<u64> {
+        (self.count > self.unknown).then_some(self.total)
     }
 
     pub fn mean(&self) -> Option<u64> {
@@ -83,6 +83,19 @@ pub struct Summary {
     pub idle_only: bool,
     /// A filter left tasks out, so that totals would not describe the host.
     pub is_partial: bool,
+    /// The source shows a busy CPU even if it never switches, so one without events was idle.
+    pub silent_cpus_are_idle: bool,
+}
+
+impl Summary {
+    /// Drops the figures about what the source did not see.
+    pub fn restrict_to(&mut self, coverage: &Coverage) {
+        match coverage {
+            Coverage::Host => {}
+            Coverage::Cpus(cpus) => self.cpus.retain(|summary| cpus.contains(&summary.cpu)),
+            Coverage::Tasks { .. } => self.is_partial = true,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -112,9 +125,8 @@ impl Totals {
     }
 
     #[inline(always)]
-    pub fn add(&mut self, row: &Row, index: Option<TaskIndex>, waited_in: State) {
+    pub fn add(&mut self, row: &Row, index: TaskIndex, waited_in: State) {
         self.cpu(row.cpu).was_busy = true;
-        let Some(index) = index else { return };
         let sums = self.task(index);
         sums.runs.add(row.run);
         if let Some(delay) = row.delay {
@@ -139,7 +151,13 @@ impl Totals {
         }
     }
 
-    pub fn summarise(&self, tracker: &Tracker, options: &TimehistOptions, cpus: u32) -> Summary {
+    pub fn summarise(
+        &self,
+        tracker: &Tracker,
+        filter: &Filter,
+        idle_only: bool,
+        cpus: u32,
+    ) -> Summary {
         let mut tasks: Vec<_> = (self.tasks.iter().enumerate())
             .filter(|(_, sums)| sums.runs.count > 0)
             .map(|(index, &sums)| {
@@ -159,13 +177,14 @@ impl Totals {
             summary.was_busy |= tracker.current(cpu).is_some_and(|task| !task.is_idle());
             summary.idle_by_stack.sort_by_key(|(stack, runs)| (!runs.total, *stack));
         }
-        all_cpus.retain(|summary| options.filter.has_cpu(summary.cpu));
+        all_cpus.retain(|summary| filter.has_cpu(summary.cpu));
         Summary {
             tasks,
             cpus: all_cpus,
             span: self.span.map_or(0, |(first, last)| last - first),
-            idle_only: options.idle_only,
-            is_partial: self.is_partial && !options.idle_only,
+            idle_only,
+            is_partial: self.is_partial && !idle_only,
+            silent_cpus_are_idle: true,
         }
     }
 }

@@ -3,7 +3,9 @@
 use crate::Window;
 use crate::summary::{Summary, Totals};
 use crate::tracker::slot;
-use crate::{Event, Filter, Handover, Kind, Line, Migration, Task, TaskIndex, Tracker, Wakeup};
+use crate::{
+    Event, Filter, Kind, Line, Migration, SwitchOutcome, Task, TaskIndex, Tracker, Wakeup,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct TimehistOptions {
@@ -31,13 +33,18 @@ impl Timehist {
         Self { options, tracker, totals, last_to_leave }
     }
 
-    /// Takes the next event, and shows `emit` the line that it is worth, if any.
+    /// Takes the next event, and passes its line to `emit`, if it has one.
     #[inline(always)]
     pub fn process(&mut self, event: &Event, emit: impl FnOnce(Line)) {
         if let Kind::Switch(switch) = &event.kind {
-            let mut handover = self.tracker.switch(event.time, event.cpu, switch);
-            if self.select(&mut handover) {
-                emit(Line::Row(&handover.row));
+            let mut outcome = self.tracker.switch(event.time, event.cpu, switch);
+            if self.select(&mut outcome) {
+                emit(Line::Row(&outcome.row));
+            }
+        } else if let Kind::SwitchOut(out) = &event.kind {
+            let mut outcome = self.tracker.switch_out(event.time, event.cpu, out);
+            if self.select(&mut outcome) {
+                emit(Line::Row(&outcome.row));
             }
         } else if let Some(line) = self.observe(event) {
             emit(line);
@@ -58,8 +65,10 @@ impl Timehist {
             }
             Kind::Migration(migration) => {
                 self.totals.task(index?).migrations += 1;
-                let index = index.filter(|_| self.options.migrations)?;
-                let (task, by) = self.select_pair(index, migration.by, cpu)?;
+                if !self.options.migrations {
+                    return None;
+                }
+                let (task, by) = self.select_pair(index?, migration.by, cpu)?;
                 Some(Line::Migration { time, cpu, migration: Migration { task, by, ..migration } })
             }
             Kind::Runtime { .. } => {
@@ -73,18 +82,18 @@ impl Timehist {
 
     /// The sums so far, with a line for each of `cpus` and any other CPU that was seen.
     pub fn summary(&self, cpus: u32) -> Summary {
-        self.totals.summarise(&self.tracker, &self.options, cpus)
+        self.totals.summarise(&self.tracker, &self.options.filter, self.options.idle_only, cpus)
     }
 
     /// Clips the row and adds it to the sums. True if it is to be shown.
     #[inline(always)]
-    fn select(&mut self, handover: &mut Handover) -> bool {
-        let Handover { ref mut row, index, waited_in, previous_switch, .. } = *handover;
+    fn select<Next>(&mut self, outcome: &mut SwitchOutcome<Next>) -> bool {
+        let SwitchOutcome { ref mut row, index, waited_in, previous_switch, .. } = *outcome;
         let TimehistOptions { window, filter, idle_only, summary, .. } = &self.options;
         let mut before = None;
         if *idle_only {
-            let leaver = (!row.task.is_idle()).then_some((index, row.stack));
-            before = std::mem::replace(slot(&mut self.last_to_leave, row.cpu as usize), leaver);
+            let leaving = (!row.task.is_idle()).then_some((index, row.stack));
+            before = std::mem::replace(slot(&mut self.last_to_leave, row.cpu as usize), leaving);
         }
 
         // Like perf, a window with a stop leaves out each CPU's first row, which has no start.
@@ -106,9 +115,12 @@ impl Timehist {
             return false;
         }
         if *summary {
-            match (row.task.is_idle(), before) {
-                (true, before) => self.totals.add_idle(row, before),
-                (false, _) => self.totals.add(row, (!idle_only).then_some(index), waited_in),
+            if row.task.is_idle() {
+                self.totals.add_idle(row, before);
+            } else if *idle_only {
+                self.totals.cpu(row.cpu).was_busy = true;
+            } else {
+                self.totals.add(row, index, waited_in);
             }
         }
         !idle_only || row.task.is_idle() && before.is_some()
@@ -124,10 +136,12 @@ impl Timehist {
         let by = by.map(|by| self.tracker.identify(&by, cpu));
         let is_chosen = |index| {
             let state = self.tracker.state(index);
-            let prio = state.prio.filter(|_| !state.task.is_idle());
+            let prio = if state.task.is_idle() { None } else { state.prio };
             self.options.filter.has_task(&state.task, prio, state.cgroup)
         };
-        (!self.options.idle_only && (is_chosen(index) || by.is_some_and(is_chosen)))
-            .then(|| (*self.tracker.task(index), by.map(|by| *self.tracker.task(by))))
+        if self.options.idle_only || !(is_chosen(index) || by.is_some_and(is_chosen)) {
+            return None;
+        }
+        Some((*self.tracker.task(index), by.map(|by| *self.tracker.task(by))))
     }
 }

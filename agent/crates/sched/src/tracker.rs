@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Event, Kind, Measured, Row, State, Switch, Task};
+use crate::{Event, Kind, Measured, Row, State, Switch, SwitchOut, Task};
 
 /// Numbers tasks from 0. A reused tid is a new task, and each CPU's idle task is its own.
 pub type TaskIndex = usize;
@@ -15,7 +15,7 @@ pub struct Tracker {
     index_of_tid: FxHashMap<u32, u32>,
     cpus: Vec<Cpu>,
     /// The end of the latest gap on any CPU. Any task may have been woken or run in it.
-    blind_until: u64,
+    gap_end: u64,
 }
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ struct Cpu {
     arriving: Option<Measured>,
 }
 
-/// A task's coming to a CPU.
+/// The start of a time slice, and the wait before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arrival {
     pub index: TaskIndex,
@@ -55,31 +55,32 @@ pub struct Arrival {
     pub prio: Option<i16>,
 }
 
-/// What a switch ends and begins.
-pub struct Handover {
+/// The time slice that a switch ends, and the one that it begins if that is followed.
+pub struct SwitchOutcome<Next = Arrival> {
     pub row: Row,
     /// The task of `row`.
     pub index: TaskIndex,
     pub waited_in: State,
     /// The CPU's previous switch. It began the row only if the row's `run` is known.
     pub previous_switch: Option<u64>,
-    pub next: Arrival,
+    pub next: Next,
 }
 
 impl Tracker {
-    /// Takes any event but a switch, and gives the task that it is about.
+    /// Takes any event that ends no time slice, and gives the task that it is about.
     #[inline(always)]
     pub fn observe(&mut self, event: &Event) -> Option<TaskIndex> {
         let (time, cpu) = (event.time, event.cpu);
         match &event.kind {
-            Kind::Switch(_) => None,
+            Kind::Switch(_) | Kind::SwitchOut(_) => None,
+            Kind::SwitchIn(task) => Some(self.switch_in(time, cpu, task).index),
             Kind::Wakeup(wakeup) => {
                 if wakeup.is_new {
-                    self.retire(wakeup.task.tid);
+                    self.release_tid(wakeup.task.tid);
                 }
                 let index = self.identify(&wakeup.task, cpu);
                 let state = &mut self.tasks[index];
-                let is_stale = state.ready.is_none_or(|ready| ready < self.blind_until);
+                let is_stale = state.ready.is_none_or(|ready| ready < self.gap_end);
                 if is_stale || state.is_ready_early || state.left.is_none() && state.has_run {
                     (state.ready, state.is_ready_early) = (Some(time), false);
                 }
@@ -91,7 +92,7 @@ impl Tracker {
                 Some(index)
             }
             Kind::Fork { parent, child } => {
-                self.retire(child.tid);
+                self.release_tid(child.tid);
                 let inherited = self.index_of_tid.get(parent).map(|&at| self.task(at as _).name);
                 let index = self.identify(child, cpu);
                 let state = &mut self.tasks[index];
@@ -111,51 +112,72 @@ impl Tracker {
                 self.place(index, *since, cpu, measured);
                 Some(index)
             }
-            Kind::Gap { until } => self.go_blind(cpu, *until),
-            Kind::Lost { .. } => self.go_blind(cpu, time),
+            Kind::Gap { until } => self.begin_gap(cpu, *until),
+            Kind::Lost { .. } => self.begin_gap(cpu, time),
         }
     }
 
     #[inline(always)]
-    pub fn switch(&mut self, time: u64, cpu: u32, switch: &Switch) -> Handover {
+    pub fn switch(&mut self, time: u64, cpu: u32, switch: &Switch) -> SwitchOutcome {
+        let SwitchOutcome { mut row, index, waited_in, previous_switch, next: () } =
+            self.depart(time, cpu, switch);
+        let next = self.arrive(time, cpu, &switch.next, switch.next_prio);
+        row.next = Some(*self.task(next.index));
+        SwitchOutcome { row, index, waited_in, previous_switch, next }
+    }
+
+    pub fn switch_in(&mut self, time: u64, cpu: u32, task: &Task) -> Arrival {
+        self.arrive(time, cpu, task, None)
+    }
+
+    /// Afterwards it is unknown what the CPU runs.
+    pub fn switch_out(&mut self, time: u64, cpu: u32, out: &SwitchOut) -> SwitchOutcome<()> {
+        let mut outcome = self.depart(time, cpu, &out.to(Task::default()));
+        outcome.row.next = out.next;
+        let cpu = self.cpu(cpu);
+        (cpu.current, cpu.last_switch) = (None, Some(time));
+        outcome
+    }
+
+    #[inline(always)]
+    fn depart(&mut self, time: u64, cpu: u32, switch: &Switch) -> SwitchOutcome<()> {
         let previous_switch = self.cpu(cpu).last_switch;
-        let mut stay = self.cpu(cpu).current;
-        let index = match stay {
-            Some(stay) if self.task(stay.index).tid == switch.prev.tid => {
-                self.tasks[stay.index].update(&switch.prev);
-                stay.index
+        let mut arrival = self.cpu(cpu).current;
+        let index = match arrival {
+            Some(arrival) if self.task(arrival.index).tid == switch.prev.tid => {
+                self.tasks[arrival.index].update(&switch.prev);
+                arrival.index
             }
             _ => {
                 // A thread that calls exec takes its leader's tid. Otherwise a switch is missing.
-                let is_exec = |stay: &Arrival| {
-                    self.task(stay.index).pid == Some(switch.prev.tid)
-                        && self.task(stay.index).name != switch.prev.name
+                let is_exec = |arrival: &Arrival| {
+                    self.task(arrival.index).pid == Some(switch.prev.tid)
+                        && self.task(arrival.index).name != switch.prev.name
                 };
-                stay = stay.filter(is_exec);
+                arrival = arrival.filter(is_exec);
                 self.identify(&switch.prev, cpu)
             }
         };
         let state = &mut self.tasks[index];
         state.leave(time, switch);
         let task = state.task;
-        let next = self.arrive(time, cpu, switch);
         let row = Row {
             time,
             cpu,
             task,
             state: if task.is_idle() { State::IDLE } else { switch.state },
-            wait: stay.and_then(|stay| stay.wait),
-            delay: stay.and_then(|stay| stay.delay),
-            run: stay.and_then(|stay| time.checked_sub(stay.time)),
-            pre_migration: stay.and_then(|stay| stay.pre_migration),
-            prio_in: stay.and_then(|stay| stay.prio),
+            wait: arrival.and_then(|arrival| arrival.wait),
+            delay: arrival.and_then(|arrival| arrival.delay),
+            run: arrival.and_then(|arrival| time.checked_sub(arrival.time)),
+            pre_migration: arrival.and_then(|arrival| arrival.pre_migration),
+            prio_in: arrival.and_then(|arrival| arrival.prio),
             prio: switch.prev_prio,
-            next: Some(*self.task(next.index)),
+            next: None,
             stack: switch.stack,
             cgroup: switch.cgroup,
         };
-        let waited_in = stay.map_or(State::UNKNOWN, |stay| stay.waited_in);
-        Handover { row, index, waited_in, previous_switch, next }
+        let waited_in = arrival.map_or(State::UNKNOWN, |arrival| arrival.waited_in);
+        SwitchOutcome { row, index, waited_in, previous_switch, next: () }
     }
 
     /// A task with its latest name.
@@ -164,7 +186,12 @@ impl Tracker {
         &self.tasks[index].task
     }
 
-    /// Who is on a CPU, if that is known.
+    /// Whether a task has been seen on a CPU.
+    pub fn has_run(&self, index: TaskIndex) -> bool {
+        self.tasks[index].has_run
+    }
+
+    /// The task that is on a CPU, if that is known.
     pub fn current(&self, cpu: u32) -> Option<&Task> {
         Some(self.task(self.cpus.get(cpu as usize)?.current?.index))
     }
@@ -200,24 +227,24 @@ impl Tracker {
     }
 
     #[inline(always)]
-    fn arrive(&mut self, time: u64, cpu: u32, switch: &Switch) -> Arrival {
-        let index = self.identify(&switch.next, cpu);
+    fn arrive(&mut self, time: u64, cpu: u32, task: &Task, prio: Option<i16>) -> Arrival {
+        let index = self.identify(task, cpu);
         let state = &mut self.tasks[index];
         // An idle task is seen only by its own CPU, whose gaps have cleared its state.
-        let blind_until = if switch.next.is_idle() { 0 } else { self.blind_until };
-        let since = |start: u64| time.checked_sub(start).filter(|_| start >= blind_until);
+        let gap_end = if task.is_idle() { 0 } else { self.gap_end };
+        let since = |start: u64| time.checked_sub(start).filter(|_| start >= gap_end);
         let left = state.left;
         // If its switch-out is missing, a wakeup may be from before that.
-        let ready = state.ready.filter(|_| left.is_some() || !state.has_run || blind_until > 0);
+        let ready = state.ready.filter(|_| left.is_some() || !state.has_run || gap_end > 0);
         let implied = Measured {
-            tid: switch.next.tid,
-            prio: switch.next_prio,
+            tid: task.tid,
+            prio,
             wait: left.and_then(|(left, _)| since(left)),
             waited_in: left.map_or(State::UNKNOWN, |(_, state)| state),
             delay: ready.and_then(since),
         };
-        let told = self.cpu(cpu).arriving.take().filter(|told| told.tid == implied.tid);
-        self.place(index, time, cpu, &told.unwrap_or(implied))
+        let measured = self.cpu(cpu).arriving.take().filter(|measured| measured.tid == implied.tid);
+        self.place(index, time, cpu, &measured.unwrap_or(implied))
     }
 
     /// Puts a task on a CPU.
@@ -236,14 +263,14 @@ impl Tracker {
     }
 
     /// A new task has this tid: the one that ran under it before is over.
-    fn retire(&mut self, tid: u32) {
+    fn release_tid(&mut self, tid: u32) {
         if self.index_of_tid.get(&tid).is_some_and(|&index| self.tasks[index as usize].has_run) {
             self.index_of_tid.remove(&tid);
         }
     }
 
-    fn go_blind(&mut self, cpu: u32, until: u64) -> Option<TaskIndex> {
-        self.blind_until = self.blind_until.max(until);
+    fn begin_gap(&mut self, cpu: u32, until: u64) -> Option<TaskIndex> {
+        self.gap_end = self.gap_end.max(until);
         self.cpu(cpu).current = None;
         let idle = self.cpu(cpu).idle?;
         (self.tasks[idle].left, self.tasks[idle].ready) = (None, None);

@@ -1,11 +1,12 @@
 //! Turns records into events, in file order.
 
 use runlag_perfdata::{Body, Endianness, Record, kind};
-use runlag_sched::{Kind, MAX_CPUS, Migration, Switch, Task, Wakeup};
+use runlag_sched::{Kind, MAX_CPUS, Migration, Name, Switch, SwitchOut, Task, Wakeup};
 
+use crate::coverage::CoverageDetector;
 use crate::ids::Ids;
 use crate::tracepoints::{Fields, Tracepoint};
-use crate::{Chunker, Options, SharedStacks};
+use crate::{Chunker, Options, SharedStacks, per_task};
 
 type Result<T> = runlag_perfdata::Result<T>;
 
@@ -18,14 +19,30 @@ pub(crate) struct Decoder {
     cpus: Vec<Cpu>,
     switched_cpus: usize,
     pub ids: Ids,
+    pub detector: CoverageDetector,
+    /// The event whose switch and exit records are used in a recording of chosen tasks.
+    switch_record_attr: Option<usize>,
+    /// Tasks that have switched out, by their tid in the recorder's own pid namespace.
+    pub host_ids: Vec<(u32, Task)>,
+    pub continuity: Continuity,
     stacks: Option<SharedStacks>,
     /// Dropped events, as the rings reported them, and as the kernel's counters had them at the
     /// end. Only the second includes a loss after which nothing more was recorded.
     pub lost: [u64; 2],
 }
 
+/// How well each CPU's switches follow one another.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Continuity {
+    pub switches: u64,
+    /// Switches from a task that the previous one did not bring in, with no loss reported.
+    pub breaks: u64,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Cpu {
+    /// The tid that its latest switch brought in.
+    running: Option<u32>,
     latest: u64,
     /// All of its events up to this time have been read.
     complete: u64,
@@ -39,7 +56,14 @@ impl Decoder {
         rings: usize,
         options: Options,
         stacks: Option<SharedStacks>,
+        detector: CoverageDetector,
+        switch_record_attr: Option<usize>,
     ) -> Self {
+        let mut ids = Ids::default();
+        // Without tracepoints, all ids are of one namespace.
+        if tracepoints.iter().all(Option::is_none) {
+            ids.is_root = Some(true);
+        }
         let cpus = vec![Cpu::default(); rings.min(MAX_CPUS as usize)];
         let wants_runtimes = options.runtimes;
         Self {
@@ -47,7 +71,11 @@ impl Decoder {
             wants_runtimes,
             cpus,
             switched_cpus: 0,
-            ids: Ids::default(),
+            ids,
+            detector,
+            switch_record_attr,
+            host_ids: Vec::new(),
+            continuity: Continuity::default(),
             stacks,
             lost: [0; 2],
         }
@@ -90,7 +118,10 @@ impl Decoder {
     /// still full at the end.
     pub fn finish(&self, is_whole: bool, events: &mut Chunker) {
         let has_silent_loss = self.lost[1] > self.lost[0];
-        for (cpu, state) in (0..).zip(&self.cpus).filter(|_| has_silent_loss || !is_whole) {
+        if is_whole && !has_silent_loss {
+            return;
+        }
+        for (cpu, state) in (0..).zip(&self.cpus) {
             let time =
                 if has_silent_loss { state.latest } else { state.latest.max(state.complete) };
             events.push(time, cpu, Kind::Gap { until: u64::MAX });
@@ -113,25 +144,35 @@ impl Decoder {
         let running = current.integer(raw, endian)? as u32;
         match fields {
             Fields::Switch(fields) => {
-                self.switched_cpus +=
-                    usize::from(!std::mem::replace(&mut state.has_switched, true));
+                if !state.has_switched {
+                    state.has_switched = true;
+                    self.switched_cpus += 1;
+                }
                 let prev = fields.prev.read(raw, endian)?;
-                let stacks = self.stacks.as_ref().filter(|_| !prev.is_idle());
-                events.push(
-                    time,
-                    cpu,
-                    Kind::Switch(Switch {
-                        prev: Task { pid: self.ids.pid(prev.tid, &sample.id), ..prev },
-                        next: fields.next.read(raw, endian)?,
-                        prev_prio: Some(fields.prev_prio.integer(raw, endian)? as i16),
-                        next_prio: Some(fields.next_prio.integer(raw, endian)? as i16),
-                        state: fields.letters.state(fields.state.integer(raw, endian)? as u64),
-                        stack: stacks.map_or(0, |stacks| {
-                            stacks.lock().number(sample.callchain, sample.id.pid, time, endian)
-                        }),
-                        cgroup: 0,
-                    }),
-                );
+                let stack = match &self.stacks {
+                    Some(stacks) if !prev.is_idle() => {
+                        stacks.lock().number(sample.callchain, sample.id.pid, time, endian)
+                    }
+                    _ => 0,
+                };
+                let switch = Switch {
+                    prev: Task { pid: self.ids.pid(prev.tid, &sample.id), ..prev },
+                    next: fields.next.read(raw, endian)?,
+                    prev_prio: Some(fields.prev_prio.integer(raw, endian)? as i16),
+                    next_prio: Some(fields.next_prio.integer(raw, endian)? as i16),
+                    state: fields.letters.state(fields.state.integer(raw, endian)? as u64),
+                    stack,
+                    cgroup: 0,
+                };
+                if self.detector.coverage.is_per_task() {
+                    self.push_switch_out(time, cpu, switch, sample.id.tid, events);
+                    return Some(());
+                }
+                self.continuity.switches += 1;
+                if state.running.replace(switch.next.tid).is_some_and(|tid| tid != prev.tid) {
+                    self.continuity.breaks += 1;
+                }
+                events.push(time, cpu, Kind::Switch(switch));
             }
             Fields::Wakeup { task, is_new } => {
                 let (task, by) = (task.read(raw, endian)?, self.ids.task(running, &sample.id));
@@ -169,11 +210,47 @@ impl Decoder {
         Some(())
     }
 
+    #[cold]
+    fn push_switch_out(
+        &mut self,
+        time: u64,
+        cpu: u32,
+        switch: Switch,
+        recorded_tid: Option<i32>,
+        events: &mut Chunker,
+    ) {
+        let Switch { prev: task, next, prev_prio: prio, state, stack, .. } = switch;
+        if let (Some(false), Some(tid @ 1..)) = (self.ids.is_root, recorded_tid) {
+            self.host_ids.push((tid as u32, Task { name: Name::default(), ..task }));
+        }
+        let out = SwitchOut { task, next: Some(next), prio, state, stack };
+        events.push(time, cpu, Kind::SwitchOut(out));
+    }
+
+    /// Takes a `SWITCH` or an `EXIT` record.
+    fn per_task_record(&mut self, record: &Record, events: &mut Chunker) -> Result<()> {
+        // Each event that asks for such records gets a copy.
+        let is_chosen = self.switch_record_attr.is_some_and(|it| record.attr_index() == Some(it));
+        if !is_chosen || !self.detector.coverage.is_per_task() {
+            return Ok(());
+        }
+        let (id, body) = (record.sample_id()?, record.parse()?);
+        let has_tracepoint = self.tracepoints.iter().any(Option::is_some);
+        let kind = per_task::event_of(&body, &id, has_tracepoint);
+        if let (Some(kind), Some(time), Some(cpu)) = (kind, id.time, id.cpu) {
+            cpu_state(&mut self.cpus, cpu).ok_or(record.damaged("CPU"))?.latest = time;
+            events.push(time, cpu, kind);
+        }
+        Ok(())
+    }
+
     #[inline(never)]
     fn sideband(&mut self, record: &Record, events: &mut Chunker) -> Result<()> {
         const DROPPED_BY_FILTER: u16 = 1 << 15;
         match record.kind {
             kind::COMM | kind::FORK | kind::LOST | kind::LOST_SAMPLES => {}
+            kind::ID_INDEX | kind::THREAD_MAP => return self.detector.observe(record),
+            kind::SWITCH | kind::EXIT => return self.per_task_record(record, events),
             kind::MMAP | kind::MMAP2 if self.stacks.is_some() => {}
             _ => return Ok(()),
         }
@@ -192,7 +269,9 @@ impl Decoder {
             Body::Lost { count, .. } => {
                 self.lost[0] = self.lost[0].saturating_add(count);
                 let cpu = id.cpu.unwrap_or(0);
-                let start = cpu_state(&mut self.cpus, cpu).ok_or(record.damaged("CPU"))?.latest;
+                let state = cpu_state(&mut self.cpus, cpu).ok_or(record.damaged("CPU"))?;
+                state.running = None;
+                let start = state.latest;
                 events.push(start, cpu, Kind::Gap { until: time });
                 events.push(time.max(start), cpu, Kind::Lost { count });
                 return Ok(());

@@ -11,8 +11,13 @@ pub enum Error {
     /// Holds the names of the events that the recording has instead.
     #[error("the recording has no sched:sched_switch events{}", instead(.0))]
     NoSwitches(Vec<String>),
-    #[error("the recording's {event} events lack {what}")]
+    #[error("the recording's {event} events were recorded without {what}")]
     Incomplete { event: String, what: &'static str },
+    #[error(
+        "the recording holds only a sample of its {event} events, because it was made with {option}, \
+         so no time can be measured from it"
+    )]
+    Sampled { event: String, option: String },
     #[error("cannot sort events in a temporary file")]
     Sort(#[source] io::Error),
     #[error("the thread that reads the recording failed")]
@@ -25,7 +30,10 @@ impl Error {
         use runlag_perfdata::Error::{Empty, Foreign};
         matches!(
             self,
-            Self::File(Empty | Foreign(_)) | Self::NoSwitches(_) | Self::Incomplete { .. }
+            Self::File(Empty | Foreign(_))
+                | Self::NoSwitches(_)
+                | Self::Incomplete { .. }
+                | Self::Sampled { .. }
         )
     }
 }

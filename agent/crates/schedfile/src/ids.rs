@@ -18,8 +18,10 @@ impl Ids {
     /// The running task, without its name. runlag's own recordings have -1 for an unknown one.
     #[inline(always)]
     pub fn task(&mut self, root_tid: u32, sample: &SampleId) -> Option<Task> {
-        let known = Some(root_tid).filter(|&tid| tid != u32::MAX)?;
-        Some(Task { tid: known, pid: self.pid(known, sample), name: Name::default() })
+        if root_tid == u32::MAX {
+            return None;
+        }
+        Some(Task { tid: root_tid, pid: self.pid(root_tid, sample), name: Name::default() })
     }
 
     #[inline(always)]

@@ -98,9 +98,10 @@ impl Raw<'_> {
 
     fn is_migration(self, Abi { common, has_dynamic_names, .. }: Abi) -> Option<bool> {
         let tid = common + if has_dynamic_names { 4 } else { 16 };
-        let is_whole = match has_dynamic_names {
-            true => self.int(common)? as usize & 0xffff == tid + 16,
-            false => self.ends_at(tid + 16),
+        let is_whole = if has_dynamic_names {
+            self.int(common)? as usize & 0xffff == tid + 16
+        } else {
+            self.ends_at(tid + 16)
         };
         Some(is_whole && self.is_task(tid)? && self.is_cpu(tid + 8)? && self.is_cpu(tid + 12)?)
     }

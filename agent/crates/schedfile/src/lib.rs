@@ -3,11 +3,14 @@
 //! [`Recording`] reads what `perf sched record` wrote, on any kernel, and gives its events in time
 //! order. [`EventWriter`] writes events so that perf and [`Recording`] read them.
 
+mod coverage;
 mod decode;
 mod error;
 mod formats;
 mod ids;
 mod infer;
+mod options;
+mod per_task;
 mod recording;
 mod scan;
 mod sorter;
@@ -16,7 +19,8 @@ mod tracepoints;
 mod write;
 
 pub use error::{Error, Result};
-pub use recording::{Options, Recording};
+pub use options::Options;
+pub use recording::Recording;
 pub use sorter::{Chunker, Chunks, Sorter};
 pub use stacks::{Frame, Mapping, SharedStacks, Stacks};
 pub use write::EventWriter;

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::sync::mpsc::SyncSender;
 
 use runlag_perfdata::{Error, Reader, Result, kind};
+use runlag_sched::{Coverage, Task};
 
-use crate::decode::Decoder;
+use crate::decode::{Continuity, Decoder};
 use crate::{Chunker, Chunks};
 
-const PIECE_EVENTS: u64 = 8192;
-/// Bounds a piece of a file that has few scheduler events, so that progress is seen.
-const PIECE_BYTES: u64 = 8 << 20;
+const BATCH_EVENTS: u64 = 8192;
+/// Bounds a batch of a file that has few scheduler events, so that progress is seen.
+const BATCH_BYTES: u64 = 8 << 20;
 
 /// perf promises order after one round. But a loss is reported only with its CPU's next record,
 /// and must be known before the events beside it are given out. So events wait for a further
@@ -27,19 +28,23 @@ pub(crate) struct Scanner {
     rounds: VecDeque<(u64, u64)>,
 }
 
-pub(crate) struct Piece {
+pub(crate) struct Batch {
     pub chunks: Chunks,
     pub status: Status,
-    /// How reading ended, in the last piece.
+    /// What [`Decoder::host_ids`] has gained.
+    pub host_ids: Vec<(u32, Task)>,
+    /// How reading ended, in the last batch.
     pub end: Option<Result<()>>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Status {
     /// All events up to this time have been sent.
     pub complete: Option<u64>,
     /// The recorder was in a pid namespace of its own.
-    pub is_foreign: bool,
+    pub is_in_pid_namespace: bool,
+    pub coverage: Coverage,
+    pub continuity: Continuity,
     pub lost: u64,
     pub progress: (u64, Option<u64>),
 }
@@ -50,9 +55,13 @@ impl Scanner {
     }
 
     /// Runs until the recording ends or nobody listens.
-    pub fn run(mut self, pieces: &SyncSender<Piece>) {
+    pub fn run(mut self, batches: &SyncSender<Batch>) {
         loop {
-            let end = self.step().map(|has_more| (!has_more).then_some(())).transpose();
+            let end = match self.step() {
+                Ok(true) => None,
+                Ok(false) => Some(Ok(())),
+                Err(error) => Some(Err(error)),
+            };
             let is_last = end.is_some();
             if let Some(end) = &end {
                 let is_whole = match end {
@@ -66,11 +75,15 @@ impl Scanner {
             let status = Status {
                 // Names and forks can be used only once the recorder's pid namespace is known.
                 complete: if is_last { Some(u64::MAX) } else { is_root.and(self.release()) },
-                is_foreign: is_root == Some(false),
+                is_in_pid_namespace: is_root == Some(false),
+                coverage: self.decoder.detector.coverage.clone(),
+                continuity: self.decoder.continuity,
                 lost: self.decoder.lost[0].max(self.decoder.lost[1]),
                 progress: self.reader.progress(),
             };
-            if pieces.send(Piece { chunks: self.chunker.take(), status, end }).is_err() || is_last {
+            let (chunks, host_ids) =
+                (self.chunker.take(), std::mem::take(&mut self.decoder.host_ids));
+            if batches.send(Batch { chunks, status, host_ids, end }).is_err() || is_last {
                 return;
             }
         }
@@ -89,8 +102,8 @@ impl Scanner {
     fn step(&mut self) -> Result<bool> {
         let Self { reader, decoder, chunker, rounds } = self;
         let (has_rounds, (start, size)) = (!reader.has_parts(), reader.progress());
-        let enough = chunker.count() + PIECE_EVENTS;
-        while chunker.count() < enough && reader.progress().0 - start < PIECE_BYTES {
+        let enough = chunker.count() + BATCH_EVENTS;
+        while chunker.count() < enough && reader.progress().0 - start < BATCH_BYTES {
             reader.visit_buffered(|record| decoder.decode(record, chunker))?;
             let Some(record) = reader.next_record()? else { return Ok(false) };
             if record.kind != kind::FINISHED_ROUND || !has_rounds {

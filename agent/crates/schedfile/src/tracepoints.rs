@@ -1,10 +1,12 @@
 //! Finds the scheduler's tracepoints among a recording's events, and their fields in its formats.
 
 use runlag_perfdata::tracing::{Field, Format};
-use runlag_perfdata::{Attr, Endianness, SampleFormat};
+use runlag_perfdata::{Attr, AttrFlags, Endianness, SampleFormat};
 use runlag_sched::{Name, State, Task};
 
 use crate::{Error, Result};
+
+pub(crate) const RAW_DATA: &str = "their raw data, which names the tasks";
 
 pub(crate) struct Tracepoint {
     /// The tid that was running, in the root namespace.
@@ -42,26 +44,39 @@ impl TaskFields {
     }
 }
 
+/// Whether the recording lists sched_switch, but without the tracepoint's fields. simpleperf's
+/// `--trace-offcpu` does that.
+pub(crate) fn has_bare_switches(attrs: &[Attr]) -> bool {
+    let switches = || attrs.iter().filter(|attr| attr.name == "sched:sched_switch");
+    switches().next().is_some()
+        && switches().all(|attr| !attr.sample_format.contains(SampleFormat::RAW))
+}
+
 /// For each of `attrs`, how to read it if it is a scheduler event.
 pub(crate) fn find(attrs: &[Attr], formats: &[Format]) -> Result<Vec<Option<Tracepoint>>> {
     let mut tracepoints: Vec<_> = attrs.iter().map(|_| None).collect();
     let mut claim = |name: &str| -> Result<bool> {
-        // An event that was recorded twice counts once.
         let found = formats.iter().find(|format| format.system == "sched" && format.name == name);
-        let Some((format, index)) = found.and_then(|format| {
-            Some((format, attrs.iter().position(|attr| attr.tracepoint() == Some(format.id))?))
-        }) else {
+        let Some(format) = found else { return Ok(false) };
+        // An event that was recorded twice counts once.
+        let copies = attrs.iter().enumerate().filter(|(_, it)| it.tracepoint() == Some(format.id));
+        let Some((index, attr)) = copies.min_by_key(|(_, attr)| attr.is_sampled()) else {
             return Ok(false);
         };
-        let tracepoint = describe(&attrs[index], format);
-        let lacks = |what| Error::Incomplete { event: format!("sched:{name}"), what };
-        tracepoints[index] = Some(tracepoint.map_err(lacks)?);
+        let event = format!("sched:{name}");
+        if attr.is_sampled() {
+            let flag = if attr.flags.contains(AttrFlags::FREQ) { "-F" } else { "-c" };
+            return Err(Error::Sampled { event, option: format!("{flag} {}", attr.sample_period) });
+        }
+        let tracepoint =
+            describe(attr, format).map_err(|what| Error::Incomplete { event, what })?;
+        tracepoints[index] = Some(tracepoint);
         Ok(true)
     };
     if !claim("sched_switch")? {
         let names = attrs.iter().map(|attr| attr.name.clone());
-        let is_telling = |name: &String| !name.is_empty() && !name.starts_with("dummy");
-        return Err(Error::NoSwitches(names.filter(is_telling).collect()));
+        let is_informative = |name: &String| !name.is_empty() && !name.starts_with("dummy");
+        return Err(Error::NoSwitches(names.filter(is_informative).collect()));
     }
     // sched_waking is the earlier of the two.
     if !claim("sched_waking")? {
@@ -76,7 +91,7 @@ pub(crate) fn find(attrs: &[Attr], formats: &[Format]) -> Result<Vec<Option<Trac
 /// Fails with what is missing.
 fn describe(attr: &Attr, format: &Format) -> std::result::Result<Tracepoint, &'static str> {
     use SampleFormat as F;
-    for (needed, what) in [(F::TIME, "times"), (F::CPU, "CPU numbers"), (F::RAW, "their fields")] {
+    for (needed, what) in [(F::TIME, "times"), (F::CPU, "CPU numbers"), (F::RAW, RAW_DATA)] {
         if !attr.sample_format.contains(needed) {
             return Err(what);
         }

@@ -24,7 +24,7 @@ pub fn latency_text(out: &mut Vec<u8>, report: &Report) {
     let Entry { runtime, delays, percentiles, .. } = &report.total;
     let (runtime, count) = (milliseconds(Some(*runtime)), delays.count);
     out.text(&rule(113));
-    out.formatted(format_args!("  TOTAL:                |{runtime:11.3} ms |{count:9} |\n"));
+    out.formatted(format_args!("  TOTAL:                |{runtime:>11} ms |{count:9} |\n"));
     out.text(&rule(51));
     if report.lost > 0 {
         out.text("  INFO: ").number(report.lost).text(" lost events\n");
@@ -36,7 +36,7 @@ pub fn latency_text(out: &mut Vec<u8>, report: &Report) {
     if count > 0 {
         out.text("\n  All delays:");
         for (percent, delay) in PERCENTILES.iter().zip(percentiles) {
-            out.formatted(format_args!("  p{percent} {:.3} ms", milliseconds(*delay)));
+            out.formatted(format_args!("  p{percent} {} ms", milliseconds(*delay)));
         }
         histogram(out.text("\n\n"), &report.histogram);
     }
@@ -52,18 +52,19 @@ fn entry_line(out: &mut Vec<u8>, entry: &Entry) {
             _ => out.formatted(format_args!(":({task_count}) ")),
         }
     });
-    let (max, end) = delays.max.unwrap_or_default();
+    let (start, end) = match delays.max {
+        Some((max, end)) => (Seconds(end - max).to_string(), Seconds(end).to_string()),
+        None => ("-".into(), "-".into()),
+    };
     out.formatted(format_args!(
-        "|{:11.3} ms |{:9} | avg:{:8.3} ms | max:{:8.3} ms | max start: {:>12} s | max end: {:>12} s",
+        "|{:>11} ms |{:9} | avg:{:>8} ms | max:{:>8} ms | max start: {start:>12} s | max end: {end:>12} s",
         milliseconds(Some(*runtime)),
         delays.count,
         milliseconds(delays.mean()),
-        milliseconds(Some(max)),
-        Seconds(end - max),
-        Seconds(end),
+        milliseconds(delays.max.map(|(max, _)| max)),
     ));
     for (percent, delay) in PERCENTILES.iter().zip(percentiles) {
-        out.formatted(format_args!(" | p{percent}:{:8.3} ms", milliseconds(*delay)));
+        out.formatted(format_args!(" | p{percent}:{:>8} ms", milliseconds(*delay)));
     }
     out.text("\n");
 }
@@ -85,14 +86,14 @@ fn buckets(counts: &[u64]) -> impl Iterator<Item = (u64, u64, u64)> {
     all.skip_while(|&(_, _, count)| count == 0)
 }
 
-fn milliseconds(nanoseconds: Option<u64>) -> f64 {
-    nanoseconds.unwrap_or(0) as f64 / 1e6
+fn milliseconds(nanoseconds: Option<u64>) -> String {
+    nanoseconds.map_or("-".into(), |nanoseconds| format!("{:.3}", nanoseconds as f64 / 1e6))
 }
 
 /// One line for each entry of the table, and one for all together.
 pub fn latency_json(out: &mut Vec<u8>, report: &Report) {
     for entry in &report.entries {
-        let single = Some(&entry.task).filter(|_| entry.task_count == 1);
+        let single = (entry.task_count == 1).then_some(&entry.task);
         let mut line = entry_json(entry);
         line["comm"] = json!((!entry.task.name.is_empty()).then(|| entry.task.name.text()));
         line["tid"] = json!(single.map(|task| task.tid));

@@ -28,7 +28,7 @@ pub struct Layout {
     pub cpu_visual: Option<u32>,
     /// Rows are live: they end with their cgroup.
     pub cgroup: bool,
-    /// Text has `-` for an unknown time, where perf has 0.000.
+    /// Text has `-` for an unknown time, where perf has 0.000. Summaries always do.
     pub marks_unknown: bool,
     /// Rows end with their call chain.
     pub stack: bool,

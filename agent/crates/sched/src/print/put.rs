@@ -60,6 +60,15 @@ pub trait Put {
         self.aligned(nanoseconds / 1_000_000, width).text(".").triple(nanoseconds / 1000).text(" ")
     }
 
+    /// The same, with `-` for what is unknown.
+    #[inline(always)]
+    fn known_milliseconds(&mut self, nanoseconds: Option<u64>, width: usize) -> &mut Self {
+        match nanoseconds {
+            Some(nanoseconds) => self.milliseconds(nanoseconds, width),
+            None => self.spaces(width + 3).text("- "),
+        }
+    }
+
     #[inline(always)]
     fn name(&mut self, name: &Name) -> &mut Self {
         if name.is_plain() {

@@ -9,6 +9,8 @@ use super::put::Put;
 use super::text::{self, TASK_WIDTH};
 use crate::summary::{CpuSummary, Summary, TaskSummary};
 
+const UNKNOWN_IDLE: &str = "for an unknown time: no switch was recorded on it\n";
+
 type Stacks<'a> = &'a mut dyn FnMut(u32) -> Vec<String>;
 
 pub(super) fn text(layout: &Layout, out: &mut Vec<u8>, all: &Summary, cpus: u32, stack: Stacks) {
@@ -41,7 +43,11 @@ pub(super) fn text(layout: &Layout, out: &mut Vec<u8>, all: &Summary, cpus: u32,
     for CpuSummary { cpu, idle, was_busy, .. } in &all.cpus {
         out.formatted(format_args!("    CPU {cpu:2} idle "));
         if idle.count == 0 && !was_busy {
-            out.text("entire time window\n");
+            out.text(if all.silent_cpus_are_idle { "entire time window\n" } else { UNKNOWN_IDLE });
+            continue;
+        }
+        if idle.count > 0 && idle.known_total().is_none() {
+            out.text("for an unknown time: the start of its idle time was not recorded\n");
             continue;
         }
         let percent = 100.0 * idle.total as f64 / all.span.max(1) as f64;
@@ -64,20 +70,24 @@ fn task_line(out: &mut Vec<u8>, TaskSummary { task, parent, sums }: &TaskSummary
     let mut name = Vec::new();
     text::task(&mut name, Some(task));
     out.spaces(TASK_WIDTH.saturating_sub(name.len())).append(&mut name);
-    let runs = sums.runs.with_unknown_as_zero();
+    let runs = sums.runs;
     out.formatted(format_args!("   {:5}  {:9} ", parent.map_or(-1, i64::from), runs.count));
-    out.milliseconds(runs.total, 8);
+    out.known_milliseconds(runs.known_total(), 8);
     if waits {
         for wait in [sums.sleep, sums.iowait, sums.preempted] {
             out.milliseconds(wait, 6).text(" ");
         }
-        out.milliseconds(sums.delay.unwrap_or(0), 6).text("\n");
+        out.known_milliseconds(sums.delay, 6).text("\n");
     } else {
         for run in [runs.min, runs.mean(), runs.max] {
-            out.milliseconds(run.unwrap_or(0), 6).text(" ");
+            out.known_milliseconds(run, 6).text(" ");
         }
-        let error = runs.relative_error().unwrap_or(0.0);
-        out.formatted(format_args!(" {error:5.2}   {:5}\n", sums.migrations));
+        // As in perf, a single time slice has no spread.
+        match runs.mean().map(|_| runs.relative_error().unwrap_or(0.0)) {
+            Some(error) => out.formatted(format_args!(" {error:5.2}")),
+            None => out.text("     -"),
+        };
+        out.formatted(format_args!("   {:5}\n", sums.migrations));
     }
 }
 
@@ -119,7 +129,7 @@ pub(super) fn json(out: &mut Vec<u8>, all: &Summary, stack: Stacks) {
             "summary": if all.idle_only { "idle_after_task" } else { "task" },
             "tid": task.tid, "pid": task.pid, "comm": task.name.text(), "parent": parent,
             "count": runs.count, "unknown_runs": runs.unknown,
-            "run_ns": runs.max.map(|_| runs.total), "min_run_ns": runs.min,
+            "run_ns": runs.known_total(), "min_run_ns": runs.min,
             "avg_run_ns": runs.mean(), "max_run_ns": runs.max,
             "stddev_percent": runs.relative_error(), "migrations": sums.migrations,
             "sleep_ns": sums.sleep, "iowait_ns": sums.iowait, "preempt_ns": sums.preempted,

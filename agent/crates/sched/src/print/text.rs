@@ -45,9 +45,8 @@ pub(super) fn row(layout: &Layout, out: &mut Vec<u8>, row: &Row, labels: Labels)
     if let Some(cpus) = layout.cpu_visual {
         visual(out.text(" "), cpus, row.cpu, if is_idle { "i" } else { "s" }).text(" ");
     }
-    out.text(" ").column(TASK_WIDTH, |out| match is_idle {
-        true => out.text("<idle>"),
-        false => task(out, Some(&row.task)),
+    out.text(" ").column(TASK_WIDTH, |out| {
+        if is_idle { out.text("<idle>") } else { task(out, Some(&row.task)) }
     });
     out.text(" ");
     if layout.prio {
@@ -134,10 +133,7 @@ pub(super) fn task<'a>(out: &'a mut Vec<u8>, task: Option<&Task>) -> &'a mut Vec
 /// Scripts parse perf's layout, which has 0.000 for what is unknown.
 #[inline(always)]
 fn duration(layout: &Layout, out: &mut Vec<u8>, time: Option<u64>) {
-    match time {
-        None if layout.marks_unknown => out.text("         - "),
-        time => out.milliseconds(time.unwrap_or(0), 6),
-    };
+    out.known_milliseconds(if layout.marks_unknown { time } else { time.or(Some(0)) }, 6);
 }
 
 #[inline]

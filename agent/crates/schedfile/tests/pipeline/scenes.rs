@@ -14,7 +14,7 @@ fn wake(time: u64, tid: u32) -> Event {
     Event { time, cpu: 1, kind: Kind::Wakeup(Wakeup { task: task(tid), ..Wakeup::default() }) }
 }
 
-/// Task 7 runs from 10 to 20 and from 50 to 60. Gives the delay before its second stay.
+/// Task 7 runs from 10 to 20 and from 50 to 60. Gives the delay before its second time slice.
 fn delay(state: u8, wakeups: &[u64]) -> Option<u64> {
     let mut events = vec![switch(10, 0, 0, b'R', 7), switch(20, 0, 7, state, 0)];
     events.extend([switch(50, 0, 0, b'R', 7), switch(60, 0, 7, b'S', 0)]);
@@ -75,7 +75,7 @@ fn a_recording_of_one_thread_s_switch_outs_gives_no_run_times() {
 }
 
 #[test]
-fn a_preemption_before_an_unseen_stay_does_not_make_the_next_sleep_a_delay() {
+fn a_preemption_before_an_unseen_time_slice_does_not_make_the_next_sleep_a_delay() {
     let mut events = vec![switch(10, 0, 7, b'R', 0), switch(20, 1, 7, b'S', 0)];
     events.extend([switch(50, 1, 0, b'R', 7), switch(60, 1, 7, b'S', 0)]);
     assert_eq!((rows(&events)[3].wait, rows(&events)[3].delay), (Some(30), None));

@@ -1,4 +1,4 @@
-//! A random scheduler that knows the true wait, delay and run of each stay.
+//! A random scheduler that knows the true wait, delay and run of each time slice.
 
 use proptest::prelude::*;
 use runlag_sched::{Event, Kind, Migration, Row, State, Switch, Task, Wakeup};
@@ -34,12 +34,12 @@ fn simulate(steps: &[(u64, u32, u32, u8)]) -> Schedule {
     let mut lives = [Life::default(); (TASKS + 1 + CPUS) as usize];
     let life_of = |tid: u32, cpu: u32| if tid == 0 { TASKS + 1 + cpu } else { tid } as usize;
     // Each CPU's row in the making, and when it began.
-    let mut stays = [(Row::default(), None::<u64>); CPUS as usize];
+    let mut slices = [(Row::default(), None::<u64>); CPUS as usize];
     let mut time = 1_000_000_000;
     for &(pause, cpu, tid, choice) in steps {
         time += pause;
-        let (stay, since) = stays[cpu as usize];
-        let (prev, life) = (task(stay.task.tid), lives[life_of(tid, cpu)]);
+        let (slice, since) = slices[cpu as usize];
+        let (prev, life) = (task(slice.task.tid), lives[life_of(tid, cpu)]);
         let kind = if tid == prev.tid || life.is_running {
             continue;
         } else if tid != 0 && life.ready.is_none() {
@@ -51,12 +51,12 @@ fn simulate(steps: &[(u64, u32, u32, u8)]) -> Schedule {
             let states = [State::RUNNABLE, State::SLEEPING, State::UNINTERRUPTIBLE];
             let state = states[if prev.is_idle() { 0 } else { choice as usize % 3 }];
             let ago = |then: Option<u64>| then.map(|then| time - then);
-            schedule.rows.push(Row { time, cpu, task: prev, run: ago(since), ..stay });
+            schedule.rows.push(Row { time, cpu, task: prev, run: ago(since), ..slice });
             let ready = (state == State::RUNNABLE).then_some(time);
             lives[life_of(prev.tid, cpu)] = Life { is_running: false, left: Some(time), ready };
             lives[life_of(tid, cpu)] = Life { is_running: true, ..Life::default() };
             let (next, wait, delay) = (task(tid), ago(life.left), ago(life.ready));
-            stays[cpu as usize] = (Row { task: next, wait, delay, ..Row::default() }, Some(time));
+            slices[cpu as usize] = (Row { task: next, wait, delay, ..Row::default() }, Some(time));
             let prio = Some(120);
             Kind::Switch(Switch {
                 prev,

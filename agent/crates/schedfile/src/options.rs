@@ -1,0 +1,11 @@
+//! What a caller asks of a recording.
+
+/// What is decoded beyond switches, wakeups, migrations, forks, names and losses.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Every `Runtime` event. Otherwise they come only until their CPU's first switch, which is
+    /// enough to tell a busy CPU from an idle one.
+    pub runtimes: bool,
+    /// Call chains, to this many frames.
+    pub stack_depth: Option<usize>,
+}
