@@ -15,6 +15,9 @@ tier: metrics
 extraCapabilities: []
 seccompProfile:
   type: RuntimeDefault
+# SELinux denies an ordinary container eBPF and the node's folders. Nodes without SELinux ignore this.
+seLinuxOptions:
+  type: spc_t
 
 # Any of the agent's settings, such as `incident-threshold: 20ms`.
 settings: {}
@@ -45,6 +48,7 @@ nodeSelector:
   kubernetes.io/os: linux
 tolerations:
   - operator: Exists
+# Fargate and virtual-kubelet nodes, which cannot run the agent, are excluded on top of this.
 affinity: {}
 priorityClassName: ""
 podAnnotations: {}

@@ -111,6 +111,31 @@ fn the_options_are_accepted_and_carry_the_tested_rules(cluster: &Cluster) -> Res
     stdout(Command::new("promtool").args(["test", "rules", tests]).current_dir(&folder)).map(drop)
 }
 
+fn it_suits_selinux_and_avoids_virtual_nodes(cluster: &Cluster) -> Result<()> {
+    let selinux = |pod: &Value| pod["containers"][0]["securityContext"]["seLinuxOptions"].clone();
+    let required = "requiredDuringSchedulingIgnoredDuringExecution";
+    let terms =
+        |pod: &Value| pod["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"].clone();
+    let not_in = |key, value| json!({ "key": key, "operator": "NotIn", "values": [value] });
+    let fargate = not_in("eks.amazonaws.com/compute-type", "fargate");
+    let kubelet = not_in("type", "virtual-kubelet");
+
+    let pod = install(cluster, json!({}))?;
+    assert_eq!(selinux(&pod), json!({ "type": "spc_t" }));
+    assert_eq!(terms(&pod), json!([{ "matchExpressions": [fargate, kubelet] }]));
+
+    let zones = [not_in("zone", "a"), not_in("zone", "b")];
+    let own = zones.each_ref().map(|zone| json!({ "matchExpressions": [zone] }));
+    let affinity = json!({ "nodeAffinity": { required: { "nodeSelectorTerms": own } } });
+    let pod = install(cluster, json!({ "affinity": affinity, "seLinuxOptions": null }))?;
+    assert_eq!(selinux(&pod), Value::Null);
+    assert_eq!(
+        terms(&pod),
+        json!(zones.map(|zone| json!({ "matchExpressions": [zone, fargate, kubelet] })))
+    );
+    Ok(())
+}
+
 fn mistakes_are_named(cluster: &Cluster) -> Result<()> {
     let mistakes: [(Value, &str); 4] = [
         (json!({ "tier": "all" }), "stacks"),
@@ -139,5 +164,6 @@ fn host_only_the_chart_installs_runs_and_grants_little() -> Result<()> {
     each_tier_starts_and_answers_its_probes(&cluster)?;
     the_account_can_only_list_and_watch_pods(&cluster)?;
     the_options_are_accepted_and_carry_the_tested_rules(&cluster)?;
+    it_suits_selinux_and_avoids_virtual_nodes(&cluster)?;
     mistakes_are_named(&cluster)
 }

@@ -31,6 +31,20 @@ labels:
 {{- concat $needed .Values.extraCapabilities | uniq | toJson }}
 {{- end }}
 
+{{/* The user's affinity, without virtual nodes. Terms are alternatives, so each gets the exclusion. */}}
+{{- define "runlag.affinity" -}}
+{{- $excluded := list
+  (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate"))
+  (dict "key" "type" "operator" "NotIn" "values" (list "virtual-kubelet")) }}
+{{- $affinity := deepCopy (.Values.affinity | default dict) }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" (list dict) $affinity }}
+{{- range $terms }}
+{{- $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $excluded) }}
+{{- end }}
+{{- merge $affinity (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms))) | toJson }}
+{{- end }}
+
 {{/* The agent's flags. A setting that the chart makes itself is refused here, not on every node. */}}
 {{- define "runlag.args" -}}
 {{- $flags := dict "tier" .Values.tier "store-size" .Values.store.size }}

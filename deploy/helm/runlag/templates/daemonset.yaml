@@ -25,7 +25,7 @@ spec:
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
-      affinity: {{ toJson .Values.affinity }}
+      affinity: {{ include "runlag.affinity" . }}
       containers:
         - name: agent
           {{- $repository := required "set image.repository to where you pushed the image" .Values.image.repository }}
@@ -66,6 +66,9 @@ spec:
               drop: [ALL]
               add: {{ include "runlag.capabilities" . }}
             seccompProfile: {{ toJson .Values.seccompProfile }}
+            {{- with .Values.seLinuxOptions }}
+            seLinuxOptions: {{ toJson . }}
+            {{- end }}
             {{- if ne .Values.tier "metrics" }}
             # The runtimes' profile lets a container read only processes of the same profile.
             appArmorProfile: { type: Unconfined }
