@@ -51,13 +51,35 @@ tests:
           - exp_labels: { severity: warning, node: n1, cgroup: /job, namespace: shop, pod: job-1 }
             exp_annotations:
               node: n1
-              summary: job-1 is held back by its CPU quota 50% as long as it runs.
+              summary: job-1 is held back by a CPU quota 50% as long as it runs.
+              command: runlag explain --since 30m --cgroup '/job'
+
+  - name: an alert goes on while the agent's pod is replaced, and the old one's series linger
+    interval: 1m
+    input_series:
+      - { series: 'runlag_cgroup_delay_cause_seconds_total{instance="n1", namespace="runlag", pod="old", cgroup="/job", cause="throttled"}', values: 0+15x15 }
+      - { series: 'runlag_cgroup_run_seconds_total{instance="n1", namespace="runlag", pod="old", cgroup="/job"}', values: 0+30x15 }
+      - { series: 'runlag_cgroup_info{instance="n1", namespace="runlag", pod="old", cgroup="/job", exported_namespace="shop", exported_pod="job-1"}', values: 1+0x15 }
+      - { series: 'runlag_cgroup_delay_cause_seconds_total{instance="n1", namespace="runlag", pod="new", cgroup="/job", cause="throttled"}', values: _x16 0+15x15 }
+      - { series: 'runlag_cgroup_run_seconds_total{instance="n1", namespace="runlag", pod="new", cgroup="/job"}', values: _x16 0+30x15 }
+      - { series: 'runlag_cgroup_info{instance="n1", namespace="runlag", pod="new", cgroup="/job", exported_namespace="shop", exported_pod="job-1"}', values: _x16 1+0x15 }
+    alert_rule_test:
+      - eval_time: 18m
+        alertname: RunlagThrottled
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: n1, cgroup: /job, namespace: shop, pod: job-1 }
+            exp_annotations:
+              node: n1
+              summary: job-1 is held back by a CPU quota 50% as long as it runs.
               command: runlag explain --since 30m --cgroup '/job'
 
   - name: starvation and loss
     interval: 1m
     input_series:
-      - { series: 'runlag_longest_pending_delay_seconds{node="n1"}', values: 0 0.9 30 0 0 0 0 }
+      - { series: 'runlag_longest_starvation_seconds{node="n1"}', values: 0 0.9 30 0 0 0 0 }
+      # A SCHED_IDLE job, or one under a CPU limit.
+      - { series: 'runlag_longest_pending_delay_seconds{node="n2"}', values: 30+0x6 }
+      - { series: 'runlag_longest_starvation_seconds{node="n2"}', values: 0+0x6 }
       - { series: 'runlag_lost_total{node="n1", stage="task_table"}', values: 0+5x30 }
       - { series: 'runlag_lost_total{node="n1", stage="incident"}', values: 0+5x30 }
     alert_rule_test:

@@ -15,6 +15,19 @@ groups:
 
   - name: runlag.alerts
     rules:
+      # One series for each cgroup, with its own pod's `namespace` and `pod`, or with neither.
+      # A scrape may add labels of these names for the agent's pod. Prometheus then renames the
+      # cgroup's to `exported_*`, unless honor_labels is set. runlag_build_info shows the agent's.
+      - record: cgroup:runlag_cgroup_info:pod
+        expr: |-
+          group without (unit, pod_uid, container, exported_namespace, exported_pod, exported_container) (
+            label_replace(
+              label_replace(group without (pod) (runlag_cgroup_info{exported_pod!=""}), "pod", "$1", "exported_pod", "(.+)")
+              or (runlag_cgroup_info{exported_pod="", pod!=""} unless on (instance, pod) runlag_build_info),
+              "namespace", "$1", "exported_namespace", "(.+)"))
+          or ignoring (namespace, pod)
+          group without (unit, namespace, pod, pod_uid, container, exported_namespace, exported_pod, exported_container) (runlag_cgroup_info)
+
       - alert: RunlagHighDelay
         expr: instance:runlag_sched_delay_seconds:p99_5m > 0.02
         for: 10m
@@ -27,9 +40,10 @@ groups:
       # Seconds waited for other cgroups per second of running, where that is not trivial.
       - alert: RunlagNoisyNeighbour
         expr: >-
-          ((rate(runlag_cgroup_delay_cause_seconds_total{cause="other_cgroup", cgroup!="other"}[5m]) > 0.05)
-          / ignoring (cause) rate(runlag_cgroup_run_seconds_total[5m]) > 0.5)
-          * ignoring (unit, namespace, pod, pod_uid, container) group_left (namespace, pod) runlag_cgroup_info
+          ((sum without (cause, namespace, pod, container)
+          (rate(runlag_cgroup_delay_cause_seconds_total{cause="other_cgroup", cgroup!="other"}[5m])) > 0.05)
+          / sum without (namespace, pod, container) (rate(runlag_cgroup_run_seconds_total[5m])) > 0.5)
+          * ignoring (namespace, pod) group_left (namespace, pod) cgroup:runlag_cgroup_info:pod
         for: 10m
         labels: { severity: warning }
         annotations:
@@ -41,25 +55,27 @@ groups:
 
       - alert: RunlagThrottled
         expr: >-
-          ((rate(runlag_cgroup_delay_cause_seconds_total{cause="throttled", cgroup!="other"}[5m]) > 0.05)
-          / ignoring (cause) rate(runlag_cgroup_run_seconds_total[5m]) > 0.25)
-          * ignoring (unit, namespace, pod, pod_uid, container) group_left (namespace, pod) runlag_cgroup_info
+          ((sum without (cause, namespace, pod, container)
+          (rate(runlag_cgroup_delay_cause_seconds_total{cause="throttled", cgroup!="other"}[5m])) > 0.05)
+          / sum without (namespace, pod, container) (rate(runlag_cgroup_run_seconds_total[5m])) > 0.25)
+          * ignoring (namespace, pod) group_left (namespace, pod) cgroup:runlag_cgroup_info:pod
         for: 10m
         labels: { severity: warning }
         annotations:
           node: *node
-          summary: "{{ or $labels.pod $labels.cgroup }} is held back by its CPU quota {{ $value | humanizePercentage }} as long as it runs."
+          summary: "{{ or $labels.pod $labels.cgroup }} is held back by a CPU quota {{ $value | humanizePercentage }} as long as it runs."
           command: *explain-cgroup
 
+      # The gauge leaves out tasks that asked to run last, and time held back by a CPU limit.
       - alert: RunlagStarvation
-        expr: max_over_time(runlag_longest_pending_delay_seconds[2m]) > 5
+        expr: max_over_time(runlag_longest_starvation_seconds[2m]) > 5
         labels: { severity: critical }
         annotations:
           node: *node
           summary: A task has been runnable for {{ $value | humanizeDuration }} without getting a CPU.
           command: runlag explain --since 30m --min-delay 5s
 
-      # Thinned incidents and lapped clients are by design, and cost no metric.
+      # Incidents dropped in a burst and records that a slow client missed affect no metric.
       - alert: RunlagDataLoss
         expr: rate(runlag_lost_total{stage=~"task_table|cgroup_table|added_cpu|store"}[5m]) > 0
         for: 10m
