@@ -17,6 +17,7 @@ mod many_cpus;
 mod prometheus;
 mod scale;
 mod scene;
+mod security_modules;
 mod soak;
 mod startup;
 mod tail;

@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::hwtrace::{features, self_test};
 use crate::live::protocol::{Call, Opening, Request, Span};
 use crate::live::{self, Source};
-use crate::tier::Standing;
+use crate::tier::TierStatus;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,7 +73,7 @@ pub fn run(args: &Args) -> Result<()> {
     let checks = [
         ("kernel", kernel()),
         ("privileges", privileges),
-        ("tier", tier(&Standing::of_this_process()?)),
+        ("tier", tier(&TierStatus::of_this_process()?)),
         ("btf", btf),
         ("ebpf", tracing),
         ("cpus", required(cpus())),
@@ -127,8 +127,8 @@ fn or_warning(outcome: Result<Finding>) -> Finding {
     outcome.unwrap_or_else(|error| (Status::Warn, format!("{error:#}")))
 }
 
-fn tier(standing: &Standing) -> Finding {
-    (if standing.falls_short() { Status::Warn } else { Status::Ok }, standing.to_string())
+fn tier(status: &TierStatus) -> Finding {
+    (if status.is_below_wanted() { Status::Warn } else { Status::Ok }, status.to_string())
 }
 
 fn agent_tier(source: &Source) -> Result<Finding> {

@@ -53,7 +53,7 @@ async fn serve(settings: &Settings) -> Result<()> {
     let socket = socket::Socket::bind(&settings.socket)?;
 
     let capture = Arc::new(Capture::attach(&settings.capture())?);
-    crate::tier::settle(&capture, settings)?;
+    crate::tier::enter(&capture, settings)?;
     let pods = Pods::start(&settings.kubernetes)?;
     let tracer = Arc::new(Tracer::for_agent(&capture, settings)?);
     let watch = Watch::start(&capture, &tracer, &pods, settings)?;

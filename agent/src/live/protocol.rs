@@ -31,7 +31,7 @@ pub enum Call {
     Overview,
     /// Answered by the uids of the pods that match.
     FindPods(Vec<crate::pods::PodPattern>),
-    /// Answered by a [`Standing`](crate::tier::Standing).
+    /// Answered by a [`TierStatus`](crate::tier::TierStatus).
     Tier,
     /// A slow call for the store. Answered by the story as it was kept.
     Keep(Box<crate::incidents::story::Story>),

@@ -1,4 +1,4 @@
-//! The agent settles into its tier, and gives up every other privilege for good.
+//! The agent enters its tier, and gives up every other privilege for good.
 
 use std::sync::OnceLock;
 use std::{fs, io};
@@ -7,34 +7,37 @@ use anyhow::{Context, Result, bail, ensure};
 use runlag_capture::{Capture, host};
 use rustix::thread::{CapabilitySet as Caps, CapabilitySets, capabilities, set_capabilities};
 
-use super::{Standing, Tier};
+use super::{Tier, TierStatus};
 use crate::settings::Settings;
 
-static AGENT: OnceLock<Standing> = OnceLock::new();
+static AGENT: OnceLock<TierStatus> = OnceLock::new();
 
 /// Starts the stack sampler, the last step that may take more privilege than the tier keeps.
 ///
 /// Capabilities belong to a thread, so this must come before any other starts.
-pub fn settle(capture: &Capture, settings: &Settings) -> Result<()> {
+pub fn enter(capture: &Capture, settings: &Settings) -> Result<()> {
     let held = capabilities(None)?.effective;
-    let mut standing = Standing::new(held, settings.tier);
-    standing.require_perf_events(Tier::Stacks);
-    standing.require_host_pids();
+    let mut status = TierStatus::new(held, settings.tier);
+    status.require_perf_events(held);
+    status.require_host_pids();
     if settings.sample_rate > 0
         && host::try_perf_event().is_ok()
         && let Err(error) = capture.sample_stacks(settings.sample_rate)
     {
         let lack = format!("a working sampler ({:#})", anyhow::Error::new(error));
-        standing.lacks.push((Tier::Stacks, lack));
+        status.lacks.push((Tier::Stacks, lack));
     }
     if let Some(tier) = settings.tier {
-        ensure!(fs::read_dir("/proc/self/task")?.count() == 1, "a thread would outlive --tier");
+        ensure!(
+            fs::read_dir("/proc/self/task")?.count() == 1,
+            "cannot apply --tier, because another thread has started and would keep its privileges"
+        );
         confine(tier, held).context("cannot give up the privileges beyond --tier")?;
     }
     let wants_more = settings.tier.is_some() || settings.sample_rate > 0;
     let level =
-        if wants_more && standing.falls_short() { log::Level::Warn } else { log::Level::Info };
-    log::log!(level, "tier {}", AGENT.get_or_init(|| standing));
+        if wants_more && status.is_below_wanted() { log::Level::Warn } else { log::Level::Info };
+    log::log!(level, "tier {}", AGENT.get_or_init(|| status));
     Ok(())
 }
 
@@ -53,13 +56,13 @@ fn confine(tier: Tier, held: Caps) -> io::Result<()> {
     Ok(rustix::thread::set_no_new_privs(true)?)
 }
 
-pub fn of_agent() -> Result<&'static Standing> {
+pub fn of_agent() -> Result<&'static TierStatus> {
     AGENT.get().context("the agent is still starting")
 }
 
 /// CAP_PERFMON alone can start the trace hardware, so capabilities do not hold a lower tier back.
 pub fn allow_trace() -> Result<()> {
-    match AGENT.get().and_then(|standing| standing.ceiling) {
+    match AGENT.get().and_then(|status| status.ceiling) {
         Some(tier) if tier < Tier::Trace => {
             bail!("the agent runs with --tier {tier}, and hardware trace needs --tier trace")
         }

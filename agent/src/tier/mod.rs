@@ -1,14 +1,15 @@
 //! Tiers of privilege: what each needs, and which one a process has.
 
-mod settle;
+mod confine;
 
 use std::{fmt, io};
 
 use runlag_capture::host;
+use rustix::io::Errno;
 use rustix::thread::CapabilitySet as Caps;
 use serde::{Deserialize, Serialize};
 
-pub use settle::{allow_trace, of_agent, settle};
+pub use confine::{allow_trace, enter, of_agent};
 
 /// Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize, clap::ValueEnum)]
@@ -46,7 +47,7 @@ const NEEDS: [Need; 7] = {
         need(Tier::Stacks, Caps::DAC_READ_SEARCH, Caps::DAC_OVERRIDE, "private programs"),
         need(Tier::Stacks, Caps::CHECKPOINT_RESTORE, Caps::SYS_ADMIN, "deleted programs"),
         need(Tier::Stacks, Caps::SYSLOG, Caps::empty(), "the kernel's functions"),
-        need(Tier::Trace, Caps::IPC_LOCK, Caps::empty(), "the trace's rings"),
+        need(Tier::Trace, Caps::IPC_LOCK, Caps::empty(), "trace buffers"),
     ]
 };
 
@@ -57,25 +58,26 @@ impl Tier {
         let used = needs
             .map(|it| if held.contains(it.capability) { it.capability } else { it.substitute });
         // Only for decoding the kernel's own code.
-        let optional = (self == Self::Trace).then_some(Caps::SYS_RAWIO);
-        held & used.chain(optional).collect()
+        let optional = if self == Self::Trace { Caps::SYS_RAWIO } else { Caps::empty() };
+        held & (used.collect::<Caps>() | optional)
     }
 }
 
-/// What keeps a process from each tier.
+/// What a process lacks for each tier.
 #[derive(Serialize, Deserialize)]
-pub struct Standing {
+pub struct TierStatus {
     /// As `--tier` set it.
     ceiling: Option<Tier>,
     lacks: Vec<(Tier, String)>,
 }
 
-impl Standing {
+impl TierStatus {
     pub fn of_this_process() -> io::Result<Self> {
-        let mut standing = Self::new(rustix::thread::capabilities(None)?.effective, None);
-        standing.require_perf_events(Tier::Stacks);
-        standing.require_host_pids();
-        Ok(standing)
+        let held = rustix::thread::capabilities(None)?.effective;
+        let mut status = Self::new(held, None);
+        status.require_perf_events(held);
+        status.require_host_pids();
+        Ok(status)
     }
 
     fn new(held: Caps, ceiling: Option<Tier>) -> Self {
@@ -91,15 +93,19 @@ impl Standing {
     }
 
     /// Asks the kernel, as only some take a `perf_event_paranoid` above 2 for a ban.
-    fn require_perf_events(&mut self, tier: Tier) {
+    fn require_perf_events(&mut self, held: Caps) {
         let Err(error) = host::try_perf_event() else { return };
-        let lack = match error.raw_os_error().map(rustix::io::Errno::from_raw_os_error) {
-            Some(rustix::io::Errno::ACCESS) => {
-                "kernel.perf_event_paranoid of 2 or less, or CAP_SYS_ADMIN (perf events)".into()
-            }
-            _ => format!("perf_event_open(2), which fails: {error}"),
+        let may_be_paranoid = !held.contains(Caps::SYS_ADMIN)
+            && host::perf_event_paranoid().is_none_or(|level| level > 2);
+        let lack = if Errno::from_io_error(&error) != Some(Errno::ACCESS) {
+            format!("perf_event_open(2), which fails: {error}")
+        } else if may_be_paranoid {
+            "kernel.perf_event_paranoid of 2 or less, or CAP_SYS_ADMIN (perf events)".into()
+        } else {
+            "perf events, which a security module denies (in SELinux, allow the class perf_event)"
+                .into()
         };
-        self.lacks.push((tier, lack));
+        self.lacks.push((Tier::Stacks, lack));
     }
 
     fn require_host_pids(&mut self) {
@@ -115,13 +121,13 @@ impl Standing {
     }
 
     /// Whether this is less than was asked for. Unasked, the agent means to name functions.
-    pub fn falls_short(&self) -> bool {
+    pub fn is_below_wanted(&self) -> bool {
         self.tier() < self.ceiling.or(Some(Tier::Stacks))
     }
 }
 
 /// The tier, and what is lacking for the next, or for the one that was asked for.
-impl fmt::Display for Standing {
+impl fmt::Display for TierStatus {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let tier = self.tier();
         formatter.write_str(&tier.map_or("none".into(), |tier| tier.to_string()))?;
@@ -143,7 +149,7 @@ mod tests {
 
     #[test]
     fn the_tier_is_named_with_what_the_next_one_needs() {
-        let told = |held, ceiling| Standing::new(held, ceiling).to_string();
+        let told = |held, ceiling| TierStatus::new(held, ceiling).to_string();
         let all = Caps::all();
         assert_eq!(told(Caps::BPF, None), "none; metrics needs CAP_PERFMON (tracepoints)");
         assert_eq!(
@@ -152,7 +158,7 @@ mod tests {
         );
         assert_eq!(
             told(all - Caps::SYSLOG - Caps::IPC_LOCK, Some(Tier::Trace)),
-            "metrics; trace needs CAP_SYSLOG (the kernel's functions), CAP_IPC_LOCK (the trace's rings)"
+            "metrics; trace needs CAP_SYSLOG (the kernel's functions), CAP_IPC_LOCK (trace buffers)"
         );
         assert_eq!(told(all, Some(Tier::Stacks)), "stacks; trace needs --tier trace");
         assert_eq!(told(all, None), "trace");

@@ -49,6 +49,11 @@ pub fn try_perf_event() -> io::Result<()> {
     if error.kind() == io::ErrorKind::InvalidInput { Ok(()) } else { Err(error) }
 }
 
+/// The setting `kernel.perf_event_paranoid`.
+pub fn perf_event_paranoid() -> Option<i32> {
+    read("/proc/sys/kernel/perf_event_paranoid").ok()?.trim().parse().ok()
+}
+
 pub fn check_btf() -> Result<(), Error> {
     fs::File::open(BTF_PATH).map(drop).map_err(|error| Error::NoBtf(error.to_string()))
 }
@@ -87,7 +92,7 @@ pub fn cpu_hierarchy() -> Result<u32, Error> {
     let hierarchy = memberships.lines().find_map(|line| {
         let mut fields = line.split(':');
         let (id, controllers) = (fields.next()?, fields.next()?);
-        controllers.split(',').any(|name| name == "cpu").then(|| id.parse().ok())?
+        if controllers.split(',').any(|name| name == "cpu") { id.parse().ok() } else { None }
     });
     Ok(hierarchy.unwrap_or(0))
 }

@@ -150,16 +150,13 @@ fn load(settings: &Settings, sizes: Sizes) -> Result<Ebpf, Error> {
     Ok(programs)
 }
 
-/// The verifier's log runs to megabytes, and says why in its last lines.
+/// Replaces the verifier's log by what it means.
 pub(crate) fn shortened(error: ProgramError) -> Box<dyn std::error::Error + Send + Sync> {
     match error {
         ProgramError::LoadError { io_error, verifier_log } => {
             let log = verifier_log.to_string();
             log::debug!("{log}");
-            match log.trim_end().rmatch_indices('\n').nth(15) {
-                Some((start, _)) => format!("the verifier rejected it:{}", &log[start..]).into(),
-                None => io_error.into(),
-            }
+            crate::error::load_failure(io_error, &log)
         }
         other => other.into(),
     }

@@ -28,6 +28,7 @@ pub struct Guest {
     kernel: Kernel,
     cpus: u32,
     timeout: Duration,
+    kernel_options: &'static str,
     programs: Vec<PathBuf>,
     /// perf records PT only on an Intel CPU.
     is_intel: bool,
@@ -48,6 +49,7 @@ impl Guest {
             kernel,
             cpus: 2,
             timeout: Duration::from_secs(600),
+            kernel_options: "",
             programs: Vec::new(),
             is_intel: false,
             debian: None,
@@ -56,6 +58,11 @@ impl Guest {
 
     pub fn cpus(self, cpus: u32) -> Self {
         Self { cpus, ..self }
+    }
+
+    /// Adds to the kernel's command line.
+    pub fn kernel_options(self, kernel_options: &'static str) -> Self {
+        Self { kernel_options, ..self }
     }
 
     pub fn timeout(self, timeout: Duration) -> Self {
@@ -163,7 +170,7 @@ impl Guest {
             .args("-serial stdio -chardev file,id=files,path=files -initrd initramfs".split(' '))
             .args(self.is_intel.then_some(["-cpu", "qemu64,vendor=GenuineIntel"]).iter().flatten())
             .args(["-smp", &self.cpus.to_string()])
-            .args(["-append", &format!("{ports} {KERNEL_OPTIONS}")])
+            .args(["-append", &format!("{ports} {KERNEL_OPTIONS} {}", self.kernel_options)])
             .arg("-kernel")
             .arg(boot_files.join("vmlinuz"))
             .stdin(Stdio::null());
