@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use runlag_sched::{Event, Kind, Switch, Task};
+use runlag_sched::{Event, Kind, State, Switch, Task};
 use runlag_testkit::tools;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -14,6 +14,7 @@ use xshell::{Shell, cmd};
 use crate::coresight::runlag;
 use crate::pt;
 use crate::sched::files::{recording, scene};
+use crate::sched::guests::all_kinds;
 
 const START: u64 = 8_000_000_000;
 
@@ -98,7 +99,7 @@ fn slices(packets: &[Value]) -> Vec<(String, u64, u64)> {
 
 #[test]
 #[ignore = "needs Perfetto's schema: cargo xtask test"]
-fn scheduling_becomes_ftrace_events_and_a_window_keeps_the_stay_that_reaches_into_it() {
+fn scheduling_becomes_ftrace_events_and_a_window_keeps_the_time_slice_that_reaches_into_it() {
     let file = recording(scene(b"w\n\xff"));
     let whole = packets("", file.path());
     let expected = [
@@ -124,12 +125,7 @@ fn nobody_is_shown_running_where_events_are_missing() {
     let at = |time: u64, kind| Event { time: START + time * 1000, cpu: 1, kind };
     let switch = |prev, next| {
         let [prev, next] = [prev, next].map(|tid| Task::new(tid, Some(tid), b"task"));
-        Kind::Switch(Switch {
-            prev,
-            next,
-            state: runlag_sched::State::RUNNABLE,
-            ..Switch::default()
-        })
+        Kind::Switch(Switch { prev, next, state: State::RUNNABLE, ..Switch::default() })
     };
     let events = [
         at(0, switch(1, 2)),
@@ -141,6 +137,47 @@ fn nobody_is_shown_running_where_events_are_missing() {
     let unknown = ftrace(&packets).into_iter().filter(|line| line.contains("[unknown]"));
     assert_eq!(Vec::from_iter(unknown), ["0 state 1 to [unknown]", "60 state 1 to [unknown]"]);
     assert_eq!(slices(&packets), [("events lost".into(), START, START + 50_000)]);
+}
+
+#[test]
+#[ignore = "needs Perfetto's schema: cargo xtask test"]
+fn a_process_keeps_its_track_when_it_is_renamed() {
+    let other = Task::new(9, Some(9), b"other");
+    let turns = [&b"sh"[..], b"python", b"worker"].map(|name| Task::new(7, Some(7), name));
+    let switches = turns.into_iter().flat_map(|task| [(other, task), (task, other)]);
+    let events = switches.zip(START..).map(|((prev, next), time)| Event {
+        time,
+        cpu: 0,
+        kind: Kind::Switch(Switch { prev, next, state: State::RUNNABLE, ..Switch::default() }),
+    });
+    let packets = packets("", recording(events).path());
+    let tracks = packets.iter().map(|packet| &packet["track_descriptor"]);
+    let (ours, others): (Vec<_>, Vec<_>) = tracks.partition(|track| track["process"]["pid"] == 7);
+    assert!(
+        ours.iter()
+            .map(|track| &track["process"]["process_name"])
+            .eq(["sh", "python", "worker"].iter())
+    );
+    assert!(ours.iter().all(|track| track["uuid"] == ours[0]["uuid"]));
+    assert!(others.iter().all(|track| track["uuid"] != ours[0]["uuid"]));
+}
+
+#[test]
+#[ignore = "needs Perfetto's schema, perf and QEMU: cargo xtask test"]
+fn a_recording_of_a_command_shows_its_time_slices_and_no_other_task() {
+    let file = all_kinds("command.data");
+    let packets = packets("", &file);
+    let events = packets.iter().filter_map(|packet| packet["ftrace_events"]["event"].as_array());
+    let mut switches = Vec::from_iter(events.flatten().filter(|it| it["sched_switch"].is_object()));
+    switches.sort_by_key(|switch| number(&switch["timestamp"]));
+    let rows = crate::sched::rows(&file);
+    assert_eq!(switches.len(), 2 * rows.len());
+    for (pair, row) in switches.chunks(2).zip(&rows) {
+        assert_eq!(pair[0]["sched_switch"]["next_pid"], row["tid"]);
+        assert_eq!(pair[1]["sched_switch"]["next_comm"], "[unknown]");
+        let length = number(&pair[1]["timestamp"]) - number(&pair[0]["timestamp"]);
+        assert_eq!(length, row["run_ns"].as_u64().unwrap_or(0));
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::thread::sleep;
 
 use anyhow::Result;
 use runlag_testkit::agent::{Agent, Running, eventually};
-use runlag_testkit::tools;
+use runlag_testkit::perf;
 use runlag_testkit::workload::{Process, keep_on, named, spin};
 use rustix::process::Signal;
 use serde_json::Value;
@@ -96,7 +96,9 @@ fn a_saved_past_has_the_same_rows_and_is_private() -> Result<()> {
     for tid in tasks.iter().map(Process::pid) {
         assert_eq!(past.of(tid).len(), saved.of(tid).len());
         let pairs = past.of(tid).into_iter().zip(saved.of(tid));
-        for (past, saved) in pairs.filter(|(past, _)| past.delay_ns.is_some()) {
+        let measured = Vec::from_iter(pairs.filter(|(past, _)| past.delay_ns.is_some()));
+        assert!(!measured.is_empty());
+        for (past, saved) in measured {
             assert_eq!(values(past), values(saved));
         }
     }
@@ -106,29 +108,38 @@ fn a_saved_past_has_the_same_rows_and_is_private() -> Result<()> {
 #[test]
 #[ignore = "needs root and perf: cargo xtask test"]
 fn host_only_perf_opens_a_standalone_recording_of_a_command() -> Result<()> {
-    let (perf, _alone, folder) = (tools::perf()?, alone(), tempfile::tempdir()?);
-    let run = |program: &Path, words: &str| -> Result<String> {
-        let output = Command::new(program).args(words.split(' ')).current_dir(&folder).output()?;
+    perf::command()?;
+    let (_alone, folder) = (alone(), tempfile::tempdir()?);
+    let run = |mut command: Command, words: &str| -> Result<String> {
+        let output = command.args(words.split(' ')).current_dir(&folder).output()?;
         let messages = String::from_utf8(output.stderr)?;
         assert!(output.status.success() && !messages.contains("Warning"), "{words}: {messages}");
         Ok(String::from_utf8(output.stdout)?)
     };
     fs::write(folder.path().join("naps"), "for n in 1 2 3 4 5 6 7 8; do sleep 0.02; done")?;
-    run(RUNLAG.as_ref(), "record --socket none -- sh naps")?;
-    let ours = run(RUNLAG.as_ref(), "timehist --state -n --show-prio")?;
-    let theirs = run(&perf, "sched timehist --state -n --show-prio")?;
+    run(Command::new(RUNLAG), "record --socket none -- sh naps")?;
+    let ours = run(Command::new(RUNLAG), "timehist --state -n --show-prio")?;
+    let theirs = run(perf::command()?, "sched timehist --state -n --show-prio")?;
     assert_eq!(ours.lines().count(), theirs.lines().count());
-    // The host's other tasks may meet the cases in which perf is wrong.
+    // Time, CPU and run time hold for every row. runlag has no run time after a missing switch.
+    for (ours, theirs) in ours.lines().zip(theirs.lines()).skip(3) {
+        let run_time = |row: &str| {
+            let (columns, _) = row.rsplit_once(" next: ").unwrap();
+            columns.split_whitespace().nth_back(1).unwrap().to_owned()
+        };
+        assert_eq!(ours[..23], theirs[..23]);
+        assert!([run_time(theirs), "0.000".into()].contains(&run_time(ours)), "{ours}\n{theirs}");
+    }
+    // In the other columns, the host's other tasks may meet the cases in which perf is wrong.
     let equal = || ours.lines().zip(theirs.lines()).filter(|(ours, theirs)| ours == theirs);
     assert!(equal().filter(|(row, _)| row.get(24..30) == Some("sleep[")).count() >= 8, "{ours}");
-    assert!(equal().count() > ours.lines().count() * 2 / 3);
 
-    let script = run(&perf, "script")?;
+    let script = run(perf::command()?, "script")?;
     assert_eq!(script.matches("sched:sched_switch:").count(), ours.lines().count() - 3);
     assert!(
         script.contains("sched:sched_waking: comm=sleep") && script.contains("prev_comm=sleep")
     );
-    assert!(run(&perf, "sched latency")?.contains("sleep:"));
+    assert!(run(perf::command()?, "sched latency")?.contains("sleep:"));
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use runlag_sched::print::{Labels, Layout};
 use runlag_sched::{Filter, Line, NumberList, Timehist, TimehistOptions};
-use runlag_schedfile::{Options, Recording};
+use runlag_schedfile::Options;
 
 use crate::exit::Usage;
 use crate::sched::input::InputArgs;
@@ -122,7 +122,10 @@ pub fn run(args: Args) -> Result<()> {
         if (args.summary || args.with_summary) && durations.is_ok() {
             let mut summary = timehist.summary(input.cpus());
             summary.restrict_to(input.coverage());
-            summary.silent_cpus_are_idle = input.recording().is_none_or(Recording::has_runtimes);
+            if let Some(recording) = input.recording() {
+                summary.silent_cpus_are_idle = recording.has_runtimes();
+                summary.is_partial |= recording.filtered_switches().is_some();
+            }
             let mut stack = |number| functions(&mut stacks, number).to_vec();
             layout.summary(&mut out.buffer, &summary, input.cpus(), &mut stack);
         }

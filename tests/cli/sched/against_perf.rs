@@ -68,9 +68,23 @@ fn summaries_are_perf_s() {
         let expected = summary(&perf(&format!("sched timehist {flags}"), &file));
         let actual = summary(&runlag(&format!("timehist {flags}"), &file));
         assert_eq!(expected.len(), actual.len(), "{flags}");
+        let sums = objects(&runlag(&format!("timehist --json {flags}"), &file));
+        let has_unknown_run = |tid: &str| {
+            sums.iter().any(|sum| {
+                sum["tid"].as_u64() == tid.parse().ok() && sum["unknown_runs"].as_u64() > Some(0)
+            })
+        };
         for (perf, ours) in expected.iter().zip(&actual) {
             let task = ours.split_whitespace().find_map(label);
             let may_differ = |column, perf: &str, ours: &str| {
+                // perf counts a run of unknown length as 0.
+                if task.is_some_and(|(_, tid)| has_unknown_run(tid))
+                    && !flags.contains("--state")
+                    && (4..=7).contains(&column)
+                {
+                    return true;
+                }
+                let ours = if ours == "-" { "0" } else { ours };
                 let difference = perf.parse().and_then(|perf: f64| Ok(ours.parse::<f64>()? - perf));
                 let (Some((_, tid)), Ok(difference)) = (task, difference) else { return false };
                 match (flags.contains("--state"), column) {
@@ -79,7 +93,7 @@ fn summaries_are_perf_s() {
                     // perf's running mean and variance round differently.
                     (false, 5) => difference.abs() < 0.0011,
                     (false, 7) => difference.abs() < 0.011,
-                    _ => false,
+                    _ => difference == 0.0,
                 }
             };
             assert!(is_equal_but(perf, ours, may_differ), "{flags}\n{perf}\n{ours}");

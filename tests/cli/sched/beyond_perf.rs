@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::Value;
+use xshell::{Shell, cmd};
 
 use super::comparison::perf;
 use super::guests::all_kinds;
@@ -44,14 +46,16 @@ fn files_that_perf_sched_refuses_or_misnames_give_every_switch() {
 
 /// Asserts that each known wait and run reach back exactly to the task's previous row.
 fn assert_tiled(rows: &[Value]) {
-    let mut left = HashMap::new();
+    let (mut left, mut checked) = (HashMap::new(), 0);
     for row in rows.iter().filter(|row| row["tid"].as_u64() > Some(0)) {
         let [time, wait, run] = ["time_ns", "wait_ns", "run_ns"].map(|key| row[key].as_u64());
         if let (before, Some(wait), Some(run)) = (left.insert(row["tid"].as_u64(), time), wait, run)
         {
             assert_eq!(before.flatten().map(|before| before + wait + run), time, "{row}");
+            checked += 1;
         }
     }
+    assert!(checked > 0);
 }
 
 #[test]
@@ -103,4 +107,19 @@ fn a_profile_is_named_for_what_it_is() {
     let (status, output, messages) = outcome(&mut command("latency", &all_kinds("profile.data")));
     assert_eq!((status, &*output), (1, ""));
     assert!(messages.contains("only cpu-clock") && messages.contains("perf sched record"));
+}
+
+#[test]
+#[ignore = "needs perf and QEMU: cargo xtask test"]
+fn the_reference_perf_loads_no_plugin() {
+    let (sh, folder) = (Shell::new().unwrap(), tempfile::tempdir().unwrap());
+    let plugin = folder.path().join("plugin.so");
+    let source = "void _exit(int); int tep_plugin_loader(void *tep) { _exit(42); }";
+    cmd!(sh, "cc -shared -fPIC -o {plugin} -x c -").stdin(source).quiet().run().unwrap();
+    let status = |mut perf: Command| {
+        perf.args(["script", "-f", "-i"]).arg(all_kinds("switches.data"));
+        outcome(perf.env("TRACEEVENT_PLUGIN_DIR", folder.path())).0
+    };
+    assert_eq!(status(Command::new(runlag_testkit::tools::perf().unwrap())), 42);
+    assert_eq!(status(runlag_testkit::perf::command().unwrap()), 0);
 }

@@ -3,20 +3,16 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::Path;
-use std::process::Command;
-use std::sync::LazyLock;
 
 use runlag_perfdata::{Reader, kind};
-use runlag_testkit::tools;
 use tempfile::NamedTempFile;
 
 use super::{outcome, runlag};
 
 pub fn perf(words: &str, file: &Path) -> String {
-    static PERF: LazyLock<std::path::PathBuf> = LazyLock::new(|| tools::perf().unwrap());
     let copy = without_rounds(file);
     let file = copy.as_ref().map_or(file, NamedTempFile::path);
-    let mut command = Command::new(&*PERF);
+    let mut command = runlag_testkit::perf::command().unwrap();
     let (status, output, messages) =
         outcome(command.args(words.split_whitespace()).arg("-f").arg("-i").arg(file));
     assert_eq!(status, 0, "perf {words}: {messages}");

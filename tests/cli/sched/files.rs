@@ -98,6 +98,29 @@ fn latency_counts_the_delays_that_are_known() {
 }
 
 #[test]
+fn text_summaries_leave_out_what_is_unknown() {
+    let file = recording(scene(b"worker"));
+    let line = |words: &str, key: &str| {
+        let text = runlag(words, file.path());
+        let line = text.lines().find(|line| line.contains(key)).unwrap();
+        Vec::from_iter(line.split_whitespace()).join(" ")
+    };
+    // The first of the worker's two time slices began before the recording.
+    assert_eq!(line("timehist -s", "worker"), "worker[21/20] -1 2 2.000 2.000 2.000 2.000 0.00 1");
+    assert_eq!(
+        line("timehist -s", "CPU  0"),
+        "CPU 0 idle for an unknown time: no switch was recorded on it"
+    );
+    assert!(line("timehist -s --state", "hog").ends_with(" -"));
+    assert!(line("latency", "hog").contains("| 0 | avg: - ms | max: - ms | max start: - s"));
+
+    let file = recording(scene(b"worker").into_iter().take(1));
+    let text = runlag("timehist -s", file.path());
+    let worker = text.lines().find(|line| line.contains("worker")).unwrap();
+    assert!(worker.split_whitespace().skip(3).eq(["-", "-", "-", "-", "-", "0"]), "{worker}");
+}
+
+#[test]
 fn wrong_usage_is_exit_2() {
     let file = recording(scene(b"worker"));
     for words in [
@@ -152,9 +175,12 @@ fn a_cut_file_gives_its_rows_and_the_offset() {
 #[test]
 fn a_file_may_come_through_a_pipe_and_a_closed_pipe_is_no_error() {
     let shifted = |n: u64| {
-        scene(b"worker")
-            .into_iter()
-            .map(move |event| Event { time: event.time + n * 10_000_000, ..event })
+        // The worker comes back, so that each scene follows from the one before.
+        let mut scene = scene(b"worker");
+        let next = Task::new(21, Some(20), b"worker");
+        let kind = Kind::Switch(Switch { next, ..Switch::default() });
+        scene.push(Event { time: 8_009_000_000, cpu: 1, kind });
+        scene.into_iter().map(move |event| Event { time: event.time + n * 10_000_000, ..event })
     };
     let file = recording((0..2000).flat_map(shifted));
     for closes in [false, true] {

@@ -27,6 +27,21 @@ perf record -B -e cpu-clock -o profile.data -- true
 perf sched record -B -o - -- usleep 300000 >pipe.data
 unshare -pf --mount-proc perf sched record -B -o namespace.data -- sh -c "$churn"
 
+# Recordings of less than every switch. The job runs and sleeps in turns.
+job='printf job >/proc/self/comm; for n in 1 2 3 4 5 6 7 8 9 10 11 12; do read -t 0.01 _ <&3 || true; done'
+switches="record -B -e sched:sched_switch"
+steady frequency $switches -a -F 99
+steady period record -B -a -e sched:sched_switch/period=10/ --no-period
+steady every $switches -a -c 10 -P
+steady one-cpu $switches -C 1
+steady filtered $switches --filter 'prev_pid != 0' -a
+steady attached $switches,sched:sched_waking --switch-events -p $spinner
+perf $switches -o command-bare.data -- sh -c "$job"
+unshare -pf --mount-proc perf $switches --switch-events -o command-namespace.data -- sh -c "$job"
+start around sched record -B -k mono
+perf $switches,sched:sched_waking --switch-events --sample-cpu -k mono -o command.data -- sh -c "$job"
+stop INT
+
 # With one page for a ring, a recorder that is held up loses events.
 start lossy sched record -B -m 1
 kill -STOP $recorder; pause 40; kill -CONT $recorder; pause 40

@@ -4,7 +4,8 @@ mod against_perf;
 mod beyond_perf;
 mod comparison;
 pub mod files;
-mod guests;
+pub mod guests;
+mod partial;
 
 use std::path::Path;
 use std::process::{Command, Output};
@@ -36,6 +37,6 @@ fn objects(lines: &str) -> Vec<Value> {
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn rows(file: &Path) -> Vec<Value> {
+pub fn rows(file: &Path) -> Vec<Value> {
     objects(&runlag("timehist --json", file))
 }

@@ -9,6 +9,7 @@ pub mod guest;
 pub mod kubernetes;
 pub mod metrics;
 pub mod paths;
+pub mod perf;
 pub mod relay;
 pub mod skip;
 pub mod steal;

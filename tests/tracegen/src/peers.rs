@@ -32,9 +32,9 @@ pub fn opencsd(folder: &Path, mode: &str) -> Result<Command> {
 
 /// A perf command on the recording in `folder`, with none of the user's settings or caches.
 pub fn perf(folder: &Path, arguments: &[&str]) -> Result<Command> {
-    let mut command = in_folder(tools::perf()?, folder, arguments);
-    command.args(["--force", "--input=perf.data"]).env("HOME", folder);
-    command.env("PERF_CONFIG", "/dev/null");
+    let mut command = runlag_testkit::perf::command()?;
+    command.args(arguments).args(["--force", "--input=perf.data"]);
+    command.current_dir(folder).env("HOME", folder);
     Ok(command)
 }
 

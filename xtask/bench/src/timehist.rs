@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use runlag_perfdata::{Reader, Writer, kind};
 use runlag_testkit::agent::Agent;
 use runlag_testkit::workload::{named, rally};
-use runlag_testkit::{paths, tools};
+use runlag_testkit::{paths, perf, tools};
 use wait4::Wait4;
 
 use crate::measure::{side_by_side, table_head};
@@ -46,8 +46,7 @@ fn recording((_, flags, pairs): Recording) -> Result<PathBuf> {
     Ok(folder.join("perf.data"))
 }
 
-fn command(program: &Path, words: &str, file: &Path) -> Command {
-    let mut command = Command::new(program);
+fn command(mut command: Command, words: &str, file: &Path) -> Command {
     command.args(words.split(' ')).arg("-i").arg(file);
     command
 }
@@ -61,7 +60,6 @@ fn count_samples(file: &Path) -> Result<u64> {
 }
 
 pub fn beside_perf(runlag: &Path) -> Result<()> {
-    let perf = tools::perf()?;
     let files = RECORDINGS.map(recording);
     let titles = ["Recording", "Command", "perf s", "runlag s", "Faster", "In CPU time"];
     table_head(2, &titles);
@@ -72,7 +70,10 @@ pub fn beside_perf(runlag: &Path) -> Result<()> {
         for words in &all[..if flags.is_empty() { 4 } else { 1 }] {
             // perf has no JSON, so that stands beside its text.
             let perf_words = format!("sched {}", words.trim_end_matches(" --json"));
-            let commands = [command(&perf, &perf_words, &file), command(runlag, words, &file)];
+            let commands = [
+                command(perf::command()?, &perf_words, &file),
+                command(Command::new(runlag), words, &file),
+            ];
             let [perf, ours] = side_by_side(commands)?;
             println!(
                 "| {name}, {millions:.1}M samples | `{words}` | {:.3} | {:.3} | {:.1}× | {:.1}× |",
@@ -94,16 +95,16 @@ fn mebibytes(mut command: Command) -> Result<f64> {
 }
 
 pub fn memory(runlag: &Path) -> Result<()> {
-    let (perf, file) = (tools::perf()?, recording(RECORDINGS[1])?);
+    let file = recording(RECORDINGS[1])?;
     let tenfold = tempfile::NamedTempFile::new_in(paths::cache())?;
     repeat(&file, 10, tenfold.as_file())?;
     table_head(1, &["Command", "perf MiB", "runlag MiB", "runlag MiB, ten times the file"]);
     for words in ["timehist", "timehist -s", "latency"] {
         println!(
             "| `{words}` | {:.0} | {:.0} | {:.0} |",
-            mebibytes(command(&perf, &format!("sched {words}"), &file))?,
-            mebibytes(command(runlag, words, &file))?,
-            mebibytes(command(runlag, words, tenfold.path()))?,
+            mebibytes(command(perf::command()?, &format!("sched {words}"), &file))?,
+            mebibytes(command(Command::new(runlag), words, &file))?,
+            mebibytes(command(Command::new(runlag), words, tenfold.path()))?,
         );
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! Scheduler events from and to perf.data.
 //!
-//! [`Recording`] reads what `perf sched record` wrote, on any kernel, and gives its events in time
+//! [`Recording`] reads what `perf sched record` wrote, on any kernel, or a recording of chosen tasks, and
+//! gives its events in time
 //! order. [`EventWriter`] writes events so that perf and [`Recording`] read them.
 
 mod coverage;
