@@ -227,6 +227,25 @@ fn a_bare_buffer_is_decoded_with_the_images_that_are_given() {
 }
 
 #[test]
+fn ptwrite_values_are_listed_with_their_instructions() {
+    // TSC 1000, PSBEND, TIP.PGE 0x1000, a PTW of 8 bytes, TIP.PGD.
+    let trace = b"\x19\xe8\x03\0\0\0\0\0\x02\x23\x31\0\x10\x02\x32\x01\0\0\0\0\0\0\xff\x01";
+    let recording = Recording::new(&[SYNC, trace], None, false);
+    // `nop; ptwrite %rax; syscall`.
+    let code = b"\x90\xf3\x48\x0f\xae\xe0\x0f\x05";
+    fs::write(recording.0.path().join("root/opt/program"), code).unwrap();
+    let line = "0.000001000: ptwrite: payload: 0xff00000000000001 1001 [unknown] (/opt/program)";
+    assert_eq!(recording.decode("--itrace=w"), [format!(r#"a"\x0a\x1b 7 [002] {line}"#)]);
+    let [object] = &objects(&recording.decode("--itrace=w --json").join("\n"))[..] else {
+        panic!()
+    };
+    assert_eq!(
+        json!([object["event"], object["payload"], object["ip"]["address"]]),
+        json!(["ptwrite", "0xff00000000000001", "0x1001"])
+    );
+}
+
+#[test]
 fn what_cannot_be_shown_has_a_reason() {
     let (plain, other_build) =
         (Recording::plain(), Recording::new(&[SYNC, RUN], Some(vec![9; 20]), false));
@@ -241,6 +260,7 @@ fn what_cannot_be_shown_has_a_reason() {
         ),
         (&other_build, "decode --symfs root", 0, "/opt/program: this is another build"),
         (&plain, "decode --symfs root --time 5,6", 0, "no code was traced within --time"),
+        (&plain, "decode --symfs root --itrace=w", 0, "no PTWRITE values"),
         (&plain, "decode --symfs root --itrace=e", 0, "no errors"),
         (&plain, "decode -i trace --raw pt", 0, "no image is mapped"),
         (&empty, "decode", 0, "holds no trace data"),

@@ -24,7 +24,7 @@ pub struct Args {
     #[command(flatten)]
     view: ViewArgs,
     /// List events as `perf script --itrace` does: i[PERIOD] instructions, b branches, c calls,
-    /// r returns, q quick decode, e errors (-o, -l), d debug log (+a, -a, +e, +o)
+    /// r returns, w PTWRITE values, q quick decode, e errors (-o, -l), d debug log (+a, -a, +e, +o)
     #[arg(long, value_name = "OPTS")]
     itrace: Option<Itrace>,
     /// Decode only this time span, in seconds as the time column shows them; either end may be left out
@@ -72,7 +72,12 @@ impl Args {
                 "--itrace=q does not follow the code, so it cannot be used with --ranges, --calls, --functions or --stats".into()
             ));
         }
-        if itrace.quick > 0 && !itrace.branches && !itrace.errors && itrace.log.is_none() {
+        if itrace.quick > 0
+            && !itrace.branches
+            && !itrace.ptwrites
+            && !itrace.errors
+            && itrace.log.is_none()
+        {
             itrace.instructions.get_or_insert(Period::Instructions(1));
         }
         if self.json && itrace.log.is_some_and(|log| log.to_output) {
@@ -136,7 +141,7 @@ pub fn run(args: &Args) -> Result<()> {
     if clock == Clock::Relative && request.view != Some(View::Ranges) {
         log::info!("times are relative: ticks of the trace's own clock, not the kernel's time");
     }
-    let is_blank = summary.totals.instructions == 0 && itrace.quick == 0;
+    let is_blank = summary.totals.instructions == 0 && itrace.quick == 0 && !itrace.ptwrites;
     match log_name {
         Some(name) => log::info!("the decoder's log is in {name}"),
         None if !has_printed || is_blank => {
@@ -151,13 +156,16 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn why_empty(args: &Args, request: &Request, totals: &Totals) -> &'static str {
-    let only_errors = request.itrace.instructions.is_none() && !request.itrace.branches;
+    let Itrace { instructions, branches, ptwrites, .. } = request.itrace;
+    let only_ptwrites = instructions.is_none() && !branches && ptwrites && request.view.is_none();
+    let only_errors = instructions.is_none() && !branches;
     match totals {
         Totals { instructions: 0, errors: 0, .. } if args.time.is_some() => {
             "no code was traced within --time"
         }
         Totals { bytes: 0, .. } => "the recording holds no trace data",
         Totals { packets: 0, .. } => "the trace has no sync point to start from",
+        _ if only_ptwrites => "the trace has no PTWRITE values; record with intel_pt/ptw/",
         Totals { instructions: 0, errors: 1.., .. } => {
             "the traced code was not found; say where it is with --symfs or --image"
         }

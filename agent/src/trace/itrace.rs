@@ -19,6 +19,7 @@ pub struct Itrace {
     /// Either of these two narrows `branches`.
     pub calls: bool,
     pub returns: bool,
+    pub ptwrites: bool,
     /// How many times `q` was given.
     pub quick: u8,
     pub errors: bool,
@@ -37,7 +38,7 @@ pub struct LogOptions {
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ItraceError {
-    #[error("`{0}` is not supported; the letters are i, b, c, r, q, e and d")]
+    #[error("`{0}` is not supported; the letters are i, b, c, r, w, q, e and d")]
     Letter(char),
     #[error("`{flag}` is not a flag of `{letter}`, which takes {known}")]
     Flag { letter: char, flag: String, known: &'static str },
@@ -59,6 +60,7 @@ impl FromStr for Itrace {
                 'b' => itrace.branches = true,
                 'c' => (itrace.branches, itrace.calls) = (true, true),
                 'r' => (itrace.branches, itrace.returns) = (true, true),
+                'w' => itrace.ptwrites = true,
                 'q' => itrace.quick = itrace.quick.saturating_add(1),
                 'e' => {
                     itrace.errors = true;

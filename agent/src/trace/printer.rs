@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use runlag_decode::{
-    Call, Clock, Context, Detail, Gap, Range, Sideband, Sink, Source, Summary, Taken,
+    Call, Clock, Context, Detail, Gap, PtWrite, Range, Sideband, Sink, Source, Summary, Taken,
 };
 use runlag_sched::print::Put;
 
@@ -35,13 +35,14 @@ pub struct Request {
 
 impl Request {
     pub fn detail(&self) -> Detail {
-        let Itrace { instructions, branches, log, quick, .. } = self.itrace;
+        let Itrace { instructions, branches, ptwrites, log, quick, .. } = self.itrace;
         match self.view {
             _ if quick > 0 => Detail::Quick,
             _ if branches || log.is_some() => Detail::Blocks,
             _ if instructions.is_some() => Detail::Ranges,
             Some(View::Ranges) => Detail::Ranges,
             Some(View::Calls) => Detail::Calls,
+            _ if ptwrites => Detail::Calls,
             _ => Detail::Profile,
         }
     }
@@ -175,6 +176,17 @@ impl Sink for Printer<'_> {
                 context,
                 taken,
             );
+            self.write();
+        }
+    }
+
+    fn ptwrite(&mut self, context: &Context, ptwrite: &PtWrite) {
+        if self.request.itrace.ptwrites {
+            let out = &mut self.output.buffer;
+            if let Some(calls) = &mut self.calls {
+                calls.flush_pending(out, &mut self.labels, &mut self.names);
+            }
+            samples::print_ptwrite(out, &mut self.labels, &mut self.names, context, ptwrite);
             self.write();
         }
     }

@@ -63,7 +63,7 @@ pub fn losses(sideband: &Sideband, totals: &Totals, itrace: &Itrace) -> Vec<Stri
         match cause.image.map(|image| sideband.image(image)) {
             Some(image) => {
                 let problem = image.problem().unwrap_or_else(|| match cause.gap {
-                    Gap::NoCode => "the trace goes where this file has no code".into(),
+                    Gap::NoCode => "the trace leads to bytes that runlag cannot decode: the file is another build, or uses instructions newer than runlag".into(),
                     _ => "the trace disagrees with this file, which may be another build".into(),
                 });
                 format!("{}: {problem}: {cost}", image.name())

@@ -1,10 +1,10 @@
-//! `--itrace`'s instruction and branch samples.
+//! `--itrace`'s instruction, branch and PTWRITE samples.
 
-use runlag_decode::{BranchKind, Clock, Context, Range, Sideband, Source, Taken};
+use runlag_decode::{BranchKind, Clock, Context, PtWrite, Range, Sideband, Source, Taken};
 use runlag_sched::print::Put;
 
 use super::itrace::{Itrace, Period};
-use super::labels::Labels;
+use super::labels::{Labels, PutTrace};
 use super::names::Names;
 
 /// Picks one stream's instruction samples.
@@ -113,6 +113,23 @@ pub fn print_instruction(
         out.aligned(weight, 10).text(" instructions: ");
     }
     out.extend_from_slice(names.location(context.space, address));
+    out.text(if labels.is_json { "}\n" } else { "\n" });
+}
+
+pub fn print_ptwrite(
+    out: &mut Vec<u8>,
+    labels: &mut Labels,
+    names: &mut Names,
+    context: &Context,
+    ptwrite: &PtWrite,
+) {
+    labels.start(out, "ptwrite", context, context.time);
+    if labels.is_json {
+        out.text(",\"payload\":\"0x").hex(ptwrite.payload, 0).text("\",\"ip\":");
+    } else {
+        out.text("ptwrite: payload: 0x").hex(ptwrite.payload, 0).text(" ");
+    }
+    out.extend_from_slice(names.location(context.space, ptwrite.address.unwrap_or(0)));
     out.text(if labels.is_json { "}\n" } else { "\n" });
 }
 

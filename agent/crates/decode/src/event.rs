@@ -83,6 +83,14 @@ pub struct Taken {
     pub ends_trace: bool,
 }
 
+/// A value that the program put into the trace with Intel's PTWRITE instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PtWrite {
+    pub payload: u64,
+    /// Of the instruction, if the trace shows it.
+    pub address: Option<u64>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Event {
     /// The time of the events that follow.
@@ -108,6 +116,7 @@ pub(crate) enum Event {
     Range(Range),
     Branch(Taken),
     Sample(u64),
+    PtWrite(PtWrite),
     /// A branch that matters to the call stack.
     Move {
         role: Role,

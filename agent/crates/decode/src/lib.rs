@@ -28,9 +28,9 @@ mod stack;
 mod stream;
 mod walker;
 
-pub use event::{Batch, Cause, Gap, Taken};
+pub use event::{Batch, Cause, Gap, PtWrite, Taken};
 pub use image::{Contents, Extent, Function, Image, ImageId};
-pub use isa::{Branch, BranchKind, Instruction, Isa, Mode, Range, Role, scan};
+pub use isa::{Branch, BranchKind, Instruction, Isa, Mode, Range, Role, Special, scan};
 pub use pipeline::{Options, Summary, decode};
 pub use process::{keep_heaps, warm_up};
 pub use profile::{FunctionTimes, Profile};

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::event::Event;
 use crate::stack::{Observer, ThreadStack};
 use crate::{
-    Batch, Call, Cause, Clock, Gap, Profile, Range, Sideband, Source, Space, Taken, Thread,
+    Batch, Call, Cause, Clock, Gap, Profile, PtWrite, Range, Sideband, Source, Space, Taken, Thread,
 };
 
 /// Where and when something happened.
@@ -30,6 +30,7 @@ pub trait Sink {
     fn branch(&mut self, _: &Context, _: &Taken) {}
     /// An address that a quick decode came across.
     fn sample(&mut self, _: &Context, _address: u64) {}
+    fn ptwrite(&mut self, _: &Context, _: &PtWrite) {}
     /// Only the function, depth and start of the call are known yet.
     fn enter(&mut self, _: &Context, _: &Call) {}
     fn exit(&mut self, _: &Context, _: &Call) {}
@@ -191,6 +192,7 @@ impl<'a> Replay<'a> {
         let is_open = self.window.contains(&stream.context.time);
         match event {
             Event::Sample(address) if is_open => sink.sample(&stream.context, address),
+            Event::PtWrite(ptwrite) if is_open => sink.ptwrite(&stream.context, &ptwrite),
             Event::Progress { instructions, calls } if is_open => {
                 self.totals.instructions += instructions;
                 self.totals.calls += calls;

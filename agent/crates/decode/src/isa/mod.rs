@@ -2,6 +2,7 @@
 
 pub(crate) mod arm;
 mod x86;
+mod x86_apx;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Isa {
@@ -38,6 +39,15 @@ impl From<Isa> for Mode {
 pub struct Instruction {
     pub len: u8,
     pub branch: Option<Branch>,
+    pub special: Option<Special>,
+}
+
+/// An instruction that is no branch, but that a packet can refer to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Special {
+    PtWrite,
+    /// A MOV to CR3.
+    WriteCr3,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

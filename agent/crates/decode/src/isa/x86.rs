@@ -1,8 +1,8 @@
 //! Classifies x86 instructions as Intel PT sees them.
 
-use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic, OpKind};
+use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic, OpKind, Register};
 
-use super::{Branch, BranchKind, Instruction, Isa, Role};
+use super::{Branch, BranchKind, Instruction, Isa, Role, Special, x86_apx};
 
 pub fn scan(isa: Isa, address: u64, code: &[u8], mut visit: impl FnMut(Instruction) -> bool) {
     let bits = match isa {
@@ -16,18 +16,29 @@ pub fn scan(isa: Isa, address: u64, code: &[u8], mut visit: impl FnMut(Instructi
     loop {
         let start = decoder.position();
         decoder.decode_out(&mut decoded);
-        if decoded.is_invalid() {
+        let len = if !decoded.is_invalid() {
+            decoded.len()
+        } else if isa == Isa::X86_64
+            && let Some((len, equivalent)) = x86_apx::decode(&code[start..])
+        {
+            decoded = equivalent;
+            if decoder.set_position(start + len).is_err() {
+                return;
+            }
+            decoder.set_ip(address.wrapping_add((start + len) as u64));
+            len
+        } else {
             return;
-        }
-        let (bytes, after) = code[start..].split_at(decoded.len());
+        };
+        let (bytes, after) = code[start..].split_at(len);
         let branch = branch(&decoded, isa).map(|branch| match branch.kind {
-            BranchKind::Call => refine_call(branch, decoded.next_ip(), after),
+            BranchKind::Call => refine_call(branch, decoder.ip(), after),
             BranchKind::Return if sets_return_address(previous) => {
                 Branch { role: Role::Jump, ..branch }
             }
             _ => branch,
         });
-        if !visit(Instruction { len: bytes.len() as u8, branch }) {
+        if !visit(Instruction { len: len as u8, branch, special: special(&decoded) }) {
             return;
         }
         previous = bytes;
@@ -73,6 +84,17 @@ fn branch(decoded: &iced_x86::Instruction, isa: Isa) -> Option<Branch> {
     })
 }
 
+#[inline]
+fn special(decoded: &iced_x86::Instruction) -> Option<Special> {
+    match decoded.code() {
+        Code::Ptwrite_rm32 | Code::Ptwrite_rm64 => Some(Special::PtWrite),
+        Code::Mov_cr_r32 | Code::Mov_cr_r64 if decoded.op0_register() == Register::CR3 => {
+            Some(Special::WriteCr3)
+        }
+        _ => None,
+    }
+}
+
 /// Spots the calls that enter no function. `after` is the code at `next`, behind the call.
 fn refine_call(call: Branch, next: u64, after: &[u8]) -> Branch {
     let Some((target, _)) = call.target else { return call };
@@ -94,7 +116,8 @@ fn refine_call(call: Branch, next: u64, after: &[u8]) -> Branch {
 fn sets_return_address(instruction: &[u8]) -> bool {
     match instruction {
         [0x48 | 0x4c, 0x89, operands, 0x24] | [0x89, operands, 0x24] => operands & 0xc7 == 0x04,
-        [0x50..=0x57] | [0x41, 0x50..=0x57] => true,
+        [0xd5, rex2, 0x89, operands, 0x24] => rex2 & 0xb3 == 0 && operands & 0xc7 == 0x04,
+        [0x50..=0x57] | [0x41, 0x50..=0x57] | [0xd5, ..0x80, 0x50..=0x57] => true,
         _ => false,
     }
 }

@@ -174,6 +174,7 @@ impl<'a> Decoder<'a> {
                 self.tick(walker, |timer| timer.cyc(cycles));
             }
             Packet::Cbr(ratio) => self.timer.cbr(ratio),
+            _ if self.take_ptwrite(packet, walker) => {}
             _ if walker.quick() => self.decode_quick(packet, is_own, walker),
             _ => self.follow(packet, walker),
         }

@@ -3,7 +3,7 @@
 use super::decoder::Decoder;
 use super::packet::{Ip, Packet};
 use super::state::{Binding, is_kernel};
-use crate::{BranchKind, Gap, Position, Role, Walker};
+use crate::{Block, BranchKind, Gap, Position, Role, Special, Walker};
 
 impl Decoder<'_> {
     pub(super) fn is_in_guest(&self) -> bool {
@@ -45,6 +45,10 @@ impl Decoder<'_> {
                 walker.set_in_transaction(in_transaction);
                 self.flow.note(packet);
             }
+            Packet::Pip { .. } if self.flow.binding != Binding::Sync => {
+                self.change_cr3(walker);
+                self.flow.note(packet);
+            }
             Packet::TraceStop => {
                 walker.end();
                 self.flow.note(packet);
@@ -61,10 +65,35 @@ impl Decoder<'_> {
         (self.flow.is_enabled, self.flow.binding) = (false, Binding::Overflow);
     }
 
+    /// A PIP shows that the next MOV to CR3 has run, unless a far branch or a VM exit comes first.
+    fn change_cr3(&mut self, walker: &mut Walker) {
+        self.flow.has_changed_cr3 = true;
+        let (start, mode) = match (walker.position(), self.flow.resume_at) {
+            _ if self.flow.binding != Binding::None || self.is_in_guest() => return,
+            (Position::At(here), _) => (here, walker.mode()),
+            (Position::Unknown, Some(start)) => start,
+            _ => return,
+        };
+        if let Some(address) = walker.find_special(Special::WriteCr3, start, mode) {
+            self.resume(walker);
+            if walker.run_to(address) {
+                walker.step(false);
+            }
+        }
+    }
+
     fn end_sync(&mut self, walker: &mut Walker) {
-        self.flow.binding = Binding::None;
+        (self.flow.binding, self.flow.has_changed_cr3) = (Binding::None, false);
         self.flow.is_enabled = self.flow.sync_ip.is_some();
         match (self.flow.sync_ip, walker.position()) {
+            // The mode cannot change without a packet. Either side may be wrong, so the flow waits
+            // for the next address.
+            (Some(address), Position::At(_)) if walker.mode() != self.flow.mode => {
+                if walker.run_to(address) {
+                    walker.gap(Gap::Mismatch);
+                }
+                self.flow.sync_ip = None;
+            }
             (Some(address), Position::At(_)) => _ = walker.run_to(address),
             (_, Position::Unknown) => {}
             // The packets that would have led here are missing.
@@ -85,7 +114,7 @@ impl Decoder<'_> {
         self.flow.resume_at = Some((address, self.flow.mode));
     }
 
-    fn resume(&mut self, walker: &mut Walker) {
+    pub(super) fn resume(&mut self, walker: &mut Walker) {
         if let Some((address, mode)) = self.flow.resume_at.take() {
             walker.follow_cpu();
             if self.is_in_guest() {
@@ -94,6 +123,7 @@ impl Decoder<'_> {
                 walker.resume(address, mode)
             }
             walker.forget_gaps();
+            self.flow.started_at = Some(walker.instructions());
             walker.set_time_of_next_decision(self.timer.time());
         }
     }
@@ -153,6 +183,7 @@ impl Decoder<'_> {
 
     fn enable(&mut self, ip: Ip, walker: &mut Walker) {
         (self.flow.is_enabled, self.flow.binding) = (true, Binding::None);
+        (self.flow.has_changed_cr3, self.flow.started_at) = (false, Some(walker.instructions()));
         if walker.position() != Position::Unknown {
             walker.gap(Gap::Lost);
         }
@@ -204,8 +235,23 @@ impl Decoder<'_> {
                 .place(space, target)
                 .is_none_or(|it| self.config.is_filtered_out(target, it)),
         };
-        walker.run_to_decision(leaves);
+        // Under a CR3 filter, a MOV to CR3 turns tracing off. One that leaves it on has a PIP, as on
+        // the way out of a kernel with page table isolation.
+        let leaves_by_cr3 = |block: &Block| {
+            block.special == Some(Special::WriteCr3)
+                && !self.flow.has_changed_cr3
+                && address.is_none_or(|address| address == block.end)
+        };
+        walker.run_to_decision(|block| {
+            let target = block.branch.and_then(|branch| branch.target);
+            leaves_by_cr3(block) || target.is_some_and(|(target, _)| leaves(target))
+        });
         let Some(block) = walker.block() else { return };
+        if leaves_by_cr3(&block) {
+            walker.catch_up();
+            walker.step(false);
+            return walker.end();
+        }
         self.flow.has_left_filter |=
             !block.branch.is_some_and(|it| matches!(it.role, Role::FarCall | Role::FarReturn));
         let Some((target, _)) = block.branch.and_then(|branch| branch.target) else {
@@ -221,7 +267,7 @@ impl Decoder<'_> {
         } else if address.is_none() {
             walker.leave_block();
         } else {
-            walker.gap(Gap::Mismatch);
+            walker.mismatch_at_branch();
         }
     }
 
@@ -264,7 +310,8 @@ impl Decoder<'_> {
 
     /// BDM64: the branch just before an abort may have been given the wrong target.
     fn abort_at(&mut self, address: u64, walker: &mut Walker) {
-        if walker.stop_short_of(address).is_some() {
+        let follows_branch = self.flow.started_at != Some(walker.instructions());
+        if follows_branch && walker.stop_short_of(address).is_some() {
             walker.goto(address, self.flow.mode);
         } else {
             walker.run_to(address);

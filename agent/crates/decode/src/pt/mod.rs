@@ -19,6 +19,7 @@ mod describe;
 mod flow;
 mod hot_loop;
 mod packet;
+mod ptwrite;
 mod quick;
 mod state;
 mod stream;

@@ -43,6 +43,12 @@ pub(super) struct Flow {
     pub has_left_filter: bool,
     /// Where an interrupt last turned tracing off. To carry on there is no return.
     pub interrupted_at: Option<u64>,
+    /// A PTW's payload, until its FUP comes.
+    pub ptwrite_payload: Option<u64>,
+    /// Whether a PIP has come since tracing was last turned on, or since the last PSB+.
+    pub has_changed_cr3: bool,
+    /// The walker's count of instructions when a PSB+, an overflow or a TIP.PGE last started the flow.
+    pub started_at: Option<u64>,
 }
 
 pub(super) fn is_kernel(address: u64) -> bool {

@@ -40,6 +40,14 @@ impl Walker<'_> {
         }
     }
 
+    /// The trace does not fit the branch that ends the next block. Nothing interrupted the block,
+    /// so it did run, and only where it went is lost.
+    #[cold]
+    pub(crate) fn mismatch_at_branch(&mut self) {
+        self.run_range(self.blocks.get(self.at).range);
+        self.gap(Gap::Mismatch);
+    }
+
     /// Reports that trace and code disagree here, but carries on.
     pub fn mismatch(&mut self) {
         if self.is_following() {

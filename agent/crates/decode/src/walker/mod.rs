@@ -34,7 +34,7 @@ pub use self::suspend::{CodeCache, SuspendedWalker};
 use self::target_cache::TargetCache;
 use crate::event::Event;
 use crate::stack::Frame;
-use crate::{Batch, Cause, Mode, Profile, Sideband, Source, Space, Taken};
+use crate::{Batch, Cause, Mode, Profile, PtWrite, Sideband, Source, Space, Taken};
 
 /// How much a walker reports. Less is faster.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,7 +44,7 @@ pub enum Detail {
     /// Totals and a [`Profile`]. Most calls never reach the sink.
     #[default]
     Profile,
-    /// Every call and return.
+    /// Every call and return, and every PTWRITE.
     Calls,
     /// Every range as well. Of the branches, only those at which time moves on.
     Ranges,
@@ -264,6 +264,12 @@ impl<'a> Walker<'a> {
     /// A branch whose ends the packets give away.
     pub fn sample_branch(&mut self, branch: Taken) {
         self.emit(Event::Branch(branch));
+    }
+
+    pub(crate) fn ptwrite(&mut self, ptwrite: PtWrite) {
+        if self.detail != Detail::Profile {
+            self.emit(Event::PtWrite(ptwrite));
+        }
     }
 
     #[inline]

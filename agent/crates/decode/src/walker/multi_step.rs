@@ -1,7 +1,7 @@
 //! Several [steps](super::single_step) at a time: to an address, or to the next branch that is traced.
 
 use super::{Block, Walker};
-use crate::{BranchKind, Gap, Range};
+use crate::{BranchKind, Gap, Mode, Range, Special};
 
 /// Code that passes this many blocks without needing the trace is taken to be going in circles.
 pub(super) const MAX_UNTRACED_BLOCKS: u32 = 1024;
@@ -27,6 +27,21 @@ impl Walker<'_> {
         Some(self.blocks.get(id).block())
     }
 
+    /// The address of the next `special` instruction from `start` on, if the code alone leads there.
+    pub(crate) fn find_special(&mut self, special: Special, start: u64, mode: Mode) -> Option<u64> {
+        let mut id = self.blocks.find(start, mode);
+        for _ in 0..MAX_UNTRACED_BLOCKS {
+            let node = self.blocks.get(id);
+            if node.special == Some(special) {
+                return Some(node.last_address());
+            } else if !node.is_automatic() {
+                break;
+            }
+            (id, _) = self.blocks.follow(id, true);
+        }
+        None
+    }
+
     /// Runs up to `address`, with every branch on the way not taken.
     pub fn run_straight_to(&mut self, address: u64) -> bool {
         self.run_until(address, true)
@@ -50,7 +65,11 @@ impl Walker<'_> {
             }
             let can_pass = if is_straight { distance >> 63 == 0 } else { node.is_automatic() };
             if !can_pass && node.range.instructions > 0 {
-                self.gap(Gap::Mismatch);
+                if is_straight {
+                    self.gap(Gap::Mismatch)
+                } else {
+                    self.mismatch_at_branch()
+                }
                 return false;
             }
             self.step(!is_straight);
@@ -87,14 +106,14 @@ impl Walker<'_> {
         part.end()
     }
 
-    /// Runs to the next block that needs the trace, or whose direct branch has a chosen target.
-    pub(crate) fn run_to_decision(&mut self, stops_before: impl Fn(u64) -> bool) {
+    /// Runs to the next block that needs the trace, or that `stops_before` chooses.
+    pub(crate) fn run_to_decision(&mut self, stops_before: impl Fn(&Block) -> bool) {
         for _ in 0..MAX_UNTRACED_BLOCKS {
             let node = self.blocks.get(self.at);
-            let goes_to = node.branch.and_then(|branch| branch.target).map(|(address, _)| address);
+
             if node.range.instructions == 0 {
                 return self.step(true);
-            } else if !node.is_automatic() || goes_to.is_some_and(&stops_before) {
+            } else if !node.is_automatic() || stops_before(&node.block()) {
                 return;
             }
             self.step(true);
@@ -121,7 +140,7 @@ impl Walker<'_> {
         // other indirect branch has its target in a later packet.
         let is_return = self.is_at_return();
         if is_return && !bit {
-            self.gap(Gap::Mismatch);
+            self.mismatch_at_branch();
             return false;
         }
         self.step(true);
@@ -140,7 +159,7 @@ impl Walker<'_> {
     pub(crate) fn run_through_indirect(&mut self) {
         self.run_to_decision(|_| false);
         if self.blocks.get(self.at).takes_bit {
-            return self.gap(Gap::Mismatch);
+            return self.mismatch_at_branch();
         }
         self.leave_block();
     }

@@ -2,17 +2,18 @@
 
 use super::blocks::{NOWHERE, NodeId};
 use crate::stack::EntryKind;
-use crate::{Branch, BranchKind, Function, Mode, Range, isa};
+use crate::{Branch, BranchKind, Function, Mode, Range, Special, isa};
 
-/// Instructions up to and including the first branch.
+/// Instructions up to and including the first branch or [`Special`] one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
     pub start: u64,
     pub end: u64,
     /// 0 where there is no code.
     pub instructions: u32,
-    /// `None` when the block is very long, or the image or the valid code ends.
+    /// `None` when the block is very long, or ends with `special`, or the valid code ends.
     pub branch: Option<Branch>,
+    pub special: Option<Special>,
 }
 
 #[derive(Clone, Copy)]
@@ -26,6 +27,7 @@ pub(super) struct Node {
     pub function: Function,
     pub entry_kind: EntryKind,
     pub last_len: u8,
+    pub special: Option<Special>,
     /// The trace has a bit for the branch: on Arm for any, on x86 for a conditional one.
     pub takes_bit: bool,
 }
@@ -44,12 +46,19 @@ impl Node {
         function: Function::UNKNOWN,
         entry_kind: EntryKind::Unnamed,
         last_len: 0,
+        special: None,
         takes_bit: false,
     };
 
     pub fn block(&self) -> Block {
         let (start, end) = (self.range.start, self.range.end());
-        Block { start, end, instructions: self.range.instructions.into(), branch: self.branch }
+        Block {
+            start,
+            end,
+            instructions: self.range.instructions.into(),
+            branch: self.branch,
+            special: self.special,
+        }
     }
 
     pub fn last_address(&self) -> u64 {
@@ -73,14 +82,14 @@ impl Node {
         self.range.instructions > 0 && !self.takes_bit && is_direct
     }
 
-    /// Adds the instructions of `code` up to its first branch, and no more than `most`.
+    /// Adds the instructions of `code` up to the end of the block, and no more than `most`.
     pub fn classify(&mut self, code: &[u8], most: u16) {
         isa::scan(self.range.mode, self.range.start, code, |instruction| {
             self.range.len += u16::from(instruction.len);
             self.range.instructions += 1;
             self.last_len = instruction.len;
-            self.branch = instruction.branch;
-            instruction.branch.is_none() && self.range.instructions < most
+            (self.branch, self.special) = (instruction.branch, instruction.special);
+            self.branch.is_none() && self.special.is_none() && self.range.instructions < most
         });
     }
 }

@@ -15,6 +15,15 @@ fn bdm64_a_wrong_target_before_an_abort_is_dropped() {
 }
 
 #[test]
+fn bdm64_does_not_excuse_missing_code_where_no_branch_was_traced() {
+    let fixture = Fixture::new(&[&Code::new(0x1000).jmp(0x5000).syscall()]);
+    assert_eq!(
+        fixture.flow("start:1000 tsx:2 fup:5008 tip:1005 pgd"),
+        "1000-1005 NoCode 1005-1007"
+    );
+}
+
+#[test]
 fn bdm70_a_sync_point_has_an_address_while_tracing_is_off() {
     assert_eq!(flow("psb mode:1 fup:1000 psbend pge:100c pgd"), "100c-100e");
 }

@@ -112,6 +112,29 @@ fn the_mode_decides_how_bytes_are_read() {
 }
 
 #[test]
+fn a_sync_point_in_another_mode_is_a_gap() {
+    let trace = "start:1006 psb mode:2 fup:1006 psbend T mode:1 tip:100c pgd";
+    assert_eq!(Fixture::new(&[&looping()]).flow(trace), "Mismatch 100c-100e");
+}
+
+#[test]
+fn a_mov_to_cr3_ends_tracing_unless_it_has_a_pip() {
+    let fixture = Fixture::new(&[&Code::new(0x1000).bytes(&[0x0f, 0x22, 0xd8]).nop().iret()]);
+    assert_eq!(fixture.flow("start:1000 pgd"), "1000-1003");
+    assert_eq!(fixture.flow("start:1000 pip:100"), "1000-1003");
+    assert_eq!(fixture.flow("start:1000 pip:100 pgd"), "1000-1003 1003-1006");
+}
+
+#[test]
+fn a_pip_may_come_before_the_decisions_that_lead_to_its_mov() {
+    let code = Code::new(0x1000).jcc(0x1000).bytes(&[0x0f, 0x22, 0xd8]).iret();
+    assert_eq!(
+        Fixture::new(&[&code]).flow("start:1000 pip:100 N pgd"),
+        "1000-1006 1006-1009 1009-100b"
+    );
+}
+
+#[test]
 fn a_call_that_only_reads_its_address_is_not_on_the_return_stack() {
     let code =
         Code::new(0x1000).call(0x1010).syscall().at(0x1010).call(0x1015).bytes(&[0x58]).ret();
@@ -132,7 +155,8 @@ fn each_kind_of_gap_is_named_and_the_flow_recovers() {
     let fixture = Fixture::new(&[&looping(), &Code::new(0x2000).jmp(0x2000)]);
     for (trouble, gap) in [
         ("ovf fup:100c", "Overflow"),
-        ("tip:100c", "Mismatch"),
+        ("tip:100c", "1006-100c Mismatch"),
+        ("fup:1100 tip:100c", "1006-100c Mismatch"),
         ("raw:05 T psb fup:100c psbend", "BadPacket"),
         ("pge:100c", "Lost"),
     ] {

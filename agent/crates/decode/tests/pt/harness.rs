@@ -139,6 +139,8 @@ pub fn packets(text: &str) -> Vec<u8> {
             "cbr" => [vec![0x02, 0x03], low(2)].concat(),
             "cyc" => vec![low(1)[0] << 3 | 7, (number.unwrap() >> 5 << 1) as u8],
             "pip" => [vec![0x02, 0x43], low(6)].concat(),
+            "ptw" => [vec![0x02, 0x32], low(8)].concat(),
+            "ptw_ip" => [vec![0x02, 0xb2], low(8)].concat(),
             "raw" => {
                 let byte = |at| u8::from_str_radix(&argument[at..at + 2], 16).unwrap();
                 (0..argument.len()).step_by(2).map(byte).collect()
@@ -166,6 +168,10 @@ pub struct Events {
     pub tree: Vec<String>,
     pub branches: Vec<(Context, Taken)>,
     pub samples: Vec<(u64, u64)>,
+    /// The address of each instruction in the ranges.
+    pub instructions: Vec<u64>,
+    /// Each with its time.
+    pub ptwrites: Vec<(u64, PtWrite)>,
 }
 
 pub struct Recorder<'a>(pub &'a Sideband, pub Events);
@@ -177,7 +183,15 @@ pub fn name(sideband: &Sideband, function: Function) -> String {
 }
 
 impl Sink for Recorder<'_> {
-    fn range(&mut self, _: &Context, range: &Range) {
+    fn ptwrite(&mut self, context: &Context, ptwrite: &PtWrite) {
+        self.1.ptwrites.push((context.time, *ptwrite));
+    }
+
+    fn range(&mut self, context: &Context, range: &Range) {
+        self.0.instructions(context.space, range, |address, _| {
+            self.1.instructions.push(address);
+            true
+        });
         self.1.flow.push(format!("{:x}-{:x}", range.start as u16, range.end() as u16));
     }
 
@@ -257,17 +271,21 @@ impl Fixture {
         self.decode_streams(streams.collect(), options)
     }
 
-    /// Also checks that the fast paths, which tell less, agree.
     pub fn decode(&self, traces: &[&str]) -> Decoded {
+        self.decode_bytes(&Vec::from_iter(traces.iter().map(|text| packets(text))))
+    }
+
+    /// Also checks that the fast paths, which report less, agree.
+    pub fn decode_bytes(&self, traces: &[Vec<u8>]) -> Decoded {
         // The fast path leaves a buffer's last bytes to the slow one.
-        let traces: Vec<_> =
-            traces.iter().map(|text| [packets(text), vec![0; 16]].concat()).collect();
+        let traces: Vec<_> = traces.iter().map(|bytes| [bytes, &[0; 16][..]].concat()).collect();
         let slow = self.decode_with(&traces, &detail(Detail::Blocks));
         let fast = self.decode_with(&traces, &detail(Detail::Profile));
         assert_eq!((&fast.totals, &fast.functions), (&slow.totals, &slow.functions));
         let calls = self.decode_with(&traces, &detail(Detail::Calls));
         assert_eq!((&calls.totals, &calls.functions), (&slow.totals, &slow.functions));
         assert_eq!(calls.events.tree, slow.events.tree);
+        assert_eq!(calls.events.ptwrites, slow.events.ptwrites);
         let ranges = self.decode_with(&traces, &detail(Detail::Ranges)).events;
         assert_eq!((&ranges.flow, &ranges.tree), (&slow.events.flow, &slow.events.tree));
         slow

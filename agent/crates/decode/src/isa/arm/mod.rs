@@ -21,7 +21,7 @@ pub fn scan(mode: Mode, address: u64, code: &[u8], mut visit: impl FnMut(Instruc
     {
         let address = address.wrapping_add(done as u64);
         let branch = a64::branch(u32::from_le_bytes(word), address, mode.options);
-        if !visit(Instruction { len: 4, branch }) {
+        if !visit(Instruction { len: 4, branch, special: None }) {
             return;
         }
         done += 4;
@@ -45,7 +45,7 @@ fn classify(mode: Mode, address: u64, code: &[u8]) -> Option<Instruction> {
         },
         _ => (4, a64::branch(word()?, address, mode.options)),
     };
-    Some(Instruction { len, branch })
+    Some(Instruction { len, branch, special: None })
 }
 
 /// An instruction that takes an atom and goes on with the next, if `is_traced`.
