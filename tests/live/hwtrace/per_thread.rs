@@ -93,7 +93,7 @@ fn guest_only_a_shared_sink_takes_one_thread() -> Result<()> {
     let (agent, workload) = (start(&[])?, Workload::usual()?);
     let refusal =
         shell(&agent.folder, &format!("! {RECORD} --hw-trace-pid {} 2>&1", workload.pid))?;
-    assert!(refusal.contains("a shared sink takes only one thread"), "{refusal}");
+    assert!(refusal.contains("a shared CoreSight sink can trace only one thread"), "{refusal}");
     assert!(pmu.opened()?.starts_with("config=10000000,"));
     if IS_X86 { Ok(()) } else { a_command_is_followed(&agent) }
 }
