@@ -2,12 +2,13 @@
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{BPF_F_USER_STACK, BPF_RB_FORCE_WAKEUP};
-use aya_ebpf::helpers::generated::bpf_get_stack;
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_stack};
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns};
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
-use runlag_layout::{BUSY_TAG, BusyNotice, SAMPLES_PER_CPU};
+use runlag_layout::{BUSY_TAG, BusyNotice, ProgramId, SAMPLES_PER_CPU};
 
+use crate::kernel::{Pointer, config, probe};
 use crate::maps::{BUSY, DELAY_NOTICES, SAMPLES, entry, publish};
 
 #[perf_event]
@@ -24,11 +25,12 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     // SAFETY: the helper has no preconditions.
     let first = unsafe { bpf_get_smp_processor_id() } * SAMPLES_PER_CPU;
     let taken = &mut entry(&SAMPLES, first)?.taken;
-    let last_pid = entry(&SAMPLES, first + *taken as u32 % SAMPLES_PER_CPU)?.pid;
-    *taken += 1;
-    let sample = entry(&SAMPLES, first + *taken as u32 % SAMPLES_PER_CPU)?;
+    let last_pid = entry(&SAMPLES, first + *taken % SAMPLES_PER_CPU)?.pid;
+    *taken = taken.wrapping_add(1);
+    let sample = entry(&SAMPLES, first + *taken % SAMPLES_PER_CPU)?;
     publish(&mut sample.time, 0);
     (sample.tid, sample.pid) = (ids as u32, (ids >> 32) as u32);
+    sample.program = current_program().unwrap_or_default();
     for (frames, flags) in [(&mut sample.kernel[..], 0), (&mut sample.user[..], BPF_F_USER_STACK)] {
         let bytes = size_of_val(frames) as u32;
         // SAFETY: the helper fills exactly `bytes`, with zeros where it has no frames.
@@ -38,15 +40,31 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     let now = unsafe { bpf_ktime_get_ns() };
     publish(&mut sample.time, now);
     if sample.pid == last_pid && sample.user[0] != 0 {
-        report_busy(sample.pid, sample.user[0], now)?;
+        report_busy(sample.pid, sample.program, sample.user[0], now)?;
     }
     Some(())
 }
 
+#[inline(always)]
+fn current_program() -> Option<ProgramId> {
+    const PF_RANDOMIZE: u32 = 0x40_0000;
+    // SAFETY: the helper has no preconditions.
+    let task = Pointer(unsafe { bpf_get_current_task() } as *const u8);
+    let memory: Pointer = probe(task, config!(program.task_memory))?;
+    // During an exec it is 0, while the registers are still the old program's.
+    let code_end = probe(memory, config!(program.code_end)).filter(|&end: &u64| end != 0)?;
+    let mut inode = 0;
+    if probe::<u32>(task, config!(program.task_flags))? & PF_RANDOMIZE == 0 {
+        let file = probe(memory, config!(program.executable))?;
+        inode = probe(probe(file, config!(program.file_inode))?, config!(program.inode_number))?;
+    }
+    Some(ProgramId::new(probe(memory, config!(program.stack_start))?, code_end, inode))
+}
+
 /// Lets the agent read a hog's mappings before it exits. At most every eight seconds for each.
 #[inline(always)]
-fn report_busy(pid: u32, address: u64, now: u64) -> Option<()> {
-    let mark = now >> 33 << 32 | u64::from(pid);
+fn report_busy(pid: u32, program: ProgramId, address: u64, now: u64) -> Option<()> {
+    let mark = now >> 33 << 32 | u64::from(pid ^ program.0);
     if core::mem::replace(entry(&BUSY, pid % 256)?, mark) == mark {
         return None;
     }

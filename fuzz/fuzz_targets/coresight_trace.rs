@@ -8,7 +8,7 @@ use runlag_decode::coresight::{
     Buffer, Capture, Framing, Identity, Protocol, Setup, ThreadIds, Timebase, Unit, UnitStream,
     etm3, etm4,
 };
-use runlag_decode::{Detail, Image, Mapping, Options, Sideband, Source, Stream, decode};
+use runlag_decode::{Detail, Image, ImageSpan, Options, Sideband, Source, Stream, decode};
 
 fn protocol(kind: u8, options: u32, depth: u8) -> Option<Protocol> {
     let old = |idr| {
@@ -34,7 +34,7 @@ fn run(input: &[u8]) -> Option<()> {
     let mut sideband = Sideband::default();
     let image = sideband.add_image(Image::from_bytes("code", code.to_vec()));
     for start in [0, 64, u64::MAX - 64] {
-        sideband.map(None, 0, Mapping { start, len: 64, offset: 0, image });
+        sideband.map(None, 0, ImageSpan { start, len: 64, offset: 0, image });
     }
     let unit =
         Unit { trace_id: 1, protocol: protocol(kind, u32::from_le_bytes([a, b, c, d]), depth)? };

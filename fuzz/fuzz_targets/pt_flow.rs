@@ -32,7 +32,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((code, packets)) = rest.split_at_checked(len.into()) else { return };
     let mut sideband = Sideband::default();
     let image = sideband.add_image(Image::from_contents("code", Code(code.to_vec())));
-    sideband.map(None, 0, Mapping { start: 0x100, len: 0x100, offset: 0, image });
+    sideband.map(None, 0, ImageSpan { start: 0x100, len: 0x100, offset: 0, image });
     let (tsc_per_crystal, nominal_ratio) = (Some((ratio.into(), 3)), Some(ratio));
     let config =
         Arc::new(Config { mtc_period: ratio, tsc_per_crystal, nominal_ratio, ..Config::default() });

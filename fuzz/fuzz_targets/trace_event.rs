@@ -9,7 +9,7 @@ use runlag_pmu::{Filter, Spec};
 use runlag_symbols::Symbols;
 
 static SYMBOLS: LazyLock<Symbols> = LazyLock::new(|| {
-    Symbols::from_kallsyms(b"1000 T a\n1040 t b\n1100 W a.cold\nfffffffffffffff0 T z\n".to_vec())
+    Symbols::from_kallsyms(b"1000 T a\n1040 t b\n1100 W a.cold\nfffffffffffffff0 T z\n".as_slice())
 });
 
 fn locate(text: &str) -> Result<String, String> {

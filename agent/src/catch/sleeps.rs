@@ -10,13 +10,14 @@ use runlag_capture::host;
 use runlag_sched::Task;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::incidents::Processes;
 use crate::incidents::call::Sleep;
 use crate::incidents::story::{Waker, Who};
+use crate::incidents::{Processes, ProgramKey, RawStack, labels};
 
 /// Past these, sleeps still count towards their call's time asleep, but have no stack.
 const MAX_SLEEPS: usize = 1 << 20;
 const MAX_PLACES: usize = 1 << 14;
+const MAX_FILES: usize = 32;
 const LISTED: usize = 8;
 const MAPPINGS_LIFE: Duration = Duration::from_millis(200);
 
@@ -36,16 +37,21 @@ pub struct Sleeps {
     held: usize,
     places: FxHashSet<Rc<Place>>,
     processes: Processes,
+    /// What the process ran when it was last read.
+    program: Option<ProgramKey>,
     looked_at: Instant,
 }
 
 impl Sleeps {
     pub fn new(pid: u32) -> Self {
         let (by_thread, held, places) = Default::default();
-        let mut processes = Processes::new();
-        processes.look_at(pid, pid);
-        processes.hold_all(pid);
-        Self { pid, by_thread, held, places, processes, looked_at: Instant::now() }
+        let processes = Processes::new();
+        let program = processes.programs.read(pid, pid).map(|program| {
+            let starts = program.process.files().take(MAX_FILES).map(|file| file.span.start);
+            processes.programs.keep_open(&program, &starts.collect::<Vec<_>>());
+            program.key
+        });
+        Self { pid, by_thread, held, places, processes, program, looked_at: Instant::now() }
     }
 
     pub fn add(&mut self, sleep: &calls::Sleep) {
@@ -70,13 +76,21 @@ impl Sleeps {
     /// The process may end with the slow call, so its files are opened now.
     fn learn(&mut self, place: Place) -> Rc<Place> {
         if self.looked_at.elapsed() > MAPPINGS_LIFE {
-            self.processes.look_at(self.pid, self.pid);
+            self.read_target();
             self.looked_at = Instant::now();
         }
-        place.stack.1.iter().for_each(|&address| self.processes.hold(self.pid, address));
+        if let Some(program) = self.program.and_then(|key| self.processes.programs.get(key)) {
+            self.processes.programs.keep_open(&program, &place.stack.1);
+        }
         let place = Rc::new(place);
         self.places.insert(place.clone());
         place
+    }
+
+    fn read_target(&mut self) {
+        if let Some(program) = self.processes.programs.read(self.pid, self.pid) {
+            self.program = Some(program.key);
+        }
     }
 
     /// Forgets the shorter sleeps, until half of the room is free.
@@ -104,10 +118,11 @@ impl Sleeps {
             let (count, time) = by_place.entry(place).or_default();
             (*count, *time) = (*count + 1, *time + (span.end - span.start));
         }
-        self.processes.look_at(self.pid, self.pid);
-        let (mut summed, mut seen) = (FxHashMap::<_, Sleep>::default(), FxHashSet::default());
-        for (place, (count, time)) in by_place {
-            let sleep = self.describe(&place, thread.pid, &mut seen);
+        let places: Vec<_> = by_place.keys().map(Rc::as_ref).collect();
+        let names = self.names(&places, thread.pid, call.start);
+        let mut summed = FxHashMap::<_, Sleep>::default();
+        for ((place, &(count, time)), names) in by_place.iter().zip(names.as_chunks().0) {
+            let sleep = describe(place, names);
             let waker = sleep.waker.as_ref().map(|waker| waker.task.tid);
             let sum = summed.entry((sleep.frames.clone(), waker, sleep.interrupt.clone()));
             let sum = sum.or_insert(sleep);
@@ -119,41 +134,50 @@ impl Sleeps {
         summed
     }
 
-    /// `seen` holds the wakers whose mappings have been read.
-    fn describe(&mut self, place: &Place, host_pid: u32, seen: &mut FxHashSet<u32>) -> Sleep {
-        let (kernel, user) = self.names(Some(self.pid), &place.stack);
-        let mut sleep =
-            Sleep { frames: [outside_scheduler(&kernel), &user].concat(), ..Sleep::default() };
-
-        let (tid, pid, comm, cpu) = place.waker;
+    /// Four stacks for each place: the sleeper's in the kernel and outside it, and then the waker's.
+    fn names(&mut self, places: &[&Place], host_pid: u32, since: u64) -> Vec<Vec<String>> {
+        self.read_target();
         let is_visible = host::pid_namespace() == host::HOST_PID_NAMESPACE;
-        let local = if pid == host_pid { Some(self.pid) } else { is_visible.then_some(pid) };
-        local.filter(|&pid| seen.insert(pid)).inspect(|&pid| self.processes.look_at(pid, pid));
-        let (kernel, user) = self.names(local, &place.waker_stack);
-        let kernel = outside_scheduler(&kernel);
-        // The task that an interrupt came upon has nothing to do with the wakeup.
-        let interrupt = kernel.iter().position(|name| is_interrupt(name));
-        if tid == 0 || interrupt.is_some() {
-            let is_timer = kernel.iter().any(|name| name.contains("timer"));
-            sleep.interrupt = Some(if is_timer { "a timer" } else { "an interrupt" }.into());
-            sleep.waker_frames = kernel[..interrupt.map_or(kernel.len(), |at| at + 1)].into();
-        } else {
-            sleep.waker =
-                Some(Waker { task: Who::new(&Task::new(tid, Some(pid), &comm), None), cpu });
-            sleep.waker_frames = [kernel, &user].concat();
+        let mut programs = FxHashMap::from_iter([(host_pid, self.program)]);
+        let mut stacks = Vec::new();
+        for place in places {
+            let pid = place.waker.1;
+            if is_visible && !programs.contains_key(&pid) {
+                programs.insert(pid, self.processes.programs.read(pid, pid).map(|it| it.key));
+            }
+            let waker = programs.get(&pid).copied().flatten();
+            for (program, (kernel, user)) in
+                [(self.program, &place.stack), (waker, &place.waker_stack)]
+            {
+                stacks.push(RawStack { program, time: since, kernel, user: &[] });
+                stacks.push(RawStack { program, time: since, kernel: &[], user });
+            }
         }
-        sleep
+        let mut names: Vec<_> =
+            self.processes.symbolize(&stacks).iter().map(|it| labels(it)).collect();
+        for stack in &mut names {
+            stack.retain(|name| name != "[uprobes]");
+        }
+        names
     }
+}
 
-    fn names(
-        &mut self,
-        pid: Option<u32>,
-        (kernel, user): &(Vec<u64>, Vec<u64>),
-    ) -> (Vec<String>, Vec<String>) {
-        let mut user = pid.map_or(Vec::new(), |pid| self.processes.frames(pid, &[], user));
-        user.retain(|name| name != "[uprobes]");
-        (self.processes.frames(0, kernel, &[]), user)
+fn describe(place: &Place, [kernel, user, waker_kernel, waker_user]: &[Vec<String>; 4]) -> Sleep {
+    let mut sleep =
+        Sleep { frames: [outside_scheduler(kernel), user].concat(), ..Sleep::default() };
+    let (tid, pid, comm, cpu) = place.waker;
+    let kernel = outside_scheduler(waker_kernel);
+    // The task that an interrupt came upon has nothing to do with the wakeup.
+    let interrupt = kernel.iter().position(|name| is_interrupt(name));
+    if tid == 0 || interrupt.is_some() {
+        let is_timer = kernel.iter().any(|name| name.contains("timer"));
+        sleep.interrupt = Some(if is_timer { "a timer" } else { "an interrupt" }.into());
+        sleep.waker_frames = kernel[..interrupt.map_or(kernel.len(), |at| at + 1)].into();
+    } else {
+        sleep.waker = Some(Waker { task: Who::new(&Task::new(tid, Some(pid), &comm), None), cpu });
+        sleep.waker_frames = [kernel, waker_user].concat();
     }
+    sleep
 }
 
 /// Without the frames that every switch, wakeup or system call has.

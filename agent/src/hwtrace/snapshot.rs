@@ -171,7 +171,11 @@ impl Snapshot {
         }
         self.functions.extend(times.into_iter().map(|((tid, _), (name, own_ns))| {
             let is_named = !name.function.starts_with("0x");
-            let function = if is_named { name.function.clone() } else { format!("[{}]", name.dso) };
+            let function = if is_named {
+                name.function.clone()
+            } else {
+                runlag_symbols::unnamed_in(&name.dso)
+            };
             FunctionTime { tid, function, own_ns }
         }));
         self.functions.sort_by_key(|time| std::cmp::Reverse(time.own_ns));

@@ -1,10 +1,12 @@
 //! What each blocker was running, from hardware trace or the stack sampler.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
-use runlag_capture::Capture;
+use runlag_capture::{Capture, StackSample};
 
-use super::processes::Processes;
+use super::processes::{Processes, RawStack, labels};
+use super::programs::ProgramKey;
 use super::story::{Blocker, FunctionSource, Stack, Story};
 use crate::hwtrace::Snapshot;
 
@@ -47,28 +49,42 @@ pub fn add_from_samples_on(
         cpus.into_iter().flat_map(|&cpu| capture.stack_samples(cpu, around.clone())).collect();
 
     for blocker in story.blockers.iter_mut().take(PROFILED_BLOCKERS) {
-        let nearby = samples.iter().filter(|sample| sample.tid == blocker.task.tid);
-        let inside: Vec<_> =
-            nearby.clone().filter(|sample| during.contains(&sample.time)).collect();
-        let (chosen, source) = match inside.is_empty() {
-            false => (inside, FunctionSource::StackSamples),
-            // Only for the main blocker, or one that ran for a moment would get another's profile.
-            true if blocker.run_ns * 2 >= story.delay_ns => {
-                (nearby.collect(), FunctionSource::NearbyStackSamples)
-            }
-            true => continue,
-        };
-        let Some(pid) = chosen.first().map(|sample| sample.pid) else { continue };
-        if let Some(local) = capture.local_id(pid) {
-            processes.look_at(pid, local);
+        let own: Vec<_> = samples.iter().filter(|sample| sample.tid == blocker.task.tid).collect();
+        let is_main = blocker.run_ns * 2 >= story.delay_ns;
+        let Some((chosen, source)) = choose(own, &during, is_main) else { continue };
+        let pid = chosen[0].pid;
+        if let Some(local_pid) = capture.local_id(pid) {
+            processes.programs.read(pid, local_pid);
         }
-        set_profile(
-            blocker,
-            chosen.iter().map(|sample| (processes.frames(pid, &sample.kernel, &sample.user), 1)),
-        );
-        story.functions_from =
-            story.functions_from.or((!blocker.functions.is_empty()).then_some(source));
+        let stacks = chosen.iter().map(|sample| RawStack {
+            program: Some(ProgramKey { pid: sample.pid, id: sample.program }),
+            time: sample.time,
+            kernel: &sample.kernel,
+            user: &sample.user,
+        });
+        let stacks = processes.symbolize(&stacks.collect::<Vec<_>>());
+        set_profile(blocker, stacks.iter().map(|frames| (labels(frames), 1)));
+        if !blocker.functions.is_empty() {
+            story.functions_from.get_or_insert(source);
+        }
     }
+}
+
+/// Those of a blocker's samples that stand for what it ran `during` a delay. Never none.
+fn choose<'a>(
+    mut samples: Vec<&'a StackSample>,
+    during: &RangeInclusive<u64>,
+    is_main: bool,
+) -> Option<(Vec<&'a StackSample>, FunctionSource)> {
+    if samples.iter().any(|sample| during.contains(&sample.time)) {
+        samples.retain(|sample| during.contains(&sample.time));
+        return Some((samples, FunctionSource::StackSamples));
+    }
+    // A blocker that ran for a moment would get the profile of other work, and so would one that has
+    // called exec nearby.
+    let program = samples.first()?.program;
+    let is_steady = is_main && samples.iter().all(|sample| sample.program == program);
+    is_steady.then_some((samples, FunctionSource::NearbyStackSamples))
 }
 
 /// Takes stacks, innermost frame first, each with a weight.
@@ -86,7 +102,11 @@ pub fn set_profile(blocker: &mut Blocker, stacks: impl IntoIterator<Item = (Vec<
     for (frames, weight) in &stacks {
         for (depth, name) in frames.iter().enumerate() {
             let rank = ranks.entry(name).or_insert((0, 0, std::cmp::Reverse(depth)));
-            *(if depth == 0 { &mut rank.0 } else { &mut rank.1 }) += weight;
+            if depth == 0 {
+                rank.0 += weight;
+            } else {
+                rank.1 += weight;
+            }
         }
     }
     let mut ranked: Vec<_> = ranks.into_iter().collect();
@@ -100,6 +120,15 @@ pub fn set_profile(blocker: &mut Blocker, stacks: impl IntoIterator<Item = (Vec<
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn code_that_cannot_be_named_keeps_its_share() {
+        let mut blocker = Blocker::default();
+        let unnamed = RawStack { program: None, time: 0, kernel: &[], user: &[0x1000] };
+        let unnamed = labels(&Processes::new().symbolize(&[unnamed])[0]);
+        set_profile(&mut blocker, [(unnamed, 97), (vec!["do_syscall_64".into()], 3)]);
+        assert_eq!(blocker.functions, ["[unknown]", "do_syscall_64"]);
+    }
 
     #[test]
     fn the_busiest_function_leads_and_callers_follow() {

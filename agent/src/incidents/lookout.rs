@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::SyncSender;
 use std::time::{Duration, Instant};
 
-use runlag_capture::{NotableDelay, Notice, lock};
+use runlag_capture::{NotableDelay, Notice};
 
 use super::Desk;
 use super::quota::Budgets;
@@ -29,7 +29,9 @@ pub fn run(desk: &Desk, investigator: &SyncSender<Vec<NotableDelay>>) {
         for notice in notices {
             match notice {
                 Notice::Delay(delay) => delays.push(delay),
-                Notice::Busy { pid, address } => _ = budget.attempt(|| hold(desk, pid, address)),
+                Notice::Busy { pid, address } => {
+                    _ = budget.attempt(|| keep_files(desk, pid, address))
+                }
             }
         }
         if investigator.send(delays).is_err() || is_last {
@@ -39,10 +41,10 @@ pub fn run(desk: &Desk, investigator: &SyncSender<Vec<NotableDelay>>) {
     }
 }
 
-fn hold(desk: &Desk, pid: u32, address: u64) {
-    if let Some(local) = desk.capture.local_id(pid) {
-        let mut hogs = lock(&desk.hogs);
-        hogs.look_at(pid, local);
-        hogs.hold(pid, address);
+fn keep_files(desk: &Desk, pid: u32, address: u64) {
+    if let Some(local_pid) = desk.capture.local_id(pid)
+        && let Some(program) = desk.programs.read(pid, local_pid)
+    {
+        desk.programs.keep_open(&program, &[address]);
     }
 }

@@ -13,6 +13,7 @@ mod lookout;
 pub mod lookup;
 pub mod narrate;
 mod processes;
+mod programs;
 pub mod query;
 mod quota;
 mod store;
@@ -29,7 +30,8 @@ use runlag_capture::{Capture, Causes, lock};
 
 pub use archive::DEFAULT_STATE_DIR;
 pub use inquiry::Inquiry;
-pub use processes::Processes;
+pub use processes::{Processes, RawStack, labels};
+pub use programs::ProgramKey;
 
 use crate::hwtrace::Tracer;
 use crate::metrics::CgroupLevel;
@@ -46,8 +48,8 @@ pub struct Desk {
     level: CgroupLevel,
     state_dir: PathBuf,
     processes: Mutex<Processes>,
-    /// What the lookout has opened since `processes` was last used.
-    hogs: Mutex<Processes>,
+    /// Shared with `processes`, whose lock is held while symbols are read.
+    programs: programs::Programs,
     deposits: Mutex<Vec<deposit::Deposit>>,
     is_stopping: AtomicBool,
     /// By cause.
@@ -87,14 +89,15 @@ impl Watch {
             }
             archive => Some(archive.context(trouble)?),
         };
+        let processes = Processes::new();
         let desk = Arc::new(Desk {
             capture: capture.clone(),
             tracer: tracer.clone(),
             pods: pods.clone(),
             level: settings.cgroup_level,
             state_dir,
-            processes: Mutex::new(Processes::new()),
-            hogs: Mutex::new(Processes::new()),
+            programs: processes.programs.clone(),
+            processes: Mutex::new(processes),
             deposits: Mutex::default(),
             is_stopping: AtomicBool::new(false),
             incidents: Default::default(),
@@ -135,9 +138,7 @@ impl Desk {
     }
 
     fn processes(&self) -> MutexGuard<'_, Processes> {
-        let mut processes = lock(&self.processes);
-        processes.take_over(&mut lock(&self.hogs));
-        processes
+        lock(&self.processes)
     }
 
     fn count_incident(&self, story: &story::Story) {

@@ -89,8 +89,11 @@ impl Story {
         };
         match self.blockers.first() {
             Some(first) if first.run_ns * 2 >= self.delay_ns => {
-                let doing =
-                    first.functions.first().map(|name| format!(", which was running {name}"));
+                let doing = first
+                    .functions
+                    .first()
+                    .filter(|name| *name != runlag_symbols::UNKNOWN)
+                    .map(|name| format!(", which was running {name}"));
                 format!("for {}{}", first.task.placed(), doing.unwrap_or_default())
             }
             Some(first) => format!("for {whom}, {} the longest", first.task.placed()),

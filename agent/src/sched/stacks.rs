@@ -4,12 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use runlag_perfdata::{Feature, Header};
-use runlag_schedfile::{Frame, Mapping, Recording, SharedStacks};
-use runlag_symbols::{Binary, Finder, KernelHints, KernelNames};
+use runlag_schedfile::{Recording, SharedStacks};
+use runlag_symbols::{Finder, KernelHints, RecordingHints, Symbolizer, UNKNOWN};
 use runlag_text::escape;
-use rustc_hash::FxHashMap;
 
-const KERNEL: &[u8] = b"[kernel.kallsyms]";
 /// Every chain begins with two of these, so perf reads two frames more and leaves them out.
 const SCHEDULER: [&str; 3] = ["__schedule", "schedule", "preempt_schedule"];
 
@@ -39,21 +37,12 @@ pub struct StackArgs {
 /// Looks each chain up once.
 pub struct StackNames {
     stacks: SharedStacks,
-    symbols: Symbols,
+    finder: Finder,
+    hints: RecordingHints,
+    /// Made on first use, when the kernel's mapping has been read.
+    symbolizer: Option<Symbolizer>,
     names: Vec<Option<Vec<String>>>,
 }
-
-struct Symbols {
-    finder: Finder,
-    hints: KernelHints,
-    build_ids: FxHashMap<Vec<u8>, Vec<u8>>,
-    kallsyms: Option<PathBuf>,
-    /// Looked for on first use.
-    kernel: Option<Option<KernelNames>>,
-    binaries: FxHashMap<PathAndBuildId, Option<Binary>>,
-}
-
-type PathAndBuildId = (Vec<u8>, Option<Vec<u8>>);
 
 impl StackArgs {
     /// How many frames to read, if any.
@@ -75,27 +64,24 @@ impl StackArgs {
             log::warn!("there are no call chains; `perf sched record -g` records them");
         }
         let (stacks, header) = found?;
-        Some(StackNames { stacks, symbols: self.symbols(header), names: Vec::new() })
+        let (finder, hints) = (Finder::new(self.symfs.as_deref()), self.hints(header));
+        Some(StackNames { stacks, finder, hints, symbolizer: None, names: Vec::new() })
     }
 
-    fn symbols(&self, header: &Header) -> Symbols {
+    fn hints(&self, header: &Header) -> RecordingHints {
         let build_ids = header.build_ids().map(|it| (it.path.to_vec(), it.id.to_vec()));
-        let build_ids: FxHashMap<_, _> = build_ids.collect();
-        let hints = KernelHints {
-            build_id: build_ids.get(KERNEL).cloned(),
+        let mut hints = RecordingHints {
+            build_ids: build_ids.collect(),
+            kallsyms: self.kallsyms.clone(),
+            ..RecordingHints::default()
+        };
+        hints.kernel = KernelHints {
+            build_id: hints.build_ids.get(KernelHints::PATH).cloned(),
             release: header.string(Feature::OSRELEASE).map(|release| escape(release).into()),
             vmlinux: self.vmlinux.clone(),
             ..KernelHints::default()
         };
-        let finder = Finder::new(self.symfs.as_deref());
-        Symbols {
-            finder,
-            hints,
-            build_ids,
-            kallsyms: self.kallsyms.clone(),
-            kernel: None,
-            binaries: FxHashMap::default(),
-        }
+        hints
     }
 }
 
@@ -105,46 +91,15 @@ impl StackNames {
         self.names.resize(self.names.len().max(number as usize + 1), None);
         self.names[number as usize].get_or_insert_with(|| {
             let stacks = self.stacks.lock();
-            let name = |frame| self.symbols.name(frame, stacks.kernel());
-            let names = stacks.frames(number).into_iter().map(name);
-            let names = names.map(|name| name.unwrap_or_else(|| "[unknown]".into()));
-            names.filter(|name| !SCHEDULER.contains(&name.as_str())).collect()
+            let symbolizer = self.symbolizer.get_or_insert_with(|| {
+                if let Some(mapping) = stacks.kernel() {
+                    self.hints.kernel.add_mapping(mapping);
+                }
+                Symbolizer::for_recording(self.finder.clone(), std::mem::take(&mut self.hints))
+            });
+            let frames = symbolizer.symbolize(&stacks.frames(number));
+            let names = frames.iter().map(|frame| frame.name.as_deref().unwrap_or(UNKNOWN));
+            names.filter(|name| !SCHEDULER.contains(name)).map(String::from).collect()
         })
-    }
-}
-
-impl Symbols {
-    fn name(&mut self, frame: Frame, kernel: Option<&Mapping>) -> Option<String> {
-        if frame.is_kernel {
-            return self.kernel(kernel)?.at(frame.address)?.name();
-        }
-        let mapping = frame.mapping?;
-        let binary = self.binary(mapping)?;
-        let offset = (frame.address - mapping.address).checked_add(mapping.file_offset)?;
-        binary.symbols().at(binary.address_of(offset)?)?.name()
-    }
-
-    fn kernel(&mut self, mapping: Option<&Mapping>) -> Option<&KernelNames> {
-        let find = || {
-            let hints = &mut self.hints;
-            hints.anchor = mapping
-                .and_then(|it| Some((it.path.strip_prefix(KERNEL)?.to_vec(), it.file_offset)));
-            hints.build_id = hints.build_id.take().or_else(|| mapping?.build_id.clone());
-            let kernel = self.finder.kernel_names(hints, self.kallsyms.as_deref());
-            if kernel.is_none() {
-                log::warn!("found no symbols of the recorded kernel; give --kallsyms or --vmlinux");
-            }
-            kernel
-        };
-        self.kernel.get_or_insert_with(find).as_ref()
-    }
-
-    fn binary(&mut self, Mapping { path, build_id, .. }: &Mapping) -> Option<&Binary> {
-        let build_id = build_id.as_ref().or(self.build_ids.get(path));
-        let open = || {
-            let binary = self.finder.open(path, build_id.map(Vec::as_slice));
-            binary.inspect_err(|error| log::warn!("no symbols for {}: {error}", escape(path))).ok()
-        };
-        self.binaries.entry((path.clone(), build_id.cloned())).or_insert_with(open).as_ref()
     }
 }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use runlag_decode::{Clock, FunctionTimes, Profile};
 use runlag_sched::print::Put;
+use runlag_symbols::UNKNOWN;
 
 use super::labels::PutTrace;
 use super::names::Names;
@@ -55,7 +56,7 @@ pub fn print(
                 out.text(" ").duration(clock, time, WIDTH);
             }
             out.text(" ").aligned(row.partial, 7).text("  ").text(&name.name);
-            out.text(" (").text(name.image.unwrap_or("[unknown]")).text(")\n");
+            out.text(" (").text(name.image.unwrap_or(UNKNOWN)).text(")\n");
         }
     }
     !rows.is_empty()

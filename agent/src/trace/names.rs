@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use runlag_decode::{Function, ImageId, Place, Sideband, Space};
 use runlag_sched::print::Put;
+use runlag_symbols::UNKNOWN;
 use rustc_hash::FxHashMap;
 
 use super::labels::PutTrace;
@@ -118,9 +119,9 @@ fn describe(
     } else {
         match (text.hex(address, 16).text(" "), symbol) {
             (text, Some((name, offset))) => text.text(name).text("+0x").hex(offset, 0),
-            (text, None) => text.text("[unknown]"),
+            (text, None) => text.text(UNKNOWN),
         };
-        text.text(" (").text(image.unwrap_or("[unknown]")).text(")");
+        text.text(" (").text(image.unwrap_or(UNKNOWN)).text(")");
     }
     text
 }
@@ -136,7 +137,7 @@ fn name_function(sideband: &Sideband, function: Function) -> FunctionName<'_> {
             })
         }
         (None, Some((_, address))) => format!("{address:#x}"),
-        _ => "[unknown]".into(),
+        _ => UNKNOWN.into(),
     };
     let image = image.map(|image| image.name());
     let json =

@@ -24,6 +24,7 @@ pub struct Config {
     /// Whether cgroups have `cpu.idle`.
     pub has_idle_groups: u64,
     pub probed: ProbedOffsets,
+    pub program: crate::ProgramOffsets,
 }
 
 /// How this kernel times the throttling of a cgroup's run queue.

@@ -130,7 +130,7 @@ fn guest_only_a_term_that_the_driver_refuses_late_is_reported() -> Result<()> {
 #[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_the_running_kernel_s_code_is_read_from_kcore() -> Result<()> {
     let _pmu = Pmu::load(NATIVE)?;
-    let symbols = Symbols::from_kallsyms(fs::read("/proc/kallsyms")?);
+    let symbols = Symbols::from_kallsyms(&fs::read("/proc/kallsyms")?[..]);
     let anchor = symbols.address_of(b"_stext").map(|address| (b"_stext".to_vec(), address));
     let hints = KernelHints { build_id: Kernel::running_build_id(), anchor, ..Default::default() };
     let kernel = Finder::new(None).kernel(&hints);

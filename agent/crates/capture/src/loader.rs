@@ -116,6 +116,7 @@ fn fit(settings: &Settings, sizes: Sizes) -> Result<(Vec<u8>, Config), Error> {
         throttle_clock: offsets.throttle_clock as u32,
         has_idle_groups: offsets.has_idle_groups.into(),
         probed: offsets.probed,
+        program: crate::offsets::of_program(&types)?,
     };
     Ok((relocate(OBJECT, &offsets.fields)?, config))
 }

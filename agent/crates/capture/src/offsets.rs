@@ -1,6 +1,6 @@
 //! Where the running kernel keeps the fields that the programs read.
 
-use runlag_layout::{Field, ProbedOffsets, ThrottleClock};
+use runlag_layout::{Field, ProbedOffsets, ProgramOffsets, ThrottleClock};
 
 use crate::Error;
 use crate::btf::KernelTypes;
@@ -36,6 +36,19 @@ const IDLE_GROUPS: &[(Field, &str, &str)] = &[
     (Field::GroupIdle, "task_group", "idle"),
     (Field::GroupParent, "task_group", "parent"),
 ];
+
+pub fn of_program(types: &KernelTypes) -> Result<ProgramOffsets, Error> {
+    Ok(ProgramOffsets {
+        task_flags: types.offset("task_struct", "flags")?,
+        task_memory: types.offset("task_struct", "mm")?,
+        stack_start: types.offset("mm_struct", "start_stack")?,
+        code_end: types.offset("mm_struct", "end_code")?,
+        executable: types.offset("mm_struct", "exe_file")?,
+        file_inode: types.offset("file", "f_inode")?,
+        inode_number: types.offset("inode", "i_ino")?,
+        padding: 0,
+    })
+}
 
 pub struct Offsets {
     pub has_idle_groups: bool,

@@ -8,20 +8,21 @@ use aya::programs::PerfEvent;
 use aya::programs::perf_event::{
     PerfEventConfig, PerfEventLink, PerfEventScope, SamplePolicy, SoftwareEvent,
 };
-use runlag_layout::SAMPLES_PER_CPU;
-use serde::{Deserialize, Serialize};
+use runlag_layout::{ProgramId, SAMPLES_PER_CPU};
 
 use crate::error::During;
+use crate::isolation::IsolatedCpus;
 use crate::loader::program;
 use crate::{Capture, Error, lock};
 
 /// Where a task was at one tick of the timer. Frames are innermost first.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StackSample {
     pub time: u64,
     pub cpu: u32,
     pub tid: u32,
     pub pid: u32,
+    pub program: ProgramId,
     /// Empty if the task was in user space.
     pub kernel: Vec<u64>,
     pub user: Vec<u64>,
@@ -31,18 +32,27 @@ pub struct StackSample {
 pub(crate) struct Timers {
     by_cpu: BTreeMap<u32, PerfEventLink>,
     has_missed_a_cpu: bool,
+    isolated: Vec<u32>,
 }
 
 impl Capture {
-    /// Samples each online CPU so many times a second. Call it again to follow CPU hot-plug.
+    /// Samples each online CPU that is not isolated so many times a second. Call it again to follow
+    /// CPU hot-plug and changes of isolation.
     pub fn sample_stacks(&self, hertz: u32) -> Result<(), Error> {
-        let mut online =
+        let online =
             aya::util::online_cpus().map_err(|(path, error)| Error::Host { path, error })?;
+        let isolated = IsolatedCpus::read();
+        let (isolated, mut wanted): (Vec<_>, Vec<_>) =
+            online.into_iter().partition(|&cpu| isolated.contains(cpu));
         let mut timers = lock(&self.timers);
+        if timers.isolated != isolated && !isolated.is_empty() {
+            log::info!("CPUs {isolated:?} are isolated, so stacks are not sampled there");
+        }
+        timers.isolated = isolated;
         // The others stay, as the privilege to open them again may have been given up.
-        timers.by_cpu.retain(|cpu, _| online.contains(cpu));
-        online.retain(|cpu| !timers.by_cpu.contains_key(cpu));
-        if online.is_empty() {
+        timers.by_cpu.retain(|cpu, _| wanted.contains(cpu));
+        wanted.retain(|cpu| !timers.by_cpu.contains_key(cpu));
+        if wanted.is_empty() {
             return Ok(());
         }
         let mut programs = lock(&self.programs);
@@ -50,7 +60,7 @@ impl Capture {
         if sampler.fd().is_err() {
             sampler.load().during("load the stack sampler")?;
         }
-        for cpu in online {
+        for cpu in wanted {
             let link = sampler.attach(
                 PerfEventConfig::Software(SoftwareEvent::CpuClock),
                 PerfEventScope::AllProcessesOneCpu { cpu },
@@ -78,16 +88,20 @@ impl Capture {
         let frames =
             |frames: &[u64]| frames.iter().copied().take_while(|&frame| frame != 0).collect();
         let read = |index| {
-            let before = Some(time(index)).filter(|time| *time != 0 && span.contains(time))?;
+            let before = time(index);
+            if before == 0 || !span.contains(&before) {
+                return None;
+            }
             let sample = self.samples.get(index);
             fence(Ordering::Acquire);
             let (kernel, user) = (frames(&sample.kernel), frames(&sample.user));
-            let (tid, pid) = (sample.tid, sample.pid);
+            let (tid, pid, program) = (sample.tid, sample.pid, sample.program);
             (time(index) == before).then_some(StackSample {
                 time: before,
                 cpu,
                 tid,
                 pid,
+                program,
                 kernel,
                 user,
             })

@@ -35,7 +35,7 @@ pub use pipeline::{Options, Summary, decode};
 pub use process::{keep_heaps, warm_up};
 pub use profile::{FunctionTimes, Profile};
 pub use replay::{Context, Replay, Sink, Totals};
-pub use sideband::{Mapping, Place, Sideband, Space, Thread};
+pub use sideband::{ImageSpan, Place, Sideband, Space, Thread};
 pub use source::{Clock, Source};
 pub use stack::Call;
 pub use stream::{Piece, Storage, Stream};

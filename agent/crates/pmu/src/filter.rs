@@ -67,7 +67,8 @@ impl<'a> Filter<'a> {
                         .into(),
                 );
             }
-            let symbols = Symbols::from_kallsyms(fs::read("/proc/kallsyms").unwrap_or_default());
+            let symbols =
+                Symbols::from_kallsyms(&fs::read("/proc/kallsyms").unwrap_or_default()[..]);
             return self.locate(&symbols, Some);
         };
         if !is_per_task {
@@ -122,7 +123,7 @@ mod tests {
 
     #[test]
     fn a_filter_is_located_or_its_mistake_is_named() {
-        let symbols = Symbols::from_kallsyms(b"1000 T a\n1040 T b\n1100 T c\n".to_vec());
+        let symbols = Symbols::from_kallsyms(b"1000 T a\n1040 T b\n1100 T c\n".as_slice());
         for (text, expected) in [
             ("filter a", "filter 0x1000/0x40"),
             ("filter\ta / b @ /bin/x", "filter 0x1000/0x100"),

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 
 use runlag_perfdata::constants::{PERF_RECORD_MISC_KERNEL, PERF_RECORD_MISC_USER};
 use runlag_perfdata::{Body, Comm, Mmap, SampleId, kind};
-use runlag_symbols::{Kernel, Mapping, build_id_of, open_mapped};
+use runlag_symbols::{Inode, Kernel, Mapping, Process, build_id_of};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Records;
@@ -15,8 +15,8 @@ use crate::scope::{ids_in, threads_of};
 pub struct Synthesizer {
     /// The processes whose mappings the records so far describe.
     known: FxHashSet<i32>,
-    /// By device and inode. Those name a file only while something maps it.
-    build_ids: FxHashMap<(u64, u64), Option<Vec<u8>>>,
+    /// An inode names a file only while something maps it.
+    build_ids: FxHashMap<Option<Inode>, Option<Vec<u8>>>,
 }
 
 impl Synthesizer {
@@ -78,7 +78,6 @@ impl Synthesizer {
             return;
         }
         let id = |tid| SampleId { pid: Some(pid), tid: Some(tid), ..SampleId::default() };
-        let mut maps = Vec::new();
         for tid in threads_of(pid as u32) {
             let Ok(name) = fs::read(format!("/proc/{pid}/task/{tid}/comm")) else { continue };
             let name = name.strip_suffix(b"\n").unwrap_or(&name);
@@ -86,23 +85,20 @@ impl Synthesizer {
                 &Body::Comm(Comm { pid, tid: tid as i32, name, is_exec: false }),
                 &id(tid as i32),
             );
-            // A first thread that has ended shows no mappings.
-            if maps.is_empty() {
-                maps = fs::read(format!("/proc/{pid}/task/{tid}/maps")).unwrap_or_default();
-            }
         }
-        for Mapping { span, offset, file, path } in Mapping::of_code(&maps) {
-            let read = || build_id_of(&open_mapped(pid as u32, span.clone(), &path)?);
+        let Ok(process) = Process::read(pid as u32) else { return };
+        for mapping @ Mapping { span, offset, inode, path, .. } in process.mappings() {
+            let read = || build_id_of(&process.open(mapping)?);
             let map = Mmap {
                 pid,
                 tid: pid,
                 address: span.start,
                 length: span.end - span.start,
-                file_offset: offset,
+                file_offset: *offset,
                 is_executable: true,
                 cpu_mode: PERF_RECORD_MISC_USER,
-                build_id: self.build_ids.entry(file).or_insert_with(read).clone(),
-                path: if path.is_empty() { b"//anon" } else { &path },
+                build_id: self.build_ids.entry(*inode).or_insert_with(read).clone(),
+                path: if path.is_empty() { b"//anon" } else { path },
             };
             out.push(&Body::Mmap(map), &id(pid));
         }

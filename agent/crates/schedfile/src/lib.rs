@@ -23,5 +23,5 @@ pub use error::{Error, Result};
 pub use options::Options;
 pub use recording::Recording;
 pub use sorter::{Chunker, Chunks, Sorter};
-pub use stacks::{Frame, Mapping, SharedStacks, Stacks};
+pub use stacks::{SharedStacks, Stacks};
 pub use write::EventWriter;

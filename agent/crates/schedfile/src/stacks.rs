@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use runlag_perfdata::constants::{PERF_CONTEXT_KERNEL, PERF_CONTEXT_MAX, PERF_CONTEXT_USER};
 use runlag_perfdata::{Body, Cursor, Endianness};
+use runlag_symbols::{Address, Mapping};
 use rustc_hash::FxHashMap;
 
 /// perf's pid for the kernel's mappings.
@@ -26,7 +27,7 @@ impl SharedStacks {
 
 pub struct Stacks {
     depth: usize,
-    /// Each key is a pid, then addresses and context markers.
+    /// Each key is a pid and how often its mappings had changed, in one word, then addresses and context markers.
     numbers: FxHashMap<Arc<[u64]>, u32>,
     /// Each chain, and when it was first seen.
     chains: Vec<(Arc<[u64]>, u64)>,
@@ -40,26 +41,9 @@ enum Change {
     Exec,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mapping {
-    pub address: u64,
-    pub length: u64,
-    /// For the kernel, the address of the symbol that ends `path`.
-    pub file_offset: u64,
-    pub path: Vec<u8>,
-    pub build_id: Option<Vec<u8>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Frame<'a> {
-    pub address: u64,
-    pub is_kernel: bool,
-    pub mapping: Option<&'a Mapping>,
-}
-
 impl Stacks {
-    /// The frames of a [`Switch::stack`](runlag_sched::Switch::stack), innermost first.
-    pub fn frames(&self, number: u32) -> Vec<Frame<'_>> {
+    /// The addresses of a [`Switch::stack`](runlag_sched::Switch::stack), innermost first.
+    pub fn frames(&self, number: u32) -> Vec<Address<'_>> {
         let Some((chain, time)) = self.chains.get((number as usize).wrapping_sub(1)) else {
             return Vec::new();
         };
@@ -70,11 +54,14 @@ impl Stacks {
                 return None;
             }
             let mapping = match context {
-                PERF_CONTEXT_KERNEL => self.mapping(KERNEL, *time, address),
+                PERF_CONTEXT_KERNEL => return Some(Address::Kernel(address)),
                 PERF_CONTEXT_USER => self.mapping(chain[0] as i32, *time, address),
                 _ => None,
             };
-            Some(Frame { address, is_kernel: context == PERF_CONTEXT_KERNEL, mapping })
+            Some(match mapping {
+                Some(mapping) => Address::Mapped { address, mapping, file: None },
+                None => Address::Unmapped(address),
+            })
         });
         frames.collect()
     }
@@ -103,7 +90,11 @@ impl Stacks {
             }
             room -= usize::from(word < PERF_CONTEXT_MAX);
             if word == PERF_CONTEXT_USER {
-                self.key[0] = pid.unwrap_or(0) as u64;
+                // After an exec, the same addresses are other functions.
+                let pid = pid.unwrap_or(0);
+                let history = self.histories.get(&pid).map_or(&[][..], Vec::as_slice);
+                let changes = history.partition_point(|(at, _)| *at <= time) as u64;
+                self.key[0] = changes << 32 | u64::from(pid as u32);
             }
             self.key.push(word);
         }
@@ -120,9 +111,9 @@ impl Stacks {
         let (pid, change) = match body {
             Body::Mmap(mmap) if mmap.is_executable => {
                 let mapping = Mapping {
-                    address: mmap.address,
-                    length: mmap.length,
-                    file_offset: mmap.file_offset,
+                    span: mmap.address..mmap.address.saturating_add(mmap.length),
+                    offset: mmap.file_offset,
+                    inode: None,
                     path: mmap.path.to_vec(),
                     build_id: mmap.build_id.clone(),
                 };
@@ -143,13 +134,39 @@ impl Stacks {
         loop {
             let mut past = self.histories.get(&pid)?.iter().rev().filter(|(at, _)| *at <= time);
             match past.find(|(_, change)| match change {
-                Change::Mapped(mapping) => address.wrapping_sub(mapping.address) < mapping.length,
+                Change::Mapped(mapping) => mapping.span.contains(&address),
                 _ => true,
             })? {
                 (_, Change::Mapped(mapping)) => return Some(mapping),
                 (_, Change::Exec) => return None,
                 (forked, Change::Forked { parent }) => (pid, time) = (*parent, forked - 1),
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use runlag_perfdata::Mmap;
+
+    use super::*;
+
+    #[test]
+    fn the_same_chain_in_the_next_program_has_that_program_s_mapping() {
+        let shared = SharedStacks::new(4);
+        let mut stacks = shared.lock();
+        let chain = [PERF_CONTEXT_USER, 0x1010].map(u64::to_le_bytes);
+        for (time, path) in [(10, b"/a"), (20, b"/b")] {
+            let (address, length) = (0x1000, 0x1000);
+            let mmap =
+                Mmap { pid: 7, address, length, is_executable: true, path, ..Mmap::default() };
+            stacks.observe(time, &Body::Mmap(mmap));
+            let number =
+                stacks.number(chain.as_flattened(), Some(7), time + 1, Endianness::LittleEndian);
+            let frames = stacks.frames(number);
+            assert!(
+                matches!(frames[..], [Address::Mapped { mapping, .. }] if mapping.path == path)
+            );
         }
     }
 }

@@ -1,31 +1,17 @@
 //! A file of code: ELF, or bare bytes.
 
-use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use memmap2::Mmap;
-use object::{Object, ObjectSegment};
+use object::elf::{FileHeader32, FileHeader64};
+use object::{Endianness, Object};
 
-use crate::{Error, Symbols, elf, hex, printable};
-
-pub(crate) type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
-
-/// A part of the file that is loaded.
-#[derive(Clone, Copy)]
-pub(crate) struct Segment {
-    pub address: u64,
-    pub offset: u64,
-    pub len: u64,
-}
-
-impl Segment {
-    pub fn offset_of(&self, address: u64) -> Option<u64> {
-        let distance = address.checked_sub(self.address).filter(|distance| *distance < self.len)?;
-        self.offset.checked_add(distance)
-    }
-}
+use crate::build_id::{hex, is_same_build};
+use crate::elf;
+use crate::error::{Error, printable};
+use crate::file::{Bytes, map};
+use crate::sections::Segment;
+use crate::table::Symbols;
 
 pub struct Binary {
     pub(crate) bytes: Bytes,
@@ -34,28 +20,6 @@ pub struct Binary {
     /// Where the symbols that were stripped from the file may be.
     pub(crate) debug_files: Vec<PathBuf>,
     symbols: OnceLock<Symbols>,
-}
-
-/// The contents of a regular file. Opening anything else might block, or set a device going.
-pub(crate) fn map(path: &Path) -> Result<Bytes, Error> {
-    let map = || {
-        if !path.metadata()?.is_file() {
-            return Err(io::Error::other("not a regular file"));
-        }
-        #[expect(unsafe_code)]
-        // SAFETY: the map is private and only read. Programs and libraries are replaced by renaming,
-        // which leaves it as it is; the dynamic linker relies on the same.
-        unsafe {
-            Mmap::map(&File::open(path)?)
-        }
-    };
-    match map() {
-        Ok(map) => Ok(Arc::new(map)),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            Err(Error::NotFound(printable(path)))
-        }
-        Err(error) => Err(Error::Unreadable(printable(path), error)),
-    }
 }
 
 impl Binary {
@@ -68,12 +32,11 @@ impl Binary {
     }
 
     pub(crate) fn new(bytes: Bytes) -> Self {
-        let file = object::File::parse((*bytes).as_ref()).ok();
-        let segments = file.iter().flat_map(|file| file.segments()).map(|segment| {
-            let (offset, len) = segment.file_range();
-            Segment { address: segment.address(), offset, len }
-        });
-        let segments: Vec<_> = segments.collect();
+        let data = (*bytes).as_ref();
+        let segments = Segment::all::<FileHeader64<Endianness>>(data)
+            .or_else(|| Segment::all::<FileHeader32<Endianness>>(data))
+            .unwrap_or_default();
+        let file = object::File::parse(data).ok();
         let build_id = file.and_then(|file| Some(file.build_id().ok()??.to_vec()));
         Self { bytes, segments, build_id, debug_files: Vec::new(), symbols: OnceLock::new() }
     }
@@ -99,10 +62,12 @@ impl Binary {
 
     /// The address, as symbols have it, of an offset in the file.
     pub fn address_of(&self, offset: u64) -> Option<u64> {
-        self.segments.iter().find_map(|segment| {
-            let distance = offset.checked_sub(segment.offset).filter(|it| *it < segment.len)?;
-            segment.address.checked_add(distance)
-        })
+        self.segments.iter().find_map(|segment| segment.address_of(offset))
+    }
+
+    /// The name of the function at an offset in the file.
+    pub fn name_at_offset(&self, offset: u64) -> Option<String> {
+        self.symbols().at(self.address_of(offset)?)?.name()
     }
 
     /// The offset in the file of an address as symbols have it.
@@ -127,11 +92,4 @@ impl Binary {
             elf::symbols(&self.bytes, || self.debug_files.iter().find_map(open).map(|it| it.bytes))
         })
     }
-}
-
-/// perf keeps 20 bytes of a build id, and used to fill shorter ones with zeros.
-pub(crate) fn is_same_build(found: &[u8], recorded: &[u8]) -> bool {
-    let padded =
-        |id: &[u8]| -> [u8; 20] { std::array::from_fn(|at| id.get(at).copied().unwrap_or(0)) };
-    padded(found) == padded(recorded)
 }

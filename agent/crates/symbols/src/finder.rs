@@ -8,7 +8,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use crate::{Binary, Error, Mapping, hex};
+use crate::binary::Binary;
+use crate::build_id::hex;
+use crate::error::Error;
+use crate::mapping::Mapping;
 
 #[derive(Clone, Debug)]
 pub struct Finder {
@@ -43,7 +46,7 @@ impl Finder {
 
     /// The places in the caches for the file `name` of a build.
     pub(crate) fn cached(&self, build_id: Option<&[u8]>, name: &str) -> Vec<PathBuf> {
-        let folders = build_id.into_iter().flat_map(spellings);
+        let folders = build_id.into_iter().flat_map(cache_entries);
         let folders = folders.flat_map(|id| self.caches.iter().map(move |cache| cache.join(&id)));
         // Before Linux 4.8 the entry was the file itself.
         folders.map(|entry| if entry.is_dir() { entry.join(name) } else { entry }).collect()
@@ -56,24 +59,28 @@ impl Finder {
         let mut places = vec![self.rooted(path)];
         places.extend(self.cached(build_id, if is_vdso { "vdso" } else { "elf" }));
         if let Some(symfs) = &self.symfs {
-            places.extend(path.file_name().map(|name| symfs.join(name)));
-            places.extend(
-                Some(path.to_owned()).filter(|_| build_id.is_some() && !self.caches.is_empty()),
-            );
+            if let Some(name) = path.file_name() {
+                places.push(symfs.join(name));
+            }
+            let is_confined = self.caches.is_empty();
+            if build_id.is_some() && !is_confined {
+                places.push(path.to_owned());
+            }
         } else if !path.is_absolute() {
             places.remove(0);
         }
-        let mut binary =
-            first_of(&places, build_id).or_else(|error| match is_vdso && build_id.is_some() {
-                true => Self::own_vdso()?.check(build_id, "this kernel's vDSO".as_ref()),
-                false => Err(error),
-            })?;
+        let mut binary = match first_of(&places, build_id) {
+            Err(_) if is_vdso && build_id.is_some() => {
+                Self::own_vdso()?.check(build_id, "this kernel's vDSO".as_ref())?
+            }
+            found => found?,
+        };
         binary.debug_files = self.debug_files(path, binary.build_id());
         Ok(binary)
     }
 
     pub(crate) fn debug_files(&self, path: &Path, build_id: Option<&[u8]>) -> Vec<PathBuf> {
-        let Some(id) = build_id.and_then(|id| spellings(id).next()) else { return Vec::new() };
+        let Some(id) = build_id.and_then(|id| cache_entries(id).next()) else { return Vec::new() };
         let by_id = Path::new("/usr/lib/debug").join(id).with_extension("debug");
         let beside = self.rooted(path).with_added_extension("debug");
         [vec![self.rooted(&by_id), by_id, beside], self.cached(build_id, "debug")].concat()
@@ -93,7 +100,7 @@ impl Finder {
 }
 
 /// `.build-id/ab/cdef`, and the same without the zeros that an old perf added.
-fn spellings(id: &[u8]) -> impl Iterator<Item = PathBuf> {
+fn cache_entries(id: &[u8]) -> impl Iterator<Item = PathBuf> {
     let short =
         [8, 16].into_iter().filter(|len| id.len() > *len && id[*len..].iter().all(|it| *it == 0));
     [id.len()].into_iter().chain(short).filter_map(|len| {

@@ -4,17 +4,18 @@
 
 use std::borrow::Cow;
 use std::fs;
+use std::io::BufReader;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use object::Endianness;
-use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
-use object::read::elf::NoteIterator;
-
-use crate::binary::is_same_build;
-use crate::finder::first_of;
+use crate::binary::Binary;
+use crate::build_id::{self, hex, is_same_build};
+use crate::file::open_regular;
+use crate::finder::{Finder, first_of};
 use crate::kcore::Kcore;
-use crate::{Binary, Finder, Symbol, Symbols, hex};
+use crate::mapping::Mapping;
+use crate::symbol::Symbol;
+use crate::table::Symbols;
 
 /// What a recording says of its kernel.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +27,20 @@ pub struct KernelHints {
     /// The `kcore_dir` of `perf record --kcore`.
     pub kcore_dir: Option<PathBuf>,
     pub vmlinux: Option<PathBuf>,
+}
+
+impl KernelHints {
+    /// What perf calls the kernel's own code. A mapping record adds the name of a symbol.
+    pub const PATH: &[u8] = b"[kernel.kallsyms]";
+
+    /// Takes what a mapping record says, if it is that of the kernel's own code.
+    pub fn add_mapping(&mut self, mapping: &Mapping) {
+        let Some(symbol) = mapping.path.strip_prefix(Self::PATH) else { return };
+        self.anchor = (!symbol.is_empty()).then(|| (symbol.to_vec(), mapping.offset));
+        if mapping.build_id.is_some() {
+            self.build_id.clone_from(&mapping.build_id);
+        }
+    }
 }
 
 enum Memory {
@@ -65,10 +80,14 @@ impl Finder {
             let kallsyms = self.cached(build_id, "kallsyms").into_iter();
             kallsyms.map(|path| Kernel::new(Memory::Missing, Some(path))).find(is_same_boot)
         };
-        let is_local = hints.vmlinux.is_none() && !self.caches.is_empty();
+        let local = || {
+            if hints.vmlinux.is_some() || self.caches.is_empty() {
+                return None;
+            }
+            cached().or_else(|| Kernel::running(build_id?).filter(is_same_boot))
+        };
         (hints.kcore_dir.as_ref().and_then(copy))
-            .or_else(|| is_local.then(cached)?)
-            .or_else(|| Kernel::running(build_id.filter(|_| is_local)?).filter(is_same_boot))
+            .or_else(local)
             .or_else(|| self.vmlinux(hints))
             .or_else(symbols_only)
             .unwrap_or_else(|| Kernel::new(Memory::Missing, None))
@@ -85,10 +104,13 @@ impl Finder {
             format!("usr/lib/debug/lib/modules/{release}/vmlinux"),
             format!("lib/modules/{release}/build/vmlinux"),
         ];
+        let mut places = Vec::from_iter(hints.vmlinux.clone());
         let can_be_trusted = build_id.is_some() || self.has_symfs();
-        let usual = usual.iter().filter(|_| can_be_trusted).map(|path| self.rooted(path));
-        let places = hints.vmlinux.iter().cloned().chain(usual).chain(self.cached(build_id, "elf"));
-        let binary = first_of(&places.collect::<Vec<_>>(), build_id).ok()?;
+        if can_be_trusted {
+            places.extend(usual.iter().map(|path| self.rooted(path)));
+        }
+        places.extend(self.cached(build_id, "elf"));
+        let binary = first_of(&places, build_id).ok()?;
         let shift = hints.anchor.as_ref().and_then(|(name, address)| {
             Some(address.wrapping_sub(binary.symbols().address_of(name)?))
         });
@@ -106,20 +128,16 @@ impl Kernel {
     }
 
     pub fn running_build_id() -> Option<Vec<u8>> {
-        let (notes, endian) = (fs::read("/sys/kernel/notes").ok()?, Endianness::default());
-        let notes = NoteIterator::<FileHeader64<Endianness>>::new(endian, 4, &notes).ok()?;
-        let mut notes = notes.map_while(Result::ok);
-        let note =
-            notes.find(|it| it.name() == ELF_NOTE_GNU && it.n_type(endian) == NT_GNU_BUILD_ID)?;
-        Some(note.desc().to_vec())
+        build_id::of_running_kernel()
     }
 
     /// The running kernel, if it is this build. Without privilege it has symbols at most.
     pub(crate) fn running(build_id: &[u8]) -> Option<Self> {
-        let memory =
-            || Kcore::open("/proc/kcore".as_ref()).map_or(Memory::Missing, Memory::Running);
-        is_same_build(&Self::running_build_id()?, build_id)
-            .then(|| Self::new(memory(), Some("/proc/kallsyms".into())))
+        if !is_same_build(&Self::running_build_id()?, build_id) {
+            return None;
+        }
+        let memory = Kcore::open("/proc/kcore".as_ref()).map_or(Memory::Missing, Memory::Running);
+        Some(Self::new(memory, Some("/proc/kallsyms".into())))
     }
 
     /// Whether the code is as it ran, modules and generated code included.
@@ -147,10 +165,11 @@ impl Kernel {
         if let Memory::Vmlinux(vmlinux, shift) = &self.memory {
             return (vmlinux.symbols(), *shift);
         }
-        let text = || {
-            self.kallsyms.as_ref().filter(|path| path.is_file()).and_then(|it| fs::read(it).ok())
+        let read = || {
+            let file = self.kallsyms.as_deref().and_then(open_regular);
+            file.map(|file| Symbols::from_kallsyms(BufReader::new(file))).unwrap_or_default()
         };
-        (self.symbols.get_or_init(|| Symbols::from_kallsyms(text().unwrap_or_default())), 0)
+        (self.symbols.get_or_init(read), 0)
     }
 
     pub fn symbol_at(&self, address: u64) -> Option<Symbol<'_>> {
@@ -164,5 +183,76 @@ impl Kernel {
     pub fn address_of(&self, name: &[u8]) -> Option<u64> {
         let (symbols, shift) = self.symbols();
         Some(symbols.address_of(name)?.wrapping_add(shift))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use object::elf::PT_LOAD;
+
+    use super::*;
+
+    const TEXT: u64 = 0xffff_ffff_8100_0000;
+    const MODULE: u64 = 0xffff_ffff_c000_0000;
+
+    /// A core file with four bytes of `fill` at `TEXT`, and `module` at `MODULE`, and its symbols.
+    fn write_copy(folder: &Path, fill: u8, shift: u64) {
+        let mut words = vec![0x0001_0102_464c_457f, 0, 1 << 32 | 62 << 16 | 4, 0, 64, 0];
+        words.extend([56 << 48 | 64 << 32, 2]);
+        for (address, offset, len) in [(TEXT + shift, 176, 4), (MODULE, 180, 6)] {
+            words.extend([5 << 32 | u64::from(PT_LOAD), offset, address, 0, len, len, 1]);
+        }
+        let headers = Vec::from_iter(words.into_iter().flat_map(u64::to_le_bytes));
+        fs::create_dir_all(folder).unwrap();
+        fs::write(folder.join("kcore"), [&headers[..], &[fill; 4], b"module"].concat()).unwrap();
+        let symbols = format!("{:x} T _stext\n{MODULE:x} t probe\t[driver]\n", TEXT + shift);
+        fs::write(folder.join("kallsyms"), symbols).unwrap();
+    }
+
+    fn name(kernel: &Kernel, address: u64) -> Option<String> {
+        kernel.symbol_at(address)?.name()
+    }
+
+    #[test]
+    fn a_read_ends_with_its_segment() {
+        let folder = tempfile::tempdir().unwrap();
+        write_copy(folder.path(), 7, 0);
+        let kcore = Kcore::open(&folder.path().join("kcore")).unwrap();
+        let reads = [(TEXT + 1, 64), (MODULE + 1, 2), (TEXT + 4, 64)];
+        assert_eq!(reads.map(|(at, limit)| kcore.read(at, limit)), [&[7; 3][..], b"od", b""]);
+        assert!(Kcore::open(&folder.path().join("kallsyms")).is_none());
+    }
+
+    #[test]
+    fn a_recording_s_own_copy_has_the_kernel_and_its_modules() {
+        let folder = tempfile::tempdir().unwrap();
+        let hints = KernelHints { kcore_dir: Some(folder.path().into()), ..KernelHints::default() };
+        let find = || Finder::confined(folder.path()).kernel(&hints);
+        assert!(!find().has_code());
+        write_copy(folder.path(), 7, 0);
+        let kernel = find();
+        assert!(kernel.is_memory());
+        assert_eq!([kernel.read(TEXT, 64), kernel.read(MODULE, 3)], [&[7; 4][..], b"mod"]);
+        assert_eq!(name(&kernel, MODULE + 2).as_deref(), Some("probe"));
+    }
+
+    #[test]
+    fn of_the_copies_in_perf_s_cache_only_that_of_the_same_boot_is_taken() {
+        let symfs = tempfile::tempdir().unwrap();
+        for (date, fill, shift) in [("01", 1, 0x1000), ("02", 2, 0x1000), ("03", 3, 0x2000)] {
+            write_copy(&symfs.path().join(".debug/[kernel.kcore]/abcd").join(date), fill, shift);
+        }
+        let code = |build_id: [u8; 2], shift| {
+            let (build_id, anchor) =
+                (Some(build_id.into()), Some((b"_stext".into(), TEXT + shift)));
+            let hints = KernelHints { build_id, anchor, ..KernelHints::default() };
+            let kernel = Finder::new(Some(symfs.path())).kernel(&hints);
+            kernel.has_code().then(|| kernel.read(TEXT + shift, 1).to_vec())
+        };
+        assert_eq!(code([0xab, 0xcd], 0x1000), Some(vec![2]));
+        assert_eq!(code([0xab, 0xcd], 0x2000), Some(vec![3]));
+        assert_eq!([code([0xab, 0xcd], 0), code([0xab, 0xce], 0x1000)], [None, None]);
     }
 }

@@ -1,56 +1,61 @@
 //! Finds the files that code came from, and names the functions in them.
 //!
-//! ```no_run
-//! # use runlag_symbols::Finder;
-//! let binary = Finder::new(None).open(b"/usr/bin/perl", None)?;
-//! let symbol = binary.address_of(0x5_0000).and_then(|address| binary.symbols().at(address));
-//! println!("{:?}", symbol.and_then(|symbol| symbol.name()));
-//! # Ok::<(), runlag_symbols::Error>(())
+//! A [`Symbolizer`] turns the addresses of stacks into [`Frame`]s, for running processes and for
+//! recordings. The trace decoders and `catch` also need code and the extent of every function, which
+//! a [`Binary`] gives. Both choose an address's symbol with [`Symbols::at`].
+//!
+//! ```
+//! # use runlag_symbols::{Address, Process, Symbolizer};
+//! let address = Process::read as *const () as u64;
+//! let process = Process::read(std::process::id())?;
+//! let mapping = process.mapping_at(address).unwrap();
+//! let file = process.open_versioned(mapping);
+//! let address = Address::Mapped { address, mapping, file: file.as_ref() };
+//! println!("{}", Symbolizer::live().symbolize(&[address])[0]);
+//! # Ok::<(), std::io::Error>(())
 //! ```
 
 mod binary;
+mod build_id;
+mod copy;
+mod eh_frame;
 mod elf;
+mod error;
+mod file;
 mod finder;
+mod frame;
+mod kallsyms;
 mod kcore;
 mod kernel;
-mod kernel_names;
-mod live;
-mod maps;
+mod live_names;
+mod mapping;
+mod pacer;
 mod plt;
 mod process;
+mod recorded_kernel;
+mod recorded_names;
+mod running_kernel;
+mod scan;
 mod search;
-mod symbols;
-mod unwind;
-
-use std::io;
+mod sections;
+mod symbol;
+mod symbolizer;
+mod table;
+mod versioned_file;
 
 pub use binary::Binary;
+pub use build_id::build_id_of;
+pub use error::Error;
+pub use file::open_regular;
 pub use finder::Finder;
+pub use frame::{Frame, UNKNOWN, unnamed_in};
 pub use kernel::{Kernel, KernelHints};
-pub use kernel_names::KernelNames;
-pub use live::{build_id_of, open_mapped, open_regular};
-pub use maps::Mapping;
-pub use process::Process;
+pub use mapping::{Inode, Mapping};
+pub use process::{Process, Program, open_mapped};
+pub use recorded_names::RecordingHints;
+pub use running_kernel::loaded_modules;
 pub use search::Found;
-pub use symbols::{Symbol, Symbols};
-
-/// Why a file cannot be used. Paths are escaped.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("not found at {0}")]
-    NotFound(String),
-    #[error("cannot read {0}: {1}")]
-    Unreadable(String, io::Error),
-    #[error("{path} is another build, with the id {found} instead of {wanted}")]
-    WrongBuild { path: String, found: String, wanted: String },
-    #[error("it is no file")]
-    NoFile,
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn printable(path: &std::path::Path) -> String {
-    runlag_text::escape(path.as_os_str().as_encoded_bytes()).into_owned()
-}
+pub use symbol::Symbol;
+pub use symbolizer::{Address, Symbolizer};
+pub use table::Symbols;
+pub use versioned_file::{FileVersion, VersionedFile};

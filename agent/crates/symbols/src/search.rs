@@ -2,7 +2,8 @@
 
 use object::{File, Object, ObjectSymbol, SymbolFlags, elf};
 
-use crate::{Binary, Symbol};
+use crate::binary::Binary;
+use crate::symbol::Symbol;
 
 /// What compilers append to the name of a function's specialised copy.
 const COPY_MARKS: [&str; 6] = [".isra.", ".constprop.", ".part.", ".lto_priv.", ".llvm.", "@"];

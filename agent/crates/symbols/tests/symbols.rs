@@ -40,7 +40,7 @@ fn a_stripped_program_still_has_functions_and_named_stubs() {
 #[test]
 fn names_are_demangled_and_escaped() {
     let symbols = Symbols::from_kallsyms(
-        b"10 T _ZN2ns3Map4findEi\n20 t a\x1bb\t[module]\n30 D data\n".to_vec(),
+        b"10 T _ZN2ns3Map4findEi\n20 t a\x1bb\t[module]\n30 D data\n".as_slice(),
     );
     let names = [0x0f, 0x1f, 0x38].map(|address| name(&symbols, address));
     assert_eq!(names, [None, Some("ns::Map::find".into()), Some(r"a\x1bb".into())]);
@@ -49,7 +49,7 @@ fn names_are_demangled_and_escaped() {
 #[test]
 fn a_cold_part_belongs_to_its_function_and_a_thunk_to_none() {
     let symbols =
-        Symbols::from_kallsyms(b"10 t f\n20 T __x86_return_thunk\n30 t f.cold.2\n".to_vec());
+        Symbols::from_kallsyms(b"10 t f\n20 T __x86_return_thunk\n30 t f.cold.2\n".as_slice());
     let found =
         [0x11, 0x21, 0x31].map(|it| symbols.at(it).map(|it| (it.entry, it.is_stub)).unwrap());
     assert_eq!(found, [(0x10, false), (0x20, true), (0x10, false)]);

@@ -4,25 +4,21 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use runlag_decode::{Contents, Extent, Image, ImageId, Mapping, Sideband};
+use runlag_decode::{Contents, Extent, Image, ImageId, ImageSpan, Sideband};
 use runlag_perfdata::{Feature, Header};
-use runlag_symbols::{Binary, Error, Finder, Kernel, KernelHints, Symbol};
+use runlag_symbols::{Binary, Error, Finder, Kernel, KernelHints, Mapping, Symbol};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
 use crate::Options;
 
-const KERNEL: &[u8] = b"[kernel.kallsyms]";
+const KERNEL: &[u8] = KernelHints::PATH;
 const HOW_TO_GET_THE_KERNEL: &str = "record with `perf record --kcore`";
 
-/// A mapping record. The kernel's have no pid.
-pub struct Map {
-    pub pid: Option<u32>,
-    pub start: u64,
-    pub len: u64,
-    pub offset: u64,
-    pub path: Vec<u8>,
-    pub build_id: Option<Vec<u8>>,
+/// Puts `image` where `mapping` is.
+pub fn place(mapping: &Mapping, image: ImageId) -> ImageSpan {
+    let Mapping { span, offset, .. } = mapping;
+    ImageSpan { start: span.start, len: span.end - span.start, offset: *offset, image }
 }
 
 pub struct Images {
@@ -70,20 +66,21 @@ impl Images {
         self.known.iter().filter(move |((known, _), _)| known == path).map(|(_, id)| *id)
     }
 
-    pub fn map(&mut self, sideband: &mut Sideband, time: u64, mut map: Map) {
-        if map.pid.is_none() {
+    /// The kernel's mappings have no pid.
+    pub fn map(&mut self, sideband: &mut Sideband, time: u64, pid: Option<u32>, mut map: Mapping) {
+        if pid.is_none() {
             return self.map_kernel(sideband, time, map);
         }
         if map.path == b"[vdso]" {
             map.offset = 0;
-            if map.start >> 32 == 0 && self.build_ids.contains_key(b"[vdso32]".as_slice()) {
+            if map.span.start >> 32 == 0 && self.build_ids.contains_key(b"[vdso32]".as_slice()) {
                 map.path = b"[vdso32]".to_vec();
             }
         }
-        let build_id = map.build_id.or_else(|| self.build_ids.get(&map.path).cloned());
+        let build_id = map.build_id.take().or_else(|| self.build_ids.get(&map.path).cloned());
         let build_id = build_id.filter(|id| id.iter().any(|byte| *byte != 0));
-        let image =
-            *self.known.entry((map.path, build_id)).or_insert_with_key(|(path, build_id)| {
+        let image = *self.known.entry((map.path.clone(), build_id)).or_insert_with_key(
+            |(path, build_id)| {
                 let (finder, release) = (self.finder.clone(), self.hints.release.clone());
                 let (name, path, build_id) = (escape(path), path.clone(), build_id.clone());
                 sideband.add_image(Image::new(name, move || {
@@ -91,36 +88,28 @@ impl Images {
                         open_file(&finder, &path, build_id.as_deref(), release.as_deref())?;
                     Ok(Box::new(FileImage(binary)))
                 }))
-            });
-        sideband.map(
-            map.pid,
-            time,
-            Mapping { start: map.start, len: map.len, offset: map.offset, image },
+            },
         );
+        sideband.map(pid, time, place(&map, image));
     }
 
     /// Each module is an image of its own, for its name's sake, but all read the same memory.
-    fn map_kernel(&mut self, sideband: &mut Sideband, time: u64, mut map: Map) {
-        let anchor = map.path.strip_prefix(KERNEL).map(<[u8]>::to_vec);
-        let is_main = anchor.is_some();
-        if let Some(name) = anchor {
+    fn map_kernel(&mut self, sideband: &mut Sideband, time: u64, mut map: Mapping) {
+        let is_main = map.path.starts_with(KERNEL);
+        if is_main {
+            self.hints.add_mapping(&map);
             map.path.truncate(KERNEL.len());
-            self.hints.anchor = Some((name, map.offset)).filter(|(name, _)| !name.is_empty());
-            self.hints.build_id = map.build_id.take().or(self.hints.build_id.take());
             // Where addresses are hidden from it, perf writes zeros.
-            if map.start == 0 {
-                (map.start, map.len) = (1 << 63, 1 << 63);
+            if map.span.start == 0 {
+                map.span = 1 << 63..u64::MAX;
             }
         }
+        map.offset = map.span.start;
         let kernel = self.kernel().clone();
-        let image = *self.known.entry((map.path, None)).or_insert_with_key(|(path, _)| {
+        let image = *self.known.entry((map.path.clone(), None)).or_insert_with_key(|(path, _)| {
             sideband.add_image(Image::from_contents(escape(path), KernelImage { kernel, is_main }))
         });
-        sideband.map(
-            None,
-            time,
-            Mapping { start: map.start, len: map.len, offset: map.start, image },
-        );
+        sideband.map(None, time, place(&map, image));
     }
 
     /// Gives the kernel all of its half of the addresses that is still free, as it also runs code
@@ -133,7 +122,7 @@ impl Images {
                 KernelImage { kernel, is_main: true },
             ))
         });
-        sideband.fill(Mapping { start: 1 << 63, len: 1 << 63, offset: 1 << 63, image });
+        sideband.fill(ImageSpan { start: 1 << 63, len: 1 << 63, offset: 1 << 63, image });
     }
 }
 
@@ -186,7 +175,7 @@ impl Contents for FileImage {
     }
 
     fn name(&self, start: u64) -> Option<String> {
-        self.0.symbols().at(self.0.address_of(start)?)?.name()
+        self.0.name_at_offset(start)
     }
 }
 

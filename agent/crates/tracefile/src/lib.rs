@@ -16,7 +16,7 @@ mod sideband;
 mod storage;
 
 pub use self::error::Error;
-pub use self::images::{FileImage, Images, Map};
+pub use self::images::{FileImage, Images, place};
 pub use self::input::{Input, Options};
 pub use self::open::{from_bytes, open};
 pub use self::raw::{RawImage, open_raw_pt};

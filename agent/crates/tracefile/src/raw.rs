@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use runlag_decode::pt::{Buffer, Config, PtStream};
-use runlag_decode::{Clock, Image, Mapping, Source, Storage};
+use runlag_decode::{Clock, Image, ImageSpan, Source, Storage};
 use runlag_symbols::Binary;
 use runlag_text::escape;
 
@@ -29,7 +29,7 @@ pub fn open_raw_pt(path: &Path, images: &[RawImage], config: Config) -> Result<I
         let (name, binary) = (escape(path.as_os_str().as_encoded_bytes()), Binary::open(path)?);
         let len = binary.bytes().len() as u64;
         let image = input.sideband.add_image(Image::from_contents(name, FileImage(binary)));
-        input.sideband.map(None, 0, Mapping { start: *address, len, offset: 0, image });
+        input.sideband.map(None, 0, ImageSpan { start: *address, len, offset: 0, image });
     }
     let source = Source { name: "raw".into(), cpu: None, thread: None, clock: Clock::Relative };
     let buffers = vec![Buffer { len, ..Buffer::default() }];

@@ -4,16 +4,18 @@ use runlag_decode::{Sideband, Thread};
 use runlag_perfdata::constants::{PERF_RECORD_MISC_KERNEL, PERF_RECORD_MISC_USER};
 use runlag_perfdata::tracing::Field;
 use runlag_perfdata::{Body, Record, SampleId, kind};
+use runlag_symbols::Mapping;
 use runlag_text::escape;
 
 use crate::Error;
-use crate::images::{Images, Map};
+use crate::images::Images;
 
 /// On a FORK that perf made up for a task that was there already. Its mappings follow.
 const MISC_FORK_EXEC: u16 = 1 << 13;
 
 enum SidebandEvent {
-    Map(Box<Map>),
+    /// The kernel's mappings have no pid.
+    Map(Option<u32>, Box<Mapping>),
     Name {
         thread: Thread,
         name: Box<str>,
@@ -64,9 +66,14 @@ impl SidebandQueue {
                     0 | PERF_RECORD_MISC_USER if map.is_executable => Some(map.pid as u32),
                     _ => return Ok(()),
                 };
-                let (start, len, offset) = (map.address, map.length, map.file_offset);
-                let (path, build_id) = (map.path.to_vec(), map.build_id);
-                SidebandEvent::Map(Box::new(Map { pid, start, len, offset, path, build_id }))
+                let mapping = Mapping {
+                    span: map.address..map.address.saturating_add(map.length),
+                    offset: map.file_offset,
+                    path: map.path.to_vec(),
+                    inode: None,
+                    build_id: map.build_id,
+                };
+                SidebandEvent::Map(pid, Box::new(mapping))
             }
             (Body::Comm(comm), _) => {
                 let name = escape(comm.name).into();
@@ -120,7 +127,9 @@ impl SidebandQueue {
     }
 
     pub fn apply(mut self, sideband: &mut Sideband, images: &mut Images) {
-        self.apply_until(u64::MAX, sideband, |sideband, time, map| images.map(sideband, time, map));
+        self.apply_until(u64::MAX, sideband, |sideband, time, pid, map| {
+            images.map(sideband, time, pid, map)
+        });
     }
 
     /// Keeps the events that are later than `until`. `map` adds each mapping to the sideband.
@@ -128,12 +137,12 @@ impl SidebandQueue {
         &mut self,
         until: u64,
         sideband: &mut Sideband,
-        mut map: impl FnMut(&mut Sideband, u64, Map),
+        mut map: impl FnMut(&mut Sideband, u64, Option<u32>, Mapping),
     ) {
         self.queue.sort_by_key(|(time, _)| *time);
         for (time, event) in self.queue.drain(..self.queue.partition_point(|it| it.0 <= until)) {
             match event {
-                SidebandEvent::Map(it) => map(sideband, time, *it),
+                SidebandEvent::Map(pid, mapping) => map(sideband, time, pid, *mapping),
                 SidebandEvent::Name { thread, name, is_exec } => {
                     sideband.name_thread(thread, time, &name);
                     if is_exec {

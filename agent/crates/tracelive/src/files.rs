@@ -4,17 +4,17 @@
 //! read only when the trace reaches it.
 
 use std::ffi::OsStr;
-use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use runlag_decode::{Contents, Extent, Image};
-use runlag_symbols::{Finder, build_id_of, open_mapped, open_regular};
+use runlag_symbols::{FileVersion, Finder, Mapping, VersionedFile, open_mapped, open_regular};
 use runlag_text::escape;
-use runlag_tracefile::{FileImage, Map};
+use runlag_tracefile::FileImage;
 use rustc_hash::FxHashMap;
+
+use crate::memory;
 
 const MAX_FILES: usize = 8192;
 const MAX_BYTES: u64 = 1 << 30;
@@ -24,15 +24,20 @@ const MAX_BYTES: u64 = 1 << 30;
 pub(crate) enum Key {
     /// With the name, as a stripped copy has the same build id.
     Build(Vec<u8>, Vec<u8>),
-    /// Device, inode, and the time of the last change.
-    Inode(u64, u64, (i64, i64)),
+    Version(FileVersion),
     Missing(Vec<u8>),
 }
 
 struct OpenFile {
-    file: File,
+    file: VersionedFile,
     path: Vec<u8>,
     image: OnceLock<Result<FileImage, String>>,
+}
+
+impl OpenFile {
+    fn is_usable(&self) -> bool {
+        self.image.get().is_some() || self.file.is_intact()
+    }
 }
 
 /// Clones share what has been read so far.
@@ -49,28 +54,32 @@ impl Files {
     }
 
     /// If the process `pid` has gone, its `parent` probably sees the same files.
-    pub(crate) fn find(&mut self, map: &Map, pid: u32, parent: Option<u32>) -> Key {
+    pub(crate) fn find(&mut self, map: &Mapping, pid: u32, parent: Option<u32>) -> Key {
         let name = map.path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
         let build = map.build_id.clone().map(|id| Key::Build(id, name.to_vec()));
-        if let Some(key) = build.clone().filter(|key| self.open.contains_key(key)) {
-            return key;
+        if let Some(key) = &build
+            && self.open.get(key).is_some_and(|open| open.is_usable())
+        {
+            return key.clone();
         }
-        let is_right = |file: &File| build.is_none() || build_id_of(file) == map.build_id;
-        let of = |pid, span| open_mapped(pid, span, &map.path).filter(is_right);
-        let here = || open_regular(OsStr::from_bytes(&map.path).as_ref()).filter(is_right);
-        let file = of(pid, map.start..map.start.saturating_add(map.len))
-            .or_else(|| of(parent?, 0..0))
-            .or_else(|| build.as_ref().and_then(|_| here()));
-        let Some((found, file)) = file.and_then(|file| Some((file.metadata().ok()?, file))) else {
-            return Key::Missing(map.path.clone());
+        let right = |file| {
+            let file = VersionedFile::new(file?)?;
+            (build.is_none() || file.version().build_id() == map.build_id.as_deref())
+                .then_some(file)
         };
-        let key = build.unwrap_or(Key::Inode(
-            found.dev(),
-            found.ino(),
-            (found.mtime(), found.mtime_nsec()),
-        ));
-        let keep = || Arc::new(OpenFile { file, path: map.path.clone(), image: OnceLock::new() });
-        self.open.entry(key.clone()).or_insert_with(keep);
+        let mut file = right(open_mapped(pid, map));
+        // Only a build id shows that a file from elsewhere is the one that ran.
+        if file.is_none() && build.is_some() {
+            file = parent
+                .and_then(|parent| right(open_mapped(parent, map)))
+                .or_else(|| right(open_regular(OsStr::from_bytes(&map.path).as_ref())));
+        }
+        let Some(file) = file else { return Key::Missing(map.path.clone()) };
+        let key = build.unwrap_or_else(|| Key::Version(file.version().clone()));
+        if !self.open.get(&key).is_some_and(|open| open.is_usable()) {
+            let open = OpenFile { file, path: map.path.clone(), image: OnceLock::new() };
+            self.open.insert(key.clone(), Arc::new(open));
+        }
         key
     }
 
@@ -81,7 +90,9 @@ impl Files {
                 "it is not a regular file, or its process has exited or is not visible to runlag",
             )?;
             let image = open.image.get_or_init(|| {
-                let copied = Finder::new(None).copy(&open.file, &open.path);
+                // Half, so that whatever comes next has room too.
+                let room = memory::headroom().map_or(MAX_BYTES, |free| MAX_BYTES.min(free / 2));
+                let copied = Finder::new(None).copy(&open.file, &open.path, room);
                 let (binary, size) = copied.map_err(|error| error.to_string())?;
                 bytes.fetch_add(size, Ordering::Relaxed);
                 Ok(FileImage(binary))

@@ -1,10 +1,10 @@
 //! Keeps the sideband up to date, and no larger than the host is.
 
-use runlag_decode::{ImageId, Mapping, Sideband};
+use runlag_decode::{ImageId, Sideband};
 use runlag_perfdata::{Body, Feature, Header, Task, kind};
 use runlag_pmu::Records;
 use runlag_symbols::Finder;
-use runlag_tracefile::{Images, Map, SidebandQueue};
+use runlag_tracefile::{Images, SidebandQueue, place};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::files::{Files, Key};
@@ -67,15 +67,14 @@ impl HostState {
 
     pub fn apply_until(&mut self, until: u64) {
         let Self { files, system, ids, parents, .. } = self;
-        self.queue.apply_until(until, &mut self.sideband, |sideband, time, map: Map| {
-            let Some(pid) = map.pid.filter(|_| map.path != b"[vdso]") else {
-                return system.map(sideband, time, map);
+        self.queue.apply_until(until, &mut self.sideband, |sideband, time, pid, map| {
+            let Some(pid) = pid.filter(|_| map.path != b"[vdso]") else {
+                return system.map(sideband, time, pid, map);
             };
             let key = files.find(&map, pid, parents.get(&pid).copied());
             let add = |key: &Key| sideband.add_image(files.image(key, &map.path));
             let image = *ids.entry(key).or_insert_with_key(add);
-            let Map { start, len, offset, .. } = map;
-            sideband.map(Some(pid), time, Mapping { start, len, offset, image });
+            sideband.map(Some(pid), time, place(&map, image));
         });
     }
 

@@ -15,6 +15,7 @@ mod decoding;
 mod files;
 mod histograms;
 mod host_state;
+mod memory;
 mod names;
 mod protocol;
 mod waits;

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use runlag_decode::Image;
+use runlag_symbols::UNKNOWN;
 use wildmatch::WildMatch;
 
 #[derive(Debug)]
@@ -18,7 +19,7 @@ pub struct Name {
 impl Name {
     pub(crate) fn new(image: Option<&Image>, entry: u64) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let path = image.map_or("[unknown]", Image::name);
+        let path = image.map_or(UNKNOWN, Image::name);
         let dso = path.rsplit('/').next().unwrap_or(path).trim_end_matches(" (deleted)").into();
         let function = image.and_then(|image| image.contents()?.name(entry));
         let function = function.unwrap_or_else(|| format!("{entry:#x}"));

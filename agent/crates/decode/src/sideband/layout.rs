@@ -6,14 +6,14 @@ use crate::ImageId;
 
 /// `len` bytes of `image`, from `offset`, at the address `start`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mapping {
+pub struct ImageSpan {
     pub start: u64,
     pub len: u64,
     pub offset: u64,
     pub image: ImageId,
 }
 
-impl Mapping {
+impl ImageSpan {
     fn parts(&self) -> (u64, u64, Placement) {
         (
             self.start,
@@ -44,7 +44,7 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub fn map(&mut self, time: u64, mapping: Mapping) {
+    pub fn map(&mut self, time: u64, mapping: ImageSpan) {
         let (start, end, placement) = mapping.parts();
         if self.last_holds(start, end, placement) {
             return;
@@ -64,7 +64,7 @@ impl Layout {
     }
 
     /// Maps only the addresses that have never been mapped.
-    pub fn fill(&mut self, mapping: Mapping) {
+    pub fn fill(&mut self, mapping: ImageSpan) {
         let (start, end, placement) = mapping.parts();
         self.split(start);
         self.split(end);

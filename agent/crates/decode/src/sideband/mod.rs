@@ -11,8 +11,8 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 
+pub use self::layout::ImageSpan;
 use self::layout::Layout;
-pub use self::layout::Mapping;
 pub(crate) use self::tasks::Switch;
 use self::tasks::Tasks;
 pub use self::tasks::Thread;
@@ -82,14 +82,14 @@ impl Sideband {
     }
 
     /// Maps code into the process `pid`, or into every address space.
-    pub fn map(&mut self, pid: Option<u32>, time: u64, mapping: Mapping) {
+    pub fn map(&mut self, pid: Option<u32>, time: u64, mapping: ImageSpan) {
         let Some(pid) = pid else { return self.shared.map(time, mapping) };
         let index = self.latest_layout(pid).unwrap_or_else(|| self.start(pid, time, None));
         self.layouts[index].map(time, mapping);
     }
 
     /// Maps code into every address space, wherever nothing of the kind has been mapped.
-    pub fn fill(&mut self, mapping: Mapping) {
+    pub fn fill(&mut self, mapping: ImageSpan) {
         self.shared.fill(mapping);
     }
 

@@ -1,7 +1,7 @@
 //! ETMv3 and PTM, over [`PROGRAM`].
 
 use runlag_decode::coresight::{Protocol, Unsupported, etm3};
-use runlag_decode::{Contents, Detail, Extent, Image, Mapping, Options, Sideband};
+use runlag_decode::{Contents, Detail, Extent, Image, ImageSpan, Options, Sideband};
 
 use crate::harness::{dump, flow_of, run, stream};
 
@@ -101,7 +101,7 @@ fn a_function_that_is_interrupted_at_its_entry_is_called_once() {
     let mut memory = Sideband::default();
     let code = Named(PROGRAM.iter().flat_map(|word| word.to_le_bytes()).collect());
     let image = memory.add_image(Image::from_contents("program", code));
-    memory.map(None, 0, Mapping { start: 0x1000, len: 0x20, offset: 0, image });
+    memory.map(None, 0, ImageSpan { start: 0x1000, len: 0x20, offset: 0, image });
     // The vector, 0xffff0018, is traced although the kernel is not.
     let irq: &[u8] = &[0x8d, 0x80, 0xfe, 0xff, 0x4f, 0x1c];
     let (etm_on, ptm_on) = (|at| [0x08, 0x21, at, 0x10, 0, 0], |at| [0x08, at, 0x10, 0, 0, 0x21]);

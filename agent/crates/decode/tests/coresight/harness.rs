@@ -6,7 +6,7 @@ use runlag_decode::coresight::{
     Buffer, Capture, Protocol, Setup, Timebase, Unit, UnitStream, etm4,
 };
 use runlag_decode::{
-    Context, Detail, Gap, Image, Mapping, Options, Range, Sideband, Sink, Source, Stream, Summary,
+    Context, Detail, Gap, Image, ImageSpan, Options, Range, Sideband, Sink, Source, Stream, Summary,
 };
 
 const NOP: u32 = 0xd503_201f;
@@ -66,7 +66,7 @@ pub fn memory(code: &[u32]) -> Sideband {
     let bytes: Vec<u8> = code.iter().flat_map(|word| word.to_le_bytes()).collect();
     let (mut sideband, len) = (Sideband::default(), bytes.len() as u64);
     let image = sideband.add_image(Image::from_bytes("program", bytes));
-    sideband.map(None, 0, Mapping { start: 0x1000, len, offset: 0, image });
+    sideband.map(None, 0, ImageSpan { start: 0x1000, len, offset: 0, image });
     sideband
 }
 

@@ -90,7 +90,7 @@ impl Code {
         sideband.map(
             pid,
             time,
-            Mapping { start: self.base, len: self.bytes.len() as u64, offset: 0, image },
+            ImageSpan { start: self.base, len: self.bytes.len() as u64, offset: 0, image },
         );
         image
     }

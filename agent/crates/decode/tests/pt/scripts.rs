@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use runlag_decode::pt::Filter;
-use runlag_decode::{Image, Mapping};
+use runlag_decode::{Image, ImageSpan};
 use runlag_testkit::paths::corpus;
 
 use crate::harness::Fixture;
@@ -45,7 +45,7 @@ fn by_runlag(path: &Path, script: &str) -> Outcome {
     let code = fs::read(path.with_extension("bin")).unwrap();
     let (mut fixture, len) = (Fixture::default(), code.len() as u64);
     let image = fixture.sideband.add_image(Image::from_bytes("code", code));
-    fixture.sideband.map(None, 0, Mapping { start: origin, len, offset: 0, image });
+    fixture.sideband.map(None, 0, ImageSpan { start: origin, len, offset: 0, image });
     if let Some(first) = setting(script, "--filter:addr0_a") {
         let range = first..setting(script, "--filter:addr0_b").unwrap() + 1;
         fixture.config.filters.push(Filter { image: None, range, stops: false });

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use super::ini::Section;
 use super::{Device, Error, Folder, shown};
 use crate::coresight::identity::{REGIMES, Regime};
-use crate::{Mapping, Sideband};
+use crate::{ImageSpan, Sideband};
 
 const MAX_DUMPS: usize = 16 << 10;
 
@@ -17,14 +17,14 @@ struct Dump<'a> {
     core: &'a str,
     /// A bit for each [`Regime`].
     regimes: u8,
-    mapping: Mapping,
+    mapping: ImageSpan,
 }
 
 pub struct Memory<'a> {
     sideband: Sideband,
     /// Empty if they are all in the one space that everything sees.
     conflicting: Vec<Dump<'a>>,
-    processes: Vec<Vec<Mapping>>,
+    processes: Vec<Vec<ImageSpan>>,
 }
 
 impl<'a> Memory<'a> {
@@ -54,7 +54,7 @@ impl<'a> Memory<'a> {
                 let len =
                     length.into_iter().chain(available).min().unwrap_or(0).min(u64::MAX - start);
                 if len > 0 {
-                    let mapping = Mapping { start, len, offset, image };
+                    let mapping = ImageSpan { start, len, offset, image };
                     dumps.push(Dump { core: &core.name, regimes: regimes(section), mapping });
                 }
             }
@@ -95,8 +95,8 @@ impl<'a> Memory<'a> {
 }
 
 /// The dumps that overlap none before them, by address.
-fn choose<'a>(dumps: impl Iterator<Item = &'a Dump<'a>>) -> Vec<Mapping> {
-    let mut chosen: BTreeMap<u64, Mapping> = BTreeMap::new();
+fn choose<'a>(dumps: impl Iterator<Item = &'a Dump<'a>>) -> Vec<ImageSpan> {
+    let mut chosen: BTreeMap<u64, ImageSpan> = BTreeMap::new();
     for &Dump { mapping, .. } in dumps {
         let before_end = chosen.range(..mapping.start + mapping.len).next_back();
         if before_end.is_none_or(|(start, other)| start + other.len <= mapping.start) {

@@ -1,13 +1,14 @@
 //! A table of functions by address.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use runlag_text::{escape, until_nul};
-use rustc_hash::FxHashMap;
+use runlag_text::until_nul;
 
-use crate::binary::Bytes;
+use crate::eh_frame::EhFrame;
+use crate::file::Bytes;
 use crate::plt::Plt;
-use crate::unwind::UnwindIndex;
+use crate::symbol::Symbol;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Binding {
@@ -36,42 +37,9 @@ pub struct Symbols {
     text: Bytes,
     text_start: usize,
     pub(crate) plt: Plt,
-    pub(crate) unwind: Option<UnwindIndex>,
-    /// The entries with each name's hash, once a cold part needs its owner.
-    by_name: OnceLock<FxHashMap<u64, Vec<u32>>>,
-}
-
-/// A stretch of one function's code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Symbol<'a> {
-    pub start: u64,
-    pub end: u64,
-    /// `start`, unless this is a part that the compiler split off as cold.
-    pub entry: u64,
-    /// A PLT entry, its lazy resolver, or a thunk against speculation.
-    pub is_stub: bool,
-    /// Empty for a function that only the unwind tables know.
-    pub raw_name: &'a [u8],
-    pub(crate) is_plt: bool,
-}
-
-impl Symbol<'_> {
-    /// Demangled, without parameters, and escaped.
-    pub fn name(&self) -> Option<String> {
-        let raw = self.raw_name.split(|byte| *byte == b'@').next().filter(|it| !it.is_empty())?;
-        let demangled = str::from_utf8(raw).ok().and_then(demangle);
-        let name = escape(demangled.as_ref().map_or(raw, String::as_bytes));
-        Some(format!("{name}{}", if self.is_plt { "@plt" } else { "" }))
-    }
-}
-
-fn demangle(name: &str) -> Option<String> {
-    if let Ok(rust) = rustc_demangle::try_demangle(name) {
-        return Some(format!("{rust:#}"));
-    }
-    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-    let symbol = cpp_demangle::Symbol::new(Some(name).filter(|name| name.starts_with("_Z"))?);
-    symbol.ok()?.demangle(&options).ok()
+    pub(crate) eh_frame: Option<EhFrame>,
+    /// Each entry's name's hash and its place, sorted, once a cold part needs its owner.
+    by_name: OnceLock<Vec<(u32, u32)>>,
 }
 
 fn is_thunk(name: &[u8]) -> bool {
@@ -88,8 +56,8 @@ fn owner_name(name: &[u8]) -> Option<&[u8]> {
     name.strip_suffix(if digits > 0 { b".cold.".as_slice() } else { b".cold" })
 }
 
-fn hash(name: &[u8]) -> u64 {
-    std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, name)
+fn hash(name: &[u8]) -> u32 {
+    std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, name) as u32
 }
 
 impl Default for Symbols {
@@ -99,6 +67,8 @@ impl Default for Symbols {
 }
 
 impl Symbols {
+    pub(crate) const BYTES_PER_SYMBOL: u64 = size_of::<(Entry, (u32, u32))>() as u64;
+
     pub(crate) fn new(mut entries: Vec<Entry>, text: Bytes, text_start: usize) -> Self {
         entries.sort_unstable_by_key(|entry| entry.start);
         // A label within a function does not start another.
@@ -110,23 +80,7 @@ impl Symbols {
             entry.is_sized || !function.contains(&entry.start)
         });
         let (plt, by_name) = (Plt::default(), OnceLock::new());
-        Self { entries, text, text_start, plt, unwind: None, by_name }
-    }
-
-    /// Reads the text of /proc/kallsyms. Addresses that were hidden as 0 are left out.
-    pub fn from_kallsyms(mut text: Vec<u8>) -> Self {
-        let (mut entries, mut start) = (Vec::new(), 0);
-        for line in text.split_inclusive_mut(|byte| *byte == b'\n') {
-            entries.extend(kallsyms_entry(line, start, entries.len()));
-            start += line.len();
-        }
-        // Among a kernel's aliases perf takes the last: __x64_sys_vfork, not __ia32_sys_vfork.
-        for aliases in entries.chunk_by_mut(|a: &Entry, b| a.start == b.start) {
-            for (from_end, entry) in aliases.iter_mut().rev().enumerate() {
-                entry.binding = if from_end == 0 { Binding::Global } else { Binding::Weak };
-            }
-        }
-        Self::new(entries, Arc::new(text), 0)
+        Self { entries, text, text_start, plt, eh_frame: None, by_name }
     }
 
     fn raw_name(&self, entry: &Entry) -> &[u8] {
@@ -159,11 +113,17 @@ impl Symbols {
     }
 
     fn unnamed_at(&self, address: u64) -> Option<Symbol<'_>> {
-        let (start, end) = self.unwind.as_ref()?.function_at(address)?;
+        let Range { start, end } = self.eh_frame.as_ref()?.function_at(address)?;
         Some(Symbol { start, end, entry: start, is_stub: false, raw_name: b"", is_plt: false })
     }
 
-    fn named_at(&self, address: u64) -> Option<Symbol<'_>> {
+    /// Whether the symbol that would name `address` has no size.
+    pub(crate) fn is_unsized_at(&self, address: u64) -> bool {
+        self.entry_at(address).is_some_and(|(entry, _)| !entry.is_sized)
+    }
+
+    /// The entry that covers `address`, and where it ends.
+    fn entry_at(&self, address: u64) -> Option<(&Entry, u64)> {
         let (before, after) =
             self.entries.split_at(self.entries.partition_point(|it| it.start <= address));
         let start = before.last()?.start;
@@ -175,8 +135,14 @@ impl Symbols {
             (entry.is_sized, entry.binding, !underscores, name.len(), !entry.index)
         })?;
         let end = best.end.min(after.first().map_or(u64::MAX, |next| next.start));
-        let is_overtaken = || self.unnamed_at(address).is_some_and(|other| other.start > start);
-        if address >= end || !best.is_sized && is_overtaken() {
+        (address < end).then_some((best, end))
+    }
+
+    fn named_at(&self, address: u64) -> Option<Symbol<'_>> {
+        let (best, end) = self.entry_at(address)?;
+        let start = best.start;
+        // A symbol without a size ends where `.eh_frame` shows another function.
+        if !best.is_sized && self.unnamed_at(address).is_some_and(|other| other.start > start) {
             return None;
         }
         let raw_name = self.raw_name(best);
@@ -187,43 +153,18 @@ impl Symbols {
     fn owner(&self, part: &Entry) -> Option<u64> {
         let name = owner_name(self.raw_name(part))?;
         let by_name = self.by_name.get_or_init(|| {
-            let mut by_name = FxHashMap::<_, Vec<_>>::default();
-            for (at, entry) in (0..).zip(&self.entries) {
-                by_name.entry(hash(self.raw_name(entry))).or_default().push(at);
-            }
+            let hashes = self.entries.iter().map(|entry| hash(self.raw_name(entry)));
+            let mut by_name: Vec<_> = hashes.zip(0..).collect();
+            by_name.sort_unstable();
             by_name
         });
         // Static functions can share a name, but each file's symbols stand together.
-        let namesakes = by_name.get(&hash(name))?.iter().map(|at| &self.entries[*at as usize]);
+        let wanted = hash(name);
+        let from_first = &by_name[by_name.partition_point(|(hash, _)| *hash < wanted)..];
+        let namesakes = (from_first.iter().take_while(|(hash, _)| *hash == wanted))
+            .map(|(_, at)| &self.entries[*at as usize])
+            .filter(|entry| self.raw_name(entry) == name);
         let owner = namesakes.min_by_key(|entry| entry.index.abs_diff(part.index))?;
         Some(owner.start)
     }
-}
-
-/// Parses `ADDRESS TYPE NAME [MODULE]`, which is at `offset`, and ends the name with a NUL.
-fn kallsyms_entry(line: &mut [u8], offset: usize, index: usize) -> Option<Entry> {
-    /// No kernel function is this long, but the last of a module has nothing behind it.
-    const LONGEST_FUNCTION: u64 = 1 << 20;
-    let digits = line.iter().position(|byte| *byte == b' ')?;
-    let binding = match line.get(digits + 1)? {
-        b'T' => Binding::Global,
-        b't' => Binding::Local,
-        b'W' | b'w' => Binding::Weak,
-        _ => return None,
-    };
-    let start = u64::from_str_radix(str::from_utf8(&line[..digits]).ok()?, 16).ok()?;
-    if let Some(after) = line.get_mut(digits + 3..)?.iter_mut().find(|it| it.is_ascii_whitespace())
-    {
-        *after = 0;
-    }
-    let (name, end) =
-        (u32::try_from(offset + digits + 3).ok()?, start.saturating_add(LONGEST_FUNCTION));
-    (start != 0).then_some(Entry {
-        start,
-        end,
-        name,
-        index: index as u32,
-        is_sized: false,
-        binding,
-    })
 }

@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{Finder, Kernel, KernelHints, Symbol};
+use crate::finder::Finder;
+use crate::kernel::{Kernel, KernelHints};
+use crate::symbol::Symbol;
 
-pub struct KernelNames {
+pub(crate) struct RecordedKernel {
     kernel: Kernel,
     /// How much higher the recorded kernel was loaded than this one.
     shift: u64,
@@ -12,31 +14,25 @@ pub struct KernelNames {
     end: u64,
 }
 
-impl Finder {
+impl RecordedKernel {
     /// `kallsyms` is a copy of /proc/kallsyms that the user vouches for.
-    pub fn kernel_names(
-        &self,
-        hints: &KernelHints,
-        kallsyms: Option<&Path>,
-    ) -> Option<KernelNames> {
-        let of_file = |path: PathBuf| KernelNames::new(Kernel::from_kallsyms(path), hints);
+    pub fn find(finder: &Finder, hints: &KernelHints, kallsyms: Option<&Path>) -> Option<Self> {
+        let of_file = |path: PathBuf| Self::new(Kernel::from_kallsyms(path), hints);
         if let Some(path) = kallsyms {
             return of_file(path.to_owned());
         }
         let build_id = hints.build_id.as_deref();
-        KernelNames::new(self.kernel(hints), hints)
-            .or_else(|| self.cached(build_id, "kallsyms").into_iter().find_map(of_file))
-            .or_else(|| KernelNames::new(Kernel::running(build_id?)?, hints))
+        Self::new(finder.kernel(hints), hints)
+            .or_else(|| finder.cached(build_id, "kallsyms").into_iter().find_map(of_file))
+            .or_else(|| Self::new(Kernel::running(build_id?)?, hints))
             // Under a symfs this is a copy. Otherwise only the same address shows the same kernel.
             .or_else(|| {
-                let names = of_file(self.rooted("/proc/kallsyms"))?;
+                let names = of_file(finder.rooted("/proc/kallsyms"))?;
                 let is_same = build_id.is_none() && hints.anchor.is_some() && names.shift == 0;
-                (self.has_symfs() || is_same).then_some(names)
+                (finder.has_symfs() || is_same).then_some(names)
             })
     }
-}
 
-impl KernelNames {
     /// `None` if the kernel has no symbols.
     fn new(kernel: Kernel, hints: &KernelHints) -> Option<Self> {
         let end = kernel
@@ -49,6 +45,7 @@ impl KernelNames {
     }
 
     pub fn at(&self, address: u64) -> Option<Symbol<'_>> {
-        self.kernel.symbol_at(Some(address.wrapping_sub(self.shift)).filter(|at| *at < self.end)?)
+        let address = address.wrapping_sub(self.shift);
+        if address < self.end { self.kernel.symbol_at(address) } else { None }
     }
 }
