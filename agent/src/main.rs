@@ -17,6 +17,7 @@ mod perfetto;
 mod pods;
 mod sched;
 mod settings;
+mod similar;
 mod tier;
 mod top;
 mod trace;

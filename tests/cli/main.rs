@@ -5,6 +5,7 @@ mod export;
 mod pt;
 mod sched;
 mod settings;
+mod stored;
 
 use std::process::Command;
 

@@ -36,5 +36,5 @@ fn a_bad_file_is_a_failure_that_names_the_file_and_the_line() {
 fn a_folder_that_is_no_state_directory_is_not_taken_for_an_empty_one() {
     let folder = tempfile::tempdir().unwrap();
     let (status, message) = refusal(&["incidents", "--state-dir", folder.path().to_str().unwrap()]);
-    assert!(status == Some(1) && message.contains("no agent's state directory"), "{message}");
+    assert!(status == Some(1) && message.contains("has no incidents folder"), "{message}");
 }

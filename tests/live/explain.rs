@@ -1,27 +1,65 @@
 //! Incidents, the history and `explain`.
 
 use std::fs;
+use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::Result;
 use runlag_testkit::agent::{Agent, eventually};
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{ENDLESS, Process, keep_on, named, nap_on, rally, spin_on};
+use runlag_testkit::workload::{ENDLESS, Process, monotonic_ns, named, nap_on, rally, spin_on};
 use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::scene::{
-    RUNLAG, alone, assert_near, hog_the_cpu, is_guest, json_lines, ms, start, stdout,
+    RUNLAG, alone, assert_near, ended_incident, hog_the_cpu, is_guest, json_lines, ms, start,
+    stdout,
 };
 
-/// The task's first incident that satisfies `is_wanted`.
-fn incident_of(agent: &Agent, task: &Process, is_wanted: impl Fn(&Value) -> bool) -> Result<Value> {
+/// A real-time task that takes CPU 1.
+pub struct Hog {
+    pub process: Process,
+    /// A moment at which every other task of that CPU is waiting for it.
+    pub middle_ns: u64,
+}
+
+impl Hog {
+    pub fn run(length: Duration) -> Result<Self> {
+        let mut hog = Self::start(length, || ())?;
+        hog.process.wait_for_work()?;
+        Ok(hog)
+    }
+
+    fn start(length: Duration, then: impl FnOnce()) -> Result<Self> {
+        let (mut began, mut report) = std::io::pipe()?;
+        let process = named("hog").on(1).real_time(5).spawn(|| {
+            report.write_all(&monotonic_ns().to_ne_bytes()).unwrap();
+            hog_the_cpu(length);
+            then();
+        })?;
+        let mut time = [0; 8];
+        began.read_exact(&mut time)?;
+        Ok(Self { process, middle_ns: u64::from_ne_bytes(time) + length.as_nanos() as u64 / 2 })
+    }
+}
+
+fn incidents_of(agent: &Agent, task: &Process) -> Result<Vec<Value>> {
+    json_lines(agent.command("incidents").args(["--pid", &task.pid().to_string()]))
+}
+
+fn spans(incident: &Value, moment_ns: u64) -> bool {
+    let [end, length] = ["time_ns", "delay_ns"].map(|field| incident[field].as_u64().unwrap());
+    (end - length..=end).contains(&moment_ns)
+}
+
+/// The incident of the delay that the task was in at that moment, once the delay has ended.
+pub fn incident_at(agent: &Agent, task: &Process, moment_ns: u64) -> Result<Value> {
     eventually("an incident", || {
-        let listed =
-            json_lines(agent.command("incidents").args(["--pid", &task.pid().to_string()]))?;
-        Ok(listed.into_iter().find(&is_wanted))
+        let mut listed = incidents_of(agent, task)?.into_iter();
+        Ok(listed.find(|it| spans(it, moment_ns) && it["is_ongoing"] == false))
     })
 }
 
@@ -50,13 +88,10 @@ fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()
     agent.pin_threads(|_| 0)?;
     let home = Cgroup::favoured()?;
     let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
-    let hog = named("hog").on(1).real_time(5).spawn(|| {
-        hog_the_cpu(ms(400));
+    let Hog { process: hog, middle_ns } = Hog::start(ms(400), || {
         let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::KILL);
     })?;
-    let is_whole =
-        |it: &Value| it["is_ongoing"] == false && it["delay_ns"].as_u64() > Some(300_000_000);
-    let listed = incident_of(&agent, &victim, is_whole)?;
+    let listed = incident_at(&agent, &victim, middle_ns)?;
     assert_eq!(
         (&listed["cause"], &listed["cgroup"]),
         (&"other_cgroup".into(), &home.path.as_str().into())
@@ -102,9 +137,9 @@ fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()
 #[ignore = "needs root: cargo xtask test"]
 fn a_hogs_function_is_found_in_its_own_container() -> Result<()> {
     const AS_HOG: &str = "RUNLAG_TEST_AS_HOG";
-    if std::env::var_os(AS_HOG).is_some() {
-        let mut hog = named("hog").on(1).real_time(5).spawn(|| hog_the_cpu(ms(400)))?;
-        hog.wait_for_work()?;
+    if let Some(report) = std::env::var_os(AS_HOG) {
+        let hog = Hog::run(ms(400))?;
+        fs::write(report, hog.middle_ns.to_string())?;
         // Under emulation the agent can spend the hog's whole life on one symbol table.
         sleep(ms(if is_guest() { 5000 } else { 0 }));
         return Ok(());
@@ -120,10 +155,9 @@ fn a_hogs_function_is_found_in_its_own_container() -> Result<()> {
         agent.folder.path().display(),
         std::env::current_exe()?.display()
     );
-    stdout(Command::new("unshare").args(["-mpf", "sh", "-c", &script]).env(AS_HOG, "1"))?;
-    assert_names_its_function(&incident_of(&agent, &victim, |it| {
-        it["blockers"][0]["comm"] == "hog"
-    })?);
+    let report = tempfile::NamedTempFile::new()?;
+    stdout(Command::new("unshare").args(["-mpf", "sh", "-c", &script]).env(AS_HOG, report.path()))?;
+    assert_names_its_function(&incident_at(&agent, &victim, fs::read_to_string(report)?.parse()?)?);
     Ok(())
 }
 
@@ -133,11 +167,15 @@ fn a_task_that_is_still_waiting_becomes_one_incident_that_is_completed_later() -
     let (_alone, agent) = (alone(), start(&[])?);
     let victim = named("victim").on(1).real_time(1).spawn(nap_on)?;
     let hog = named("hog").on(1).real_time(2).spawn(|| hog_the_cpu(ENDLESS))?;
-    let ongoing = incident_of(&agent, &victim, |it| it["is_ongoing"] == true)?;
+    let moment_ns = monotonic_ns() + 100_000_000;
+    let ongoing = eventually("an incident", || {
+        Ok(incidents_of(&agent, &victim)?.into_iter().find(|it| spans(it, moment_ns)))
+    })?;
+    assert_eq!(ongoing["is_ongoing"], true);
     assert_blames_the_hog(&ongoing, hog.pid());
     assert_names_its_function(&ongoing);
     drop(hog);
-    let ended = incident_of(&agent, &victim, |it| it["is_ongoing"] == false)?;
+    let ended = incident_at(&agent, &victim, moment_ns)?;
     assert_eq!(ended["id"], ongoing["id"]);
     assert!(ended["delay_ns"].as_u64() > ongoing["delay_ns"].as_u64());
     Ok(())
@@ -145,25 +183,25 @@ fn a_task_that_is_still_waiting_becomes_one_incident_that_is_completed_later() -
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
-fn a_short_delay_beside_a_throttled_cgroup_is_explained_after_a_wrap_and_a_restart() -> Result<()> {
+fn a_delay_below_the_threshold_is_explained_after_a_wrap_and_a_restart() -> Result<()> {
     // Keeps the agent, and the commands that this test runs, off the victim's CPU.
     runlag_testkit::workload::pin(0)?;
-    let (_alone, mut agent) = (alone(), start(&["--recorder-memory", "256KiB"])?);
-    let (home, limited) = (Cgroup::favoured()?, Cgroup::favoured()?);
-    let _quota = limited.limit(10)?;
-    let spinner = named("spinner").on(0).within(&limited).spawn(spin_on)?;
+    let flags = ["--recorder-memory", "256KiB", "--incident-threshold", "1h"];
+    let (_alone, mut agent) = (alone(), start(&flags)?);
+    let home = Cgroup::favoured()?;
     let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
-    let bursts = || {
-        for _ in 0..20 {
-            hog_the_cpu(ms(12));
-            sleep(ms(60));
+    let hog = Hog::run(ms(400))?.process;
+    let history = agent.folder.path().join("state/history");
+    eventually("the delay to be in the history", || {
+        let mut texts = Vec::new();
+        for file in fs::read_dir(&history)? {
+            texts.extend(fs::read(file?.path()).and_then(|it| zstd::decode_all(&it[..])));
         }
-    };
-    let mut hog = named("hog").on(1).real_time(5).spawn(bursts)?;
-    hog.finish()?;
-    let throttled = incident_of(&agent, &spinner, |it| it["cause"] == "throttled")?;
+        let minutes = texts.iter().flat_map(|text| serde_json::from_slice::<Value>(text));
+        let mut worsts = minutes.map(|minute| minute["worst"][&home.path]["delay_ns"].as_u64());
+        Ok(worsts.find(|&worst| worst > Some(200_000_000)))
+    })?;
     drop(victim);
-    sleep(ms(700));
     let wrap = || rally(named("partner"), |paddle| (0..5000).for_each(|_| paddle.serve()));
     named("player").on(1).spawn(wrap)?.finish()?;
     assert!(agent.process.stop(Signal::TERM)?.success());
@@ -172,17 +210,37 @@ fn a_short_delay_beside_a_throttled_cgroup_is_explained_after_a_wrap_and_a_resta
     let story =
         &json_lines(agent.command("explain").args(["--cgroup", &home.path, "--since", "30m"]))?[0];
     assert_eq!((&story["comm"], &story["cause"]), (&"victim".into(), &"other_cgroup".into()));
+    assert_eq!(story["id"], Value::Null);
     assert_blames_the_hog(story, hog.pid());
-    let text = stdout(agent.command("explain").arg(throttled["id"].as_str().unwrap()))?;
-    assert!(text.contains("used up its CPU quota"), "{text}");
-    assert!(json_lines(agent.command("incidents").args(["--cgroup", &limited.path]))?.len() <= 9);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn host_only_a_task_that_is_throttled_again_and_again_keeps_only_its_new_worsts() -> Result<()> {
+    let (_alone, agent) = (alone(), start(&[])?);
+    let limited = Cgroup::favoured()?;
+    let _quota = limited.limit(10)?;
+    let spinner = named("spinner").on(1).within(&limited).spawn(spin_on)?;
+    let id = ended_incident(&agent, &spinner, ms(50))?["id"].clone();
+    let text = stdout(agent.command("explain").arg(id.as_str().unwrap()))?;
+    assert!(text.lines().next().unwrap().contains("quota"), "{text}");
+    sleep(ms(1500));
+    let lengths = incidents_of(&agent, &spinner)?;
+    let lengths = Vec::from_iter(lengths.iter().map(|it| it["delay_ns"].as_f64().unwrap()));
+    assert!(lengths.is_sorted_by(|earlier, later| *later >= earlier * 1.05), "{lengths:?}");
     Ok(())
 }
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn a_lesser_victim_is_explained_from_the_flight_recorder_with_its_migration() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&["--incident-threshold", "1h"])?);
+    // With its state directory locked, the agent has only the flight recorder.
+    let (_alone, folder) = (alone(), tempfile::tempdir()?);
+    fs::create_dir(folder.path().join("state"))?;
+    let lock = fs::File::open(folder.path().join("state"))?;
+    lock.lock()?;
+    let agent = Agent::start_in(RUNLAG.path(), folder, &[])?;
     let worse = named("worse").on(1).real_time(1).spawn(nap_on)?;
     let victim = named("victim").on(1).real_time(1).spawn(nap_on)?;
     let mut hog = named("hog").on(1).real_time(2).spawn(|| {
@@ -198,33 +256,7 @@ fn a_lesser_victim_is_explained_from_the_flight_recorder_with_its_migration() ->
         (&story["migrations"][0]["to_cpu"], &story["cause"]),
         (&0.into(), &"own_cgroup".into())
     );
+    assert!(story["coverage"].to_string().contains("another agent is using it"), "{story}");
     drop(worse);
     Ok(())
-}
-
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_a_full_disk_costs_no_finished_incident_and_no_metrics() -> Result<()> {
-    assert!(is_guest());
-    let (_alone, folder) = (alone(), tempfile::tempdir()?);
-    let state = folder.path().join("state");
-    fs::create_dir(&state)?;
-    stdout(Command::new("mount").args(["-t", "tmpfs", "-o", "size=2m", "none"]).arg(&state))?;
-    let agent = Agent::start_in(RUNLAG.path(), folder, &[])?;
-    let stall = || {
-        let home = Cgroup::scratch()?;
-        let victim =
-            named("victim").on(1).within(&home).spawn(|| keep_on(ENDLESS, || sleep(ms(1))))?;
-        named("hog").on(1).real_time(5).spawn(|| hog_the_cpu(ms(200)))?.finish()?;
-        anyhow::Ok((victim, home))
-    };
-    let (first, _home) = stall()?;
-    let kept = incident_of(&agent, &first, |it| it["is_ongoing"] == false)?;
-    assert!(fs::write(state.join("ballast"), vec![1; 3 << 20]).is_err());
-    let _second = stall()?;
-    agent.scrape_until("the failure", |metrics| metrics.lost("store") > 0.0)?;
-    assert!(json_lines(&mut agent.command("incidents"))?.contains(&kept));
-    fs::remove_file(state.join("ballast"))?;
-    incident_of(&agent, &stall()?.0, |_| true)?;
-    stdout(Command::new("umount").arg("-l").arg(&state)).map(drop)
 }

@@ -149,6 +149,12 @@ pub fn stdout(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(stdout)?)
 }
 
+/// The standard output and standard error of a command, whether or not it succeeds.
+pub fn output(command: &mut Command) -> Result<(String, String)> {
+    let Output { stdout, stderr, .. } = command.output()?;
+    Ok((String::from_utf8(stdout)?, String::from_utf8(stderr)?))
+}
+
 /// Busy in code of its own, so that samples name it.
 #[inline(never)]
 pub fn hog_the_cpu(duration: Duration) {

@@ -11,7 +11,7 @@ use runlag_capture::{Capture, Collect, host};
 use crate::catch::Trap;
 use crate::catch::target::Target;
 use crate::catch::tree::Follower;
-use crate::incidents::deposit::Shelf;
+use crate::incidents::deposit::LocalStore;
 use crate::incidents::story::Story;
 use crate::incidents::{DEFAULT_STATE_DIR, Inquiry, Processes};
 use crate::interrupt::Interrupt;
@@ -50,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
     host::check_privileges().context("catch sets its probes itself, even beside an agent")?;
     let interrupt = Interrupt::catch(Duration::from_secs(30))?;
     let target = Target::find(args.pid, &args.function, args.return_probe)?;
-    let has_agent = args.state_dir.is_none() && live::connect(&args.source.socket)?.is_some();
+    let has_agent = args.state_dir.is_none() && args.source.has_agent()?;
     let standalone = if has_agent { None } else { Some(Standalone::start(args)?) };
 
     let follower = Follower::start(&args.source, target.pid.get(), args.slower_than);
@@ -92,7 +92,7 @@ fn hand_over(source: &Source, story: &Story) -> Result<Story> {
 
 struct Standalone {
     capture: Capture,
-    shelf: Shelf,
+    store: LocalStore,
 }
 
 impl Standalone {
@@ -103,16 +103,17 @@ impl Standalone {
                 "no agent is listening on {socket}; the incident goes to {DEFAULT_STATE_DIR}"
             );
         }
-        let shelf = Shelf::open(args.state_dir.as_deref().unwrap_or(DEFAULT_STATE_DIR.as_ref()))?;
+        let store =
+            LocalStore::open(args.state_dir.as_deref().unwrap_or(DEFAULT_STATE_DIR.as_ref()))?;
         let capture = Capture::attach(&live::standalone_settings())?;
         // Without the privilege to sample, the story has no functions.
         let _ = capture.sample_stacks(live::STANDALONE_SAMPLE_RATE);
-        Ok(Self { capture, shelf })
+        Ok(Self { capture, store })
     }
 
     fn keep(&self, story: &mut Story) -> Result<()> {
         let inquiry = Inquiry { capture: &self.capture, level: CgroupLevel::Workload };
         let events = inquiry.complete(story, &mut Processes::new())?;
-        self.shelf.keep(story, &events)
+        self.store.keep(story, &events)
     }
 }

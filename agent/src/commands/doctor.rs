@@ -37,7 +37,7 @@ enum Status {
     Ok,
     /// runlag works, with less than it could.
     Warn,
-    /// The agent cannot run.
+    /// The agent cannot run, or does not answer.
     Fail,
     /// Not tried, because of an earlier failure.
     Skip,
@@ -56,7 +56,10 @@ pub fn run(args: &Args) -> Result<()> {
     if args.self_test_workload {
         return self_test::be_workload();
     }
-    let agent = or_warning(agent(&args.source));
+    let agent = match agent(&args.source) {
+        Err(error) if error.is::<live::NoAnswer>() => (Status::Fail, error.to_string()),
+        outcome => or_warning(outcome),
+    };
     let has_agent = agent.0 == Status::Ok;
     let agent_tier = has_agent.then(|| ("agent_tier", or_warning(agent_tier(&args.source))));
     let privileges = match host::check_privileges() {
@@ -111,6 +114,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let failed = checks.iter().filter(|check| check.status == Status::Fail);
     let failed: Vec<_> = failed.map(|check| check.check).collect();
+    ensure!(!failed.contains(&"agent"), "the agent does not answer");
     ensure!(failed != ["self_test"], "hardware trace failed its self-test");
     ensure!(failed.is_empty(), "the agent cannot run here; fix: {}", failed.join(", "));
     Ok(())

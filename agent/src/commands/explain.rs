@@ -9,9 +9,10 @@ use runlag_sched::blame::Timeline;
 use runlag_schedfile::Options;
 
 use crate::exit::Usage;
-use crate::incidents::lookup::{Lookup, no_incident};
+use crate::incidents::lookup::{Found, Lookup, no_incident};
 use crate::incidents::query::Wanted;
 use crate::incidents::story::{Story, Who};
+use crate::live::matches::Unmatched;
 use crate::live::selection::Selection;
 use crate::sched::file::FileInput;
 
@@ -36,29 +37,67 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let print = |story: &Story| -> Result<()> {
-        let text = if args.json { serde_json::to_string(story)? + "\n" } else { story.to_string() };
-        Ok(io::stdout().write_all(text.as_bytes())?)
-    };
     if let Some(path) = &args.input {
-        let (worst, ending) = worst_in(path, &args.selection)?;
-        worst.as_ref().map(print).transpose()?;
+        let mut unmatched = Unmatched::new(&args.selection);
+        let (worst, ending) = worst_in(path, &args.selection, &mut unmatched)?;
+        if let Some(worst) = &worst {
+            print(worst, &[], args.json)?;
+        }
         ending?;
+        report_unmatched(&unmatched.messages("in the recording"), worst.is_some())?;
         return worst.map(drop).context("the recording holds no delay of the selected tasks");
     }
-    let missing = match args.id {
-        Some(id) => no_incident(id),
-        None => format!(
-            "no delay of the selected tasks is on record in the last {}; widen --since or the selection",
+    let wanted = args.id.map_or(Wanted::Worst, Wanted::Incident);
+    let Found { stories, coverage, unmatched, .. } =
+        args.lookup.find(wanted, Some(args.since), args.selection)?;
+    if let Some(story) = stories.first() {
+        report_unmatched(&unmatched, true)?;
+        return print(story, &coverage, args.json);
+    }
+    coverage.iter().for_each(|note| log::info!("note: {note}"));
+    report_unmatched(&unmatched, false)?;
+    match args.id {
+        Some(id) => bail!(no_incident(id)),
+        None => bail!(
+            "the selected tasks have no known delay in the last {}; try a longer --since",
             humantime::format_duration(args.since)
         ),
-    };
-    let wanted = args.id.map_or(Wanted::Worst, Wanted::Incident);
-    print(args.lookup.find(wanted, Some(args.since), args.selection)?.first().context(missing)?)
+    }
+}
+
+/// Selectors that match nothing are an error, unless others have given an answer.
+fn report_unmatched(messages: &[String], has_answer: bool) -> Result<()> {
+    let mut messages = messages.iter();
+    let error = if has_answer { None } else { messages.next_back() };
+    messages.for_each(|message| log::warn!("{message}"));
+    error.map_or(Ok(()), |message| bail!("{message}"))
+}
+
+fn print(story: &Story, coverage: &[String], is_json: bool) -> Result<()> {
+    #[derive(serde::Serialize)]
+    struct Json<'a> {
+        #[serde(flatten)]
+        story: &'a Story,
+        #[serde(skip_serializing_if = "<[_]>::is_empty")]
+        coverage: &'a [String],
+    }
+    let mut out = io::stdout().lock();
+    if is_json {
+        return Ok(writeln!(out, "{}", serde_json::to_string(&Json { story, coverage })?)?);
+    }
+    write!(out, "{story}")?;
+    if !coverage.is_empty() {
+        writeln!(out, "\nWhat this answer covers:")?;
+    }
+    Ok(coverage.iter().try_for_each(|note| writeln!(out, "  - {note}"))?)
 }
 
 /// The worst delay before the end or a fault, and which of those it was.
-fn worst_in(path: &Path, selection: &Selection) -> Result<(Option<Story>, Result<()>)> {
+fn worst_in(
+    path: &Path,
+    selection: &Selection,
+    unmatched: &mut Unmatched,
+) -> Result<(Option<Story>, Result<()>)> {
     if selection.needs_cgroups() {
         bail!(Usage("--cgroup and --pod cannot go with -i: a recording names neither".into()));
     }
@@ -69,6 +108,7 @@ fn worst_in(path: &Path, selection: &Selection) -> Result<(Option<Story>, Result
             Ok(true) => {}
             end => return Ok((worst, end.map(drop))),
         }
+        unmatched.see_events(&events);
         for event in &events {
             if let Some(delay) = timeline.observe(event)
                 && worst.as_ref().is_none_or(|worst| delay.length() > worst.delay_ns)

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::incidents::lookup::Lookup;
-use crate::incidents::narrate::LISTING_HEADER;
+use crate::incidents::lookup::{Found, Lookup};
+use crate::incidents::narrate::{LISTING_HEADER, Short};
 use crate::incidents::query::Wanted;
 use crate::live::selection::Selection;
 
@@ -25,19 +25,25 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let stories = args.lookup.find(Wanted::Incidents, args.since, args.selection)?;
+    let Found { stories, coverage, unmatched, threshold_ns } =
+        args.lookup.find(Wanted::Incidents, args.since, args.selection)?;
     let mut out = BufWriter::new(io::stdout().lock());
-    if stories.is_empty() {
-        log::info!("no incidents; `runlag explain` also knows of shorter delays");
-    } else if !args.json {
+    if !stories.is_empty() && !args.json {
         writeln!(out, "{LISTING_HEADER}")?;
     }
     for story in &stories {
-        writeln!(
-            out,
-            "{}",
-            if args.json { serde_json::to_string(story)? } else { story.listing() }
-        )?;
+        let line = if args.json { serde_json::to_string(story)? } else { story.listing() };
+        writeln!(out, "{line}")?;
     }
-    Ok(out.flush()?)
+    out.flush()?;
+    unmatched.iter().for_each(|message| log::warn!("{message}"));
+    if stories.is_empty() && unmatched.is_empty() {
+        let threshold = threshold_ns.map(|it| format!(" (delays of {} or more)", Short(it)));
+        log::info!(
+            "no incidents{} are kept for this selection; `runlag explain` also knows of shorter delays",
+            threshold.unwrap_or_default()
+        );
+    }
+    coverage.iter().for_each(|note| log::info!("note: {note}"));
+    Ok(())
 }

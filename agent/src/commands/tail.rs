@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use runlag_capture::{Event, Switch, host};
+use runlag_capture::{Event, Switch};
 use runlag_sched::print::{Labels, Layout};
 use runlag_sched::{Line, Row, State, Task};
 use runlag_text::escape;
@@ -33,7 +33,7 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> Result<()> {
     let interrupt = Interrupt::catch(Duration::from_secs(1))?;
-    args.source.find_pods(&mut args.selection)?;
+    args.source.resolve(&mut args.selection)?;
     if args.calls.calls {
         let Args { calls, selection, duration, source, json } = args;
         return super::calls::run(calls, selection, duration, &source, json, &interrupt);
@@ -46,22 +46,8 @@ pub fn run(mut args: Args) -> Result<()> {
         marks_unknown: true,
         ..Layout::default()
     };
-    let selection = &args.selection;
-    let absent: Vec<_> =
-        selection.pid.iter().chain(&selection.tid).copied().filter(|&id| is_absent(id)).collect();
     let request = Request::new(Span::Coming(args.duration), Some(args.selection));
-    args.source.with_feed(request, |feed| {
-        absent.iter().for_each(|id| log::warn!("no task has id {id} now"));
-        print(feed, &layout, &interrupt)
-    })
-}
-
-fn is_absent(id: u32) -> bool {
-    let pid = i32::try_from(id).ok().and_then(rustix::process::Pid::from_raw);
-    host::pid_namespace() == host::HOST_PID_NAMESPACE
-        && pid.is_some_and(|pid| {
-            rustix::process::test_kill_process(pid) == Err(rustix::io::Errno::SRCH)
-        })
+    args.source.with_feed(request, |feed| print(feed, &layout, &interrupt))
 }
 
 fn print(mut feed: Feed, layout: &Layout, interrupt: &Interrupt) -> Result<()> {

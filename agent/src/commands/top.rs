@@ -25,6 +25,6 @@ pub fn run(mut args: Args) -> Result<()> {
         io::stdout().is_terminal(),
         Usage("top needs a terminal; for text, use `runlag latency --last 10s`".into())
     );
-    args.source.find_pods(&mut args.selection)?;
-    crate::top::run(args.source, args.selection, args.duration)
+    let warning = args.source.resolve(&mut args.selection)?.into_iter().next();
+    crate::top::run(args.source, args.selection, args.duration, warning)
 }

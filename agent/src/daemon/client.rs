@@ -4,7 +4,11 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+
+use rustix::net::SendFlags;
 
 use super::Host;
 
@@ -12,6 +16,7 @@ pub const MAX_CLIENTS: u64 = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// A client that takes nothing for so long keeps its place only while another is free.
 const STALL: Duration = Duration::from_secs(5);
+const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// Is counted until it is dropped.
 pub struct Client {
@@ -20,6 +25,8 @@ pub struct Client {
     /// For all of its request, however slowly that trickles in.
     deadline: Instant,
     has_place: bool,
+    /// The thread that sends heartbeats until the sender is dropped.
+    heartbeat: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
 impl Client {
@@ -27,7 +34,13 @@ impl Client {
         stream.set_nonblocking(false)?;
         stream.set_write_timeout(Some(STALL))?;
         let has_place = host.service.clients.fetch_add(1, Relaxed) < MAX_CLIENTS;
-        Ok(Self { stream, host, deadline: Instant::now() + REQUEST_TIMEOUT, has_place })
+        Ok(Self {
+            stream,
+            host,
+            deadline: Instant::now() + REQUEST_TIMEOUT,
+            has_place,
+            heartbeat: None,
+        })
     }
 
     pub fn has_place(&self) -> bool {
@@ -35,7 +48,20 @@ impl Client {
     }
 
     pub fn uid(&self) -> io::Result<u32> {
-        Ok(rustix::net::sockopt::socket_peercred(&self.stream)?.uid.as_raw())
+        Ok(runlag_capture::host::peer_of(&self.stream)?.uid)
+    }
+
+    /// Until the next write, tells the command every second that the agent is alive.
+    pub fn start_heartbeat(&mut self) -> io::Result<()> {
+        let ((sender, stop), stream) = (mpsc::channel(), self.stream.try_clone()?);
+        let beat = move || {
+            while stop.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+                let _ = rustix::net::send(&stream, b" ", SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            }
+        };
+        let thread = std::thread::Builder::new().name("runlag-beat".into()).spawn(beat)?;
+        self.heartbeat = Some((sender, thread));
+        Ok(())
     }
 
     pub fn wait_until_it_leaves(&mut self) -> io::Result<()> {
@@ -62,6 +88,10 @@ impl Read for Client {
 
 impl Write for Client {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Some((sender, thread)) = self.heartbeat.take() {
+            drop(sender);
+            let _ = thread.join();
+        }
         let service = &self.host.service;
         loop {
             match self.stream.write(bytes) {

@@ -5,19 +5,25 @@ use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail};
-use runlag_capture::Event;
+use runlag_capture::{Event, lock};
 use rustix::fs::Mode;
 use tokio::net::UnixListener;
 
 use super::Host;
 use super::client::{Client, MAX_CLIENTS};
+use crate::incidents::query::Query;
+use crate::live::inventory;
 use crate::live::overview::Overview;
 use crate::live::protocol::{self, Call, Request};
 use crate::live::subscription::Subscription;
+
+/// Held for work whose memory grows with the store or the flight recorder, so that the agent needs
+/// as much for 64 clients as for one. It is never held while writing to a client.
+static HEAVY_WORK: Mutex<()> = Mutex::new(());
 
 /// Removes its file when dropped.
 pub struct Socket {
@@ -88,15 +94,25 @@ fn admit(stream: UnixStream, host: &Arc<Host>) -> io::Result<()> {
         if let Err(error) = converse(client, &host) {
             log::debug!("a client left: {error}");
         }
+        if host.service.clients.load(Relaxed) == 0 {
+            runlag_capture::host::release_free_memory();
+        }
     })?;
     Ok(())
 }
 
 fn converse(mut client: Client, host: &Host) -> io::Result<()> {
-    match protocol::receive_call(&mut BufReader::new(&mut client)) {
+    let call = protocol::receive_call(&mut BufReader::new(&mut client));
+    client.start_heartbeat()?;
+    match call {
+        Ok(Call::Ping) => reply(&mut client, Ok(())),
+        Ok(Call::Match { mut unmatched, pid_namespace }) => {
+            in_turn(|| inventory::look_in_agent(&host.capture, pid_namespace, &mut unmatched));
+            reply(&mut client, Ok(unmatched))
+        }
         Ok(Call::Events(request)) => send_events(client, request, host),
         Ok(Call::Trace(request)) => crate::hwtrace::serve(client, request, host),
-        Ok(Call::Stories(query)) => reply(&mut client, host.desk.answer(query)),
+        Ok(Call::Stories(query)) => send_answer(client, query, host),
         Ok(Call::Overview) => reply(&mut client, Ok(Overview::of(&host.capture, &host.pods))),
         Ok(Call::Tier) => reply(&mut client, crate::tier::of_agent()),
         Ok(Call::FindPods(patterns)) => reply(&mut client, host.pods.find(&patterns)),
@@ -107,6 +123,20 @@ fn converse(mut client: Client, host: &Host) -> io::Result<()> {
         Ok(Call::Recording(id)) => send_file(client, host.desk.recording(id)),
         Err(error) => reply::<()>(&mut client, Err(error)),
     }
+}
+
+fn in_turn<T>(work: impl FnOnce() -> T) -> T {
+    let _turn = lock(&HEAVY_WORK);
+    let outcome = work();
+    runlag_capture::host::release_free_memory();
+    outcome
+}
+
+fn send_answer(mut client: Client, query: Query, host: &Host) -> io::Result<()> {
+    let answer = in_turn(|| host.desk.answer(query));
+    let listed = answer.as_ref().map(|answer| answer.listed.clone()).unwrap_or_default();
+    reply(&mut client, answer)?;
+    listed.into_iter().try_for_each(|id| reply(&mut client, host.desk.incident(id)))
 }
 
 fn send_file(mut client: Client, file: Result<fs::File>) -> io::Result<()> {

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read, Write};
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -34,7 +33,7 @@ pub enum Request {
 }
 
 pub enum Calls {
-    Agent(BufReader<UnixStream>),
+    Agent(BufReader<live::Connection>),
     Standalone(Receiver<CallBatch>),
 }
 
@@ -81,7 +80,7 @@ pub fn follow<T>(
 }
 
 /// Keeps an agent off the hardware for as long as the result lives.
-pub fn reserve_hardware(source: &Source) -> Result<Option<BufReader<UnixStream>>> {
+pub fn reserve_hardware(source: &Source) -> Result<Option<BufReader<live::Connection>>> {
     let ask = |agent| live::call(agent, &Call::Trace(Request::Reserve)).map(|((), agent)| agent);
     live::connect(&source.socket)?.map(ask).transpose()
 }

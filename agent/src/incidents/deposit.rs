@@ -1,4 +1,4 @@
-//! Keeps a story that `catch` brings: in the agent's store, or with no agent in a state directory.
+//! Keeps a slow call that `catch` brings: in the agent's store, or with no agent in a state directory.
 
 use std::path::Path;
 use std::sync::mpsc;
@@ -9,12 +9,12 @@ use runlag_sched::Event;
 
 use super::archive::{Archive, Limits};
 use super::story::Story;
-use super::{Desk, store};
+use super::{Desk, recording};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// A story that waits for the investigator, who alone writes to the store.
-pub(super) struct Deposit {
+/// An incident that waits for the investigator, who alone writes to the store.
+pub(super) struct SaveRequest {
     pub story: Story,
     pub events: Vec<Event>,
     pub receipt: mpsc::Sender<Result<Story>>,
@@ -32,29 +32,29 @@ impl Desk {
         let events = self.inquiry().complete(&mut story, &mut self.processes())?;
         story.name_pods(&self.pods.directory());
         let (receipt, outcome) = mpsc::channel();
-        self.deposits().push(Deposit { story, events, receipt });
-        outcome.recv_timeout(PATIENCE).context("the agent is too busy")?
+        self.deposits().push(SaveRequest { story, events, receipt });
+        outcome.recv_timeout(PATIENCE).context("the agent was too busy to save it in time")?
     }
 
-    pub(super) fn deposits(&self) -> std::sync::MutexGuard<'_, Vec<Deposit>> {
+    pub(super) fn deposits(&self) -> std::sync::MutexGuard<'_, Vec<SaveRequest>> {
         runlag_capture::lock(&self.deposits)
     }
 }
 
 /// A state directory that no agent is using.
-pub struct Shelf(Limits);
+pub struct LocalStore(Limits);
 
-impl Shelf {
-    /// Fails now if the story could not be kept later.
+impl LocalStore {
+    /// Fails now if the incident could not be kept later.
     pub fn open(state_dir: &Path) -> Result<Self> {
         // The limits are an agent's to set, and to enforce when it starts.
         let age = Duration::from_secs(10 * 365 * 86_400);
-        let shelf = Self(Limits { state_dir: state_dir.into(), bytes: u64::MAX / 2, age });
-        shelf.archive().map(|_| shelf)
+        let store = Self(Limits { state_dir: state_dir.into(), bytes: u64::MAX / 2, age });
+        store.archive().map(|_| store)
     }
 
     pub fn keep(&self, story: &mut Story, events: &[Event]) -> Result<()> {
-        Ok(self.archive()?.store.save(story, &store::recording_of(events, None)?)?)
+        Ok(self.archive()?.store.save(story, &recording::encode(events, None)?)?)
     }
 
     fn archive(&self) -> Result<Archive> {

@@ -4,11 +4,12 @@ use std::borrow::Cow;
 use std::time::SystemTime;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::story::Story;
 
 /// Borrows its text from the file unless that has escapes, which `Option<Cow>` alone never would.
-#[derive(PartialEq, Eq, Hash, Deserialize)]
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// The fields of [`Story`] that have these names.
@@ -26,6 +27,8 @@ pub struct Heading<'a> {
     pub group: Option<Text<'a>>,
     pub cpu: u32,
     pub delay_ns: u64,
+    pub is_background: bool,
+    pub call: Option<IgnoredAny>,
 }
 
 pub fn text<'a>(field: &'a Option<Text>) -> Option<&'a str> {
@@ -34,9 +37,10 @@ pub fn text<'a>(field: &'a Option<Text>) -> Option<&'a str> {
 
 impl<'a> From<&'a Story> for Heading<'a> {
     fn from(story: &'a Story) -> Self {
-        let Story { time, cpu, delay_ns, ref task, ref group, .. } = *story;
+        let Story { time, cpu, delay_ns, is_background, ref task, ref group, .. } = *story;
         let [comm, cgroup, pod, group] = [&task.comm, &task.cgroup, &task.pod, group]
             .map(|field| field.as_deref().map(|text| Text(text.into())));
-        Self { time, tid: task.tid, pid: task.pid, comm, cgroup, pod, group, cpu, delay_ns }
+        let (tid, pid, call) = (task.tid, task.pid, story.call.as_ref().map(|_| IgnoredAny));
+        Self { time, tid, pid, comm, cgroup, pod, group, cpu, delay_ns, is_background, call }
     }
 }

@@ -1,229 +1,242 @@
-//! Each cgroup's worst delay in each minute: `history/MINUTE.json.zst`, counted from 1970.
+//! The worst delays of each minute: `history/MINUTE.json.zst`, counted from 1970.
+//!
+//! Each minute in which an agent ran has a file, so the files also say what the history covers.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::{self, Read};
+use std::fs::{self, FileType};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::disk;
+use super::disk::{self, At, BLOCK, Backoff, Result, if_present};
 use super::heading::{Heading, Text};
+use super::minute::{Delay, Minute};
 use super::story::Story;
 
 const KEPT: Duration = Duration::from_secs(24 * 3600);
-/// In one minute; the least delayed are left out.
-const MAX_GROUPS: usize = 1000;
 const MAX_FILE_BYTES: u64 = 64 << 20;
+const SUFFIX: &str = ".json.zst";
 
-#[derive(Default, Serialize, Deserialize)]
-struct Minute {
-    /// By the group's path.
-    worst: BTreeMap<String, Story>,
+/// The content of a file.
+#[derive(Serialize, Deserialize)]
+struct Stored<Group: Ord, Entry> {
+    /// Each group's main entry.
+    worst: BTreeMap<Group, Entry>,
+    #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
+    others: Vec<Entry>,
+}
+
+impl<Group: Ord, Entry> Stored<Group, Entry> {
+    fn into_entries(self) -> impl Iterator<Item = Entry> {
+        self.worst.into_values().chain(self.others)
+    }
 }
 
 pub struct History {
-    folder: PathBuf,
+    state_dir: PathBuf,
     number: u64,
     minute: Minute,
-    is_dirty: bool,
+    is_saved: bool,
     max_bytes: u64,
     max_age: Duration,
+    backoff: Backoff,
 }
 
-fn minute_of(time: SystemTime) -> u64 {
+pub fn minute_of(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs() / 60)
 }
 
-fn path_of(folder: &Path, minute: u64) -> PathBuf {
-    folder.join(format!("{minute}.json.zst"))
+fn folder(state_dir: &Path) -> PathBuf {
+    state_dir.join("history")
 }
 
-/// Newest first.
-fn minutes(folder: &Path) -> io::Result<Vec<u64>> {
-    let names = disk::finished(folder)?;
-    let mut minutes: Vec<u64> =
-        names.iter().filter_map(|name| name.strip_suffix(".json.zst")?.parse().ok()).collect();
-    minutes.sort_unstable_by(|a, b| b.cmp(a));
-    Ok(minutes)
+fn path_of(state_dir: &Path, minute: u64) -> PathBuf {
+    folder(state_dir).join(format!("{minute}{SUFFIX}"))
 }
 
-fn inflate(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    zstd::Decoder::new(fs::File::open(path)?)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
-    Ok(bytes)
+/// The minutes that have a file, oldest first.
+pub fn minutes(state_dir: &Path) -> Result<Vec<u64>> {
+    disk::numbered(&folder(state_dir), ["", SUFFIX], FileType::is_file)
 }
 
-fn read(path: &Path) -> Result<Minute> {
-    disk::decode(&inflate(path)?)
+/// One minute's file, still to be parsed.
+pub struct MinuteFile {
+    path: PathBuf,
+    bytes: Vec<u8>,
 }
 
-/// The group and length of a minute's worst delay that is longer than `least_ns`, and picked.
-fn worst_in(
-    bytes: &[u8],
-    least_ns: u64,
-    picks: impl Fn(&Heading) -> bool,
-) -> Result<Option<(String, u64)>> {
-    #[derive(Deserialize)]
-    struct Headings<'a> {
-        version: u32,
-        #[serde(borrow)]
-        worst: FxHashMap<Text<'a>, Heading<'a>>,
+impl MinuteFile {
+    pub fn read(state_dir: &Path, minute: u64) -> Result<Option<Self>> {
+        let (path, mut bytes) = (path_of(state_dir, minute), Vec::new());
+        let Some(file) = if_present(fs::File::open(&path).at(&path))? else { return Ok(None) };
+        let decoder = zstd::Decoder::new(file).at(&path)?;
+        decoder.take(MAX_FILE_BYTES).read_to_end(&mut bytes).at(&path)?;
+        Ok(Some(Self { path, bytes }))
     }
-    let minute = serde_json::from_slice::<Headings>(bytes);
-    if !minute.as_ref().is_ok_and(|minute| minute.version <= disk::VERSION) {
-        disk::check_version(bytes)?;
-    }
-    let picked = minute?.worst.into_iter().filter(|(_, it)| it.delay_ns > least_ns && picks(it));
-    Ok(picked.max_by_key(|(_, it)| it.delay_ns).map(|(group, it)| (group.0.into(), it.delay_ns)))
-}
 
-/// The worst picked delay from `since` on that is longer than `least_ns`.
-pub fn worst_since(
-    state_dir: &Path,
-    since: SystemTime,
-    mut least_ns: u64,
-    picks: impl Fn(&Heading) -> bool,
-    mut skip: impl FnMut(anyhow::Error),
-) -> Result<Option<Story>> {
-    let (folder, mut worst) = (state_dir.join("history"), None);
-    for minute in minutes(&folder)?.into_iter().take_while(|&it| it >= minute_of(since)) {
-        let path = path_of(&folder, minute);
-        match inflate(&path).and_then(|bytes| Ok((worst_in(&bytes, least_ns, &picks)?, bytes))) {
-            Ok((Some((group, delay_ns)), bytes)) => {
-                (least_ns, worst) = (delay_ns, Some((group, bytes, path)))
-            }
-            Ok((None, _)) => {}
-            Err(error) => skip(error.context(path.display().to_string())),
-        }
+    pub fn headings(&self) -> Result<impl Iterator<Item = Heading<'_>>> {
+        Ok(disk::decode::<Stored<Text, Heading>>(&self.path, &self.bytes)?.into_entries())
     }
-    let Some((group, bytes, path)) = worst else { return Ok(None) };
-    Ok(disk::decode::<Minute>(&bytes).context(path.display().to_string())?.worst.remove(&group))
+
+    /// In the order of [`headings`](Self::headings).
+    pub fn stories(&self) -> Result<impl Iterator<Item = Story> + use<>> {
+        Ok(disk::decode::<Stored<String, Story>>(&self.path, &self.bytes)?.into_entries())
+    }
 }
 
 impl History {
-    pub fn open(state_dir: &Path, max_bytes: u64, max_age: Duration) -> io::Result<Self> {
-        let (folder, max_age) = (state_dir.join("history"), max_age.min(KEPT));
-        disk::create_folder(&folder)?;
+    pub fn open(state_dir: &Path, max_bytes: u64, max_age: Duration) -> Result<Self> {
+        disk::create_folder(&folder(state_dir))?;
+        disk::discard(&folder(state_dir).join(".draft"));
         Ok(Self {
-            folder,
+            state_dir: state_dir.into(),
             number: 0,
             minute: Minute::default(),
-            is_dirty: false,
+            is_saved: true,
             max_bytes,
-            max_age,
+            max_age: max_age.min(KEPT),
+            backoff: Backoff::default(),
         })
     }
 
     /// Moves on to the minute of `now`, which an agent before this one may have begun.
-    pub fn advance(&mut self, now: SystemTime) -> io::Result<()> {
+    pub fn advance(&mut self, now: SystemTime) -> Result<()> {
         if minute_of(now) == self.number {
             return Ok(());
         }
         let flushed = self.flush();
-        (self.number, self.is_dirty) = (minute_of(now), false);
-        self.minute = read(&path_of(&self.folder, self.number)).unwrap_or_default();
+        (self.number, self.minute, self.is_saved) = (minute_of(now), Minute::default(), false);
+        if let Ok(Some(file)) = MinuteFile::read(&self.state_dir, self.number) {
+            for story in file.stories().into_iter().flatten() {
+                self.minute.keep(&story.group.clone().unwrap_or_default(), story);
+            }
+        }
         self.prune().and(flushed)
     }
 
-    /// Whether a delay is worse than what this minute holds for its group.
-    pub fn wants(&self, group: &str, delay_ns: u64) -> bool {
-        match self.minute.worst.get(group) {
-            Some(worst) => delay_ns > worst.delay_ns,
-            None => {
-                self.minute.worst.len() < MAX_GROUPS
-                    || self.least().is_some_and(|least| delay_ns > least.1)
-            }
-        }
+    pub fn wants(&self, group: &str, delay: Delay) -> bool {
+        self.minute.wants(group, delay)
     }
 
     pub fn keep(&mut self, group: &str, story: Story) {
-        self.minute.worst.insert(group.into(), story.abridged());
-        if self.minute.worst.len() > MAX_GROUPS
-            && let Some((least, _)) = self.least()
-        {
-            self.minute.worst.remove(&least.clone());
-        }
-        self.is_dirty = true;
+        self.minute.keep(group, story.abridged());
+        self.mark_unsaved();
     }
 
-    fn least(&self) -> Option<(&String, u64)> {
-        self.minute
-            .worst
-            .iter()
-            .map(|(group, story)| (group, story.delay_ns))
-            .min_by_key(|&(_, delay)| delay)
+    pub fn mark_unsaved(&mut self) {
+        self.is_saved = false;
     }
 
-    pub fn flush(&mut self) -> io::Result<()> {
-        if !self.is_dirty {
+    pub fn flush(&mut self) -> Result<()> {
+        if self.is_saved {
             return Ok(());
         }
-        let draft = self.folder.join(".draft");
-        disk::write_file(&draft, &zstd::bulk::compress(&disk::encode(&self.minute)?, 1)?)?;
-        fs::rename(draft, path_of(&self.folder, self.number))?;
-        self.is_dirty = false;
+        let mut stored = Stored { worst: BTreeMap::new(), others: Vec::new() };
+        for (group, place, story) in self.minute.entries() {
+            match place {
+                0 => drop(stored.worst.insert(group, story)),
+                _ => stored.others.push(story),
+            }
+        }
+        let bytes = disk::encode(&stored).and_then(|json| zstd::bulk::compress(&json, 1));
+        let bytes = bytes.at(&self.state_dir)?;
+        match self.write(&bytes) {
+            Err(error) if error.is_disk_full() && self.free_disk(bytes.len() as u64)? => {
+                let outcome = self.write(&bytes);
+                self.backoff.note(&outcome);
+                outcome?;
+            }
+            outcome => outcome?,
+        }
+        self.is_saved = true;
         Ok(())
     }
 
-    fn prune(&self) -> io::Result<()> {
+    fn write(&self, bytes: &[u8]) -> Result<()> {
+        let folder = folder(&self.state_dir);
+        let (draft, path) = (folder.join(".draft"), path_of(&self.state_dir, self.number));
+        disk::create_folder(&folder)?;
+        let outcome =
+            disk::write_file(&draft, bytes).and_then(|()| fs::rename(&draft, &path).at(&path));
+        outcome.inspect_err(|_| disk::discard(&draft))
+    }
+
+    /// Removes the oldest minutes, `bytes` of them if there are so many. Says whether any went.
+    fn free_disk(&self, bytes: u64) -> Result<bool> {
+        let mut freed = 0;
+        for (minute, size) in self.sizes()? {
+            if freed < bytes && minute != self.number && self.backoff.may_delete() {
+                self.remove(minute)?;
+                freed += size;
+            }
+        }
+        Ok(freed > 0)
+    }
+
+    fn prune(&self) -> Result<()> {
         let mut bytes = 0;
-        for minute in minutes(&self.folder)? {
-            let path = path_of(&self.folder, minute);
-            bytes += path.metadata()?.len().next_multiple_of(4096);
-            if bytes > self.max_bytes
-                || self.number.saturating_sub(minute) > self.max_age.as_secs() / 60
-            {
-                fs::remove_file(path)?;
+        for (minute, size) in self.sizes()?.into_iter().rev() {
+            bytes += size;
+            let is_expired = self.number.saturating_sub(minute) > self.max_age.as_secs() / 60;
+            if is_expired || bytes > self.max_bytes {
+                self.remove(minute)?;
             }
         }
         Ok(())
+    }
+
+    /// Oldest first.
+    fn sizes(&self) -> Result<Vec<(u64, u64)>> {
+        let size = |minute| path_of(&self.state_dir, minute).metadata().map_or(0, |it| it.len());
+        let minutes = minutes(&self.state_dir)?.into_iter();
+        Ok(minutes.map(|minute| (minute, size(minute).next_multiple_of(BLOCK))).collect())
+    }
+
+    fn remove(&self, minute: u64) -> Result<()> {
+        let path = path_of(&self.state_dir, minute);
+        if_present(fs::remove_file(&path).at(&path)).map(drop)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::heading::text;
     use super::*;
 
-    #[test]
-    fn each_minutes_worst_survives_a_restart_and_lasts_a_day() {
-        let state = tempfile::tempdir().unwrap();
-        let at = |minute: u64| SystemTime::UNIX_EPOCH + Duration::from_secs(60 * (1000 + minute));
-        let run_agent = |minute, delay_ns| {
-            let mut history = History::open(state.path(), u64::MAX, Duration::MAX).unwrap();
-            history.advance(at(minute)).unwrap();
-            if history.wants("/a", delay_ns) {
-                history.keep("/a", Story { delay_ns, ..Story::default() });
-            }
-            history.flush().unwrap();
-        };
-        let worst = |since, below| {
-            let picks = |it: &Heading| it.delay_ns < below;
-            let story = worst_since(state.path(), at(since), 0, picks, |error| panic!("{error}"));
-            story.unwrap().map(|story| story.delay_ns)
-        };
-        [(0, 10), (0, 30), (0, 20), (1, 5)]
-            .into_iter()
-            .for_each(|(minute, delay)| run_agent(minute, delay));
-        assert_eq!([worst(0, 99), worst(0, 30), worst(1, 99)], [30, 5, 5].map(Some));
-        run_agent(24 * 60 + 1, 7);
-        assert_eq!([worst(0, 99), worst(0, 7), worst(0, 5)], [Some(7), Some(5), None]);
+    fn run_agent(state_dir: &Path, minute: u64, tid: u32, ms: u64) {
+        let mut history = History::open(state_dir, u64::MAX, Duration::MAX).unwrap();
+        history.advance(SystemTime::UNIX_EPOCH + Duration::from_secs(60 * minute)).unwrap();
+        let mut story = Story { delay_ns: ms << 20, group: Some("/\"".into()), ..Story::default() };
+        (story.task.tid, story.task.comm) = (tid, Some(r#"a"\x09"#.into()));
+        history.keep("/\"", story);
+        history.flush().unwrap();
+    }
+
+    fn delays(state_dir: &Path, minute: u64) -> Vec<u64> {
+        let file = MinuteFile::read(state_dir, minute).unwrap().unwrap();
+        assert!(file.headings().unwrap().all(|it| text(&it.comm) == Some(r#"a"\x09"#)));
+        file.stories().unwrap().map(|story| story.delay_ns >> 20).collect()
     }
 
     #[test]
-    fn a_heading_is_read_through_escapes_and_a_newer_minute_is_refused_by_name() {
-        let mut story = Story { delay_ns: 9, ..Story::default() };
-        story.task.comm = Some(r#"a"\x09"#.into());
-        let bytes = disk::encode(&Minute { worst: [("/\"".into(), story)].into() }).unwrap();
-        let is_named = |it: &Heading| super::super::heading::text(&it.comm) == Some(r#"a"\x09"#);
-        assert_eq!(worst_in(&bytes, 0, is_named).unwrap(), Some(("/\"".into(), 9)));
-        for newer in [r#"{"version":2,"worst":{}}"#, r#"{"version":2,"worst":[]}"#] {
-            assert!(
-                worst_in(newer.as_bytes(), 0, is_named).unwrap_err().to_string().contains("newer")
-            );
+    fn each_tasks_worst_survives_a_restart_and_lasts_a_day() {
+        let state = tempfile::tempdir().unwrap();
+        fs::create_dir_all(path_of(state.path(), 0)).unwrap();
+        for (minute, tid, ms) in [(1, 1, 10), (1, 1, 30), (1, 2, 15), (1, 1, 20), (2, 1, 5)] {
+            run_agent(state.path(), minute, tid, ms);
+        }
+        assert_eq!([delays(state.path(), 1), delays(state.path(), 2)], [vec![30, 15], vec![5]]);
+        run_agent(state.path(), 24 * 60 + 2, 1, 7);
+        assert_eq!(minutes(state.path()).unwrap(), [2, 24 * 60 + 2]);
+    }
+
+    #[test]
+    fn a_newer_minute_is_refused_by_name() {
+        for newer in [r#"{"version":2,"worst":{}}"#, r#"{"version":10,"worst":[]}"#] {
+            let file = MinuteFile { path: "1.json.zst".into(), bytes: newer.into() };
+            assert!(matches!(file.headings(), Err(disk::Error::NewerFormat(..))));
         }
     }
 }

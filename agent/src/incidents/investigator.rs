@@ -6,16 +6,18 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use runlag_capture::{Capture, NotableDelay};
+use runlag_capture::{Capture, NotableDelay, lock};
+use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
+use super::admission::Admission;
 use super::archive::{Archive, Limits};
-use super::deposit::Deposit;
+use super::deposit::SaveRequest;
 use super::inquiry::{LEAD_NS, Subject};
 use super::lookout::{PAUSE, TICK};
-use super::quota::{Budgets, Quota};
-use super::story::Story;
-use super::{Desk, functions, store};
+use super::quota::Budgets;
+use super::story::{Story, Who};
+use super::{Desk, disk, functions, minute, recording};
 use crate::hwtrace::Snapshot;
 
 const FLUSH_INTERVAL: Duration = Duration::from_secs(2);
@@ -29,7 +31,7 @@ pub struct Investigator {
     archive: Option<Archive>,
     threshold_ns: u64,
     sample_hertz: u32,
-    quota: Quota,
+    admission: Admission,
     budgets: Budgets,
     /// The incident of each delay that was still going on, by tid and start, and its length then.
     ongoing: FxHashMap<(u32, u64), (Option<String>, u64)>,
@@ -45,7 +47,7 @@ impl Investigator {
         sample_hertz: u32,
     ) -> Self {
         let now = Instant::now();
-        let (quota, budgets) = (Quota::new(now), Budgets::new(now));
+        let (admission, budgets) = (Admission::new(now), Budgets::new(now));
         let (ongoing, last_trouble) = Default::default();
         Self {
             desk,
@@ -53,7 +55,7 @@ impl Investigator {
             archive,
             threshold_ns,
             sample_hertz,
-            quota,
+            admission,
             budgets,
             ongoing,
             last_trouble,
@@ -64,19 +66,17 @@ impl Investigator {
     pub fn run(mut self, lookout: &Receiver<Vec<NotableDelay>>) {
         let capture = self.desk.capture.clone();
         let [mut scanned, mut flushed, mut tidied] = [Instant::now(); 3];
-        let is_due = |last: &mut Instant, interval| {
-            (last.elapsed() >= interval).then(|| *last = Instant::now()).is_some()
-        };
         while let Ok(mut delays) = lookout.recv() {
             delays.extend(lookout.try_iter().flatten());
             if is_due(&mut scanned, TICK - PAUSE) {
                 let scan = || capture.ongoing_delays(self.threshold_ns);
                 delays.extend(self.budgets.scans.attempt(scan).unwrap_or_default());
             }
+            self.with_archive(Archive::restore);
             self.with_archive(|archive| archive.history.advance(SystemTime::now()));
             self.investigate(delays);
             let deposits = std::mem::take(&mut *self.desk.deposits());
-            for Deposit { mut story, events, receipt } in deposits {
+            for SaveRequest { mut story, events, receipt } in deposits {
                 let _ = receipt.send(self.save(&mut story, &events, None).map(|()| story));
             }
             if is_due(&mut flushed, FLUSH_INTERVAL) {
@@ -95,17 +95,15 @@ impl Investigator {
             |delay: &NotableDelay| desk.inquiry().group(delay.cgroup).unwrap_or_default();
         let mut delays: Vec<_> =
             delays.iter().map(|delay| (group_of(delay), Subject::from(delay))).collect();
-        // When a budget or quota runs out, it is the lesser delays of known sufferers that go without.
+        // When tokens or CPU time run out, background work goes without, and then the lesser delays
+        // of cgroups that have incidents already.
         delays.sort_by_key(|(group, it)| {
-            (!self.quota.is_newcomer(group, now), std::cmp::Reverse(it.delay.length()))
+            let is_known = self.admission.has_incidents(group, it.is_background);
+            (it.is_background, is_known, std::cmp::Reverse(it.delay.length()))
         });
         for (group, subject) in delays {
             if let Err(error) = self.look_into(&group, &subject, now) {
-                self.desk.unsaved.fetch_add(1, Relaxed);
-                self.complain(format!(
-                    "cannot keep an incident in {}: {error:#}",
-                    self.limits.state_dir.display()
-                ));
+                self.report_failed_write(&format!("{error:#}"));
             }
         }
     }
@@ -119,52 +117,88 @@ impl Investigator {
             return Ok(());
         }
         let id = earlier.and_then(|(id, _)| id);
+        let comm = delay.task.name.text();
+        let (tid, is_background) = (delay.task.tid, subject.is_background);
+        let brief = minute::Delay { tid, comm: Some(&comm), delay_ns: length, is_background };
         let is_long = length >= self.threshold_ns;
-        let is_incident =
-            is_long && (id.is_some() || self.quota.admit(group, delay.task.tid, length, now));
-        self.desk.thinned.fetch_add(
-            u64::from(is_long && !is_incident && !subject.is_ongoing && id.is_none()),
-            Relaxed,
-        );
+        let is_incident = is_long && (id.is_some() || self.admission.admit(group, brief, now));
+        if is_long && !is_incident {
+            self.note_skipped(group, subject);
+        }
         if subject.is_ongoing {
             self.ongoing.insert(key, (id.clone(), length));
         }
-        let is_worst =
-            self.archive.as_ref().is_some_and(|archive| archive.history.wants(group, length));
-        if !is_incident && !is_worst {
-            return Ok(());
-        }
-
-        let desk = self.desk.clone();
-        // First, while the ring still reaches back to the delay.
-        let trace =
-            is_incident.then(|| desk.tracer.snapshot(delay.cpu, delay.ready..=delay.end)).flatten();
-        let read = |lead| desk.inquiry().events(delay, lead);
-        let events = if is_incident {
-            Some(read(LEAD_NS))
+        let is_for_history = self.archive.as_ref().is_some_and(|it| it.history.wants(group, brief));
+        let (story, saved) = if is_incident {
+            self.make_incident(group, subject, id)?
+        } else if is_for_history {
+            (self.make_history_entry(subject)?, Ok(()))
         } else {
-            self.budgets.history.attempt(|| read(0))
+            return Ok(());
         };
-        let events = events.transpose()?.unwrap_or_default();
-        let mut story = Story { id, ..desk.inquiry().story(subject, &events) };
-        story.name_pods(&desk.pods.directory());
-        let mut profile = || {
-            if !trace.as_ref().is_some_and(|trace| functions::add_from_trace(&mut story, trace)) {
-                functions::add_from_samples(&mut story, &desk.capture, &mut desk.processes());
-            }
-        };
-        if is_incident {
-            profile();
-        } else if length >= PROFILED_NS {
-            self.budgets.profiles.attempt(profile);
-        }
-        let saved =
-            if is_incident { self.save(&mut story, &events, trace.as_ref()) } else { Ok(()) };
         self.ongoing.entry(key).and_modify(|(id, _)| id.clone_from(&story.id));
-        if let Some(archive) = self.archive.as_mut().filter(|_| is_worst) {
+        if is_for_history && let Some(archive) = &mut self.archive {
             archive.history.keep(group, story);
         }
         saved
+    }
+
+    /// The incident, and whether it could be saved.
+    fn make_incident(
+        &mut self,
+        group: &str,
+        subject: &Subject,
+        id: Option<String>,
+    ) -> Result<(Story, Result<()>)> {
+        let (desk, delay) = (self.desk.clone(), &subject.delay);
+        // First, while the ring still reaches back to the delay.
+        let trace = desk.tracer.snapshot(delay.cpu, delay.ready..=delay.end);
+        let events = desk.inquiry().events(delay, LEAD_NS)?;
+        let mut story = Story { id, ..desk.inquiry().story(subject, &events) };
+        story.name_pods(&desk.pods.directory());
+        if !trace.as_ref().is_some_and(|trace| functions::add_from_trace(&mut story, trace)) {
+            functions::add_from_samples(&mut story, &desk.capture, &mut desk.processes());
+        }
+        let mut saved = self.save(&mut story, &events, trace.as_ref());
+        if saved.as_ref().is_err_and(|it| matches!(it.downcast_ref(), Some(disk::Error::NoRoom))) {
+            self.note_skipped(group, subject);
+            saved = Ok(());
+        }
+        Ok((story, saved))
+    }
+
+    /// It has blockers and functions as far as the budgets allow.
+    fn make_history_entry(&mut self, subject: &Subject) -> Result<Story> {
+        let (desk, Budgets { history, background_history, profiles, .. }) =
+            (&self.desk, &mut self.budgets);
+        let budget = if subject.is_background { background_history } else { history };
+        let events = budget.attempt(|| desk.inquiry().events(&subject.delay, 0)).transpose()?;
+        let mut story = desk.inquiry().story(subject, &events.unwrap_or_default());
+        story.name_pods(&desk.pods.directory());
+        if story.delay_ns >= PROFILED_NS {
+            let budget = if subject.is_background { budget } else { profiles };
+            budget.attempt(|| {
+                functions::add_from_samples(&mut story, &desk.capture, &mut desk.processes());
+            });
+        }
+        Ok(story)
+    }
+
+    fn note_skipped(&self, group: &str, subject: &Subject) {
+        let (Subject { delay, is_background, .. }, desk) = (subject, &self.desk);
+        if !subject.is_ongoing {
+            desk.thinned.fetch_add(1, Relaxed);
+        }
+        let cgroup = desk.capture.cgroup_path(subject.cgroup).map(|path| escape(&path).into());
+        lock(&desk.losses).skip(Story {
+            time: Some(desk.capture.wall_clock(delay.end)),
+            task: Who::new(&delay.task, cgroup),
+            group: Some(group.into()),
+            cpu: delay.cpu,
+            delay_ns: delay.length(),
+            is_background: *is_background,
+            ..Story::default()
+        });
     }
 
     fn save(
@@ -173,12 +207,14 @@ impl Investigator {
         events: &[runlag_sched::Event],
         trace: Option<&Snapshot>,
     ) -> Result<()> {
-        let recording = store::recording_of(events, trace)?;
+        let recording = recording::encode(events, trace)?;
         if story.id.is_none() {
             self.desk.count_incident(story);
         }
-        let archive =
-            self.archive.as_mut().ok_or_else(|| anyhow::anyhow!("it could not be opened"))?;
+        let archive = match &mut self.archive {
+            Some(archive) => archive,
+            closed => closed.insert(Archive::open(&self.limits)?),
+        };
         Ok(archive.store.save(story, &recording)?)
     }
 
@@ -187,6 +223,7 @@ impl Investigator {
             self.archive = Archive::open(&self.limits).ok();
         }
         self.with_archive(|archive| archive.store.prune(SystemTime::now()));
+        self.admission.expire(Instant::now());
         self.desk.processes().expire();
         self.ongoing.retain(|&(tid, ready), _| capture.is_waiting(tid, ready));
         if self.sample_hertz > 0 {
@@ -195,17 +232,31 @@ impl Investigator {
         }
     }
 
-    fn with_archive(&mut self, action: impl FnOnce(&mut Archive) -> std::io::Result<()>) {
+    fn with_archive(&mut self, action: impl FnOnce(&mut Archive) -> disk::Result<()>) {
         if let Some(Err(error)) = self.archive.as_mut().map(action) {
-            self.desk.unsaved.fetch_add(1, Relaxed);
-            self.complain(format!("cannot write to {}: {error}", self.limits.state_dir.display()));
+            self.report_failed_write(&error.to_string());
+            if matches!(error, disk::Error::InUse) {
+                self.archive = None;
+            }
         }
     }
 
-    fn complain(&mut self, trouble: String) {
-        if !self.last_trouble.contains(&trouble) && self.last_trouble.len() < 4096 {
-            log::warn!("{trouble}; runlag_lost_total counts such failures");
-            self.last_trouble += &trouble;
+    fn report_failed_write(&mut self, why: &str) {
+        self.desk.unsaved.fetch_add(1, Relaxed);
+        lock(&self.desk.losses).failed_write = Some((SystemTime::now(), why.into()));
+        if !self.last_trouble.contains(why) && self.last_trouble.len() < 4096 {
+            let state_dir = self.limits.state_dir.display();
+            log::warn!("cannot save evidence in {state_dir}: {why}; runlag_lost_total counts this");
+            self.last_trouble += why;
         }
     }
+}
+
+/// Whether `interval` has passed since `last`, which then starts again.
+fn is_due(last: &mut Instant, interval: Duration) -> bool {
+    let is_due = last.elapsed() >= interval;
+    if is_due {
+        *last = Instant::now();
+    }
+    is_due
 }

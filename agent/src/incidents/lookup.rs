@@ -1,18 +1,18 @@
-//! Where `incidents` and `explain` get their stories: the agent, or its state directory.
+//! Where `incidents` and `explain` get their answers: the agent, or its state directory.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use runlag_capture::host;
 
-use super::query::{Query, Wanted};
+use super::query::{Answer, Query, Wanted};
 use super::story::Story;
 use super::{DEFAULT_STATE_DIR, store};
 use crate::live::selection::Selection;
-use crate::live::{self, protocol};
+use crate::live::{self, Connection, inventory, protocol};
 
 #[derive(clap::Args)]
 pub struct Lookup {
@@ -23,25 +23,44 @@ pub struct Lookup {
     state_dir: Option<PathBuf>,
 }
 
+pub struct Found {
+    pub stories: Vec<Story>,
+    /// What the evidence covers, where that is less than was asked about.
+    pub coverage: Vec<String>,
+    /// A message for each selector that matches nothing.
+    pub unmatched: Vec<String>,
+    pub threshold_ns: Option<u64>,
+}
+
+/// The agent's answer, with the incidents that it lists.
+pub fn ask(agent: Connection, query: Query) -> Result<Answer> {
+    let (mut answer, mut agent) = live::call::<Answer>(agent, &protocol::Call::Stories(query))?;
+    for _ in std::mem::take(&mut answer.listed) {
+        match protocol::receive_reply::<Option<Story>>(&mut agent).map_err(live::agent_failure)? {
+            Ok(story) => answer.stories.extend(story),
+            Err(error) => answer.skip(error),
+        }
+    }
+    Ok(answer)
+}
+
 impl Lookup {
     pub fn find(
         &self,
         wanted: Wanted,
         since: Option<Duration>,
         selection: Selection,
-    ) -> Result<Vec<Story>> {
+    ) -> Result<Found> {
         let query =
             Query { wanted, since, selection, group: None, pid_namespace: host::pid_namespace() };
-        let answer = match (self.agent()?, &self.state_dir) {
-            (Some(agent), _) => live::call(agent, &protocol::Call::Stories(query))?.0,
+        let mut answer = match (self.agent()?, &self.state_dir) {
+            (Some(agent), _) => ask(agent, query)?,
             (None, Some(state_dir)) => {
-                std::fs::read_dir(state_dir).map_err(|error| {
-                    anyhow::anyhow!("cannot read {}: {error}", state_dir.display())
-                })?;
+                let shown = state_dir.display();
+                std::fs::read_dir(state_dir).map_err(|it| anyhow!("cannot read {shown}: {it}"))?;
                 ensure!(
-                    state_dir.join("incidents").exists(),
-                    "{} is no agent's state directory",
-                    state_dir.display()
+                    store::folder(state_dir).exists(),
+                    "{shown} has no incidents folder; pass the agent's --state-dir"
                 );
                 query.answer_from(state_dir)?
             }
@@ -57,12 +76,21 @@ impl Lookup {
             }
         };
         answer.warnings.iter().for_each(|warning| log::warn!("{warning}"));
-        Ok(answer.stories)
+        // A directory that is named may be another host's.
+        let unmatched = match &self.state_dir {
+            Some(_) => answer.unmatched.messages("among the delayed ones that were searched"),
+            None => {
+                inventory::look_locally(&mut answer.unmatched);
+                answer.unmatched.messages("on this host, or in the evidence that was searched")
+            }
+        };
+        let Answer { stories, coverage, threshold_ns, .. } = answer;
+        Ok(Found { stories, coverage, threshold_ns, unmatched })
     }
 
     /// An incident's story and its recording.
     pub fn incident(&self, id: u64) -> Result<(Story, File)> {
-        let found = self.find(Wanted::Incident(id), None, Selection::default())?.pop();
+        let found = self.find(Wanted::Incident(id), None, Selection::default())?.stories.pop();
         let story = found.with_context(|| no_incident(id))?;
         let Some(agent) = self.agent()? else {
             let state_dir = self.state_dir.as_deref().unwrap_or(DEFAULT_STATE_DIR.as_ref());
@@ -75,7 +103,7 @@ impl Lookup {
         Ok((story, copy))
     }
 
-    fn agent(&self) -> Result<Option<std::os::unix::net::UnixStream>> {
+    fn agent(&self) -> Result<Option<Connection>> {
         if self.state_dir.is_none() { live::connect(&self.source.socket) } else { Ok(None) }
     }
 }

@@ -1,9 +1,13 @@
 //! Why a task waited: incidents, each cgroup's history, and the questions asked of them.
 
+mod admission;
+mod answer;
 mod archive;
 pub mod call;
+mod coverage;
 pub mod deposit;
 mod disk;
+mod eviction;
 mod functions;
 mod heading;
 mod history;
@@ -11,11 +15,14 @@ mod inquiry;
 mod investigator;
 mod lookout;
 pub mod lookup;
+mod losses;
+mod minute;
 pub mod narrate;
 mod processes;
 mod programs;
 pub mod query;
 mod quota;
+mod recording;
 mod store;
 pub mod story;
 
@@ -24,6 +31,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use runlag_capture::{Capture, Causes, lock};
@@ -47,10 +55,13 @@ pub struct Desk {
     pods: Arc<Pods>,
     level: CgroupLevel,
     state_dir: PathBuf,
+    threshold_ns: u64,
+    started: SystemTime,
+    losses: Mutex<losses::Losses>,
     processes: Mutex<Processes>,
     /// Shared with `processes`, whose lock is held while symbols are read.
     programs: programs::Programs,
-    deposits: Mutex<Vec<deposit::Deposit>>,
+    deposits: Mutex<Vec<deposit::SaveRequest>>,
     is_stopping: AtomicBool,
     /// By cause.
     pub incidents: [AtomicU64; Causes::NAMES.len()],
@@ -80,16 +91,19 @@ impl Watch {
             age: settings.store_age,
         };
         let trouble = format!("cannot use {} (set by --state-dir)", state_dir.display());
+        let mut losses = losses::Losses::default();
         let archive = match Archive::open(&limits) {
             Err(error) if archive::may_recover(&state_dir, &error) => {
                 log::warn!(
                     "{trouble}: {error}; incidents are counted but not kept until that changes"
                 );
+                losses.failed_write = Some((SystemTime::now(), format!("{trouble}: {error}")));
                 None
             }
             archive => Some(archive.context(trouble)?),
         };
         let processes = Processes::new();
+        let threshold = settings.incident_threshold.as_nanos() as u64;
         let desk = Arc::new(Desk {
             capture: capture.clone(),
             tracer: tracer.clone(),
@@ -98,13 +112,15 @@ impl Watch {
             state_dir,
             programs: processes.programs.clone(),
             processes: Mutex::new(processes),
+            threshold_ns: threshold,
+            started: SystemTime::now(),
+            losses: Mutex::new(losses),
             deposits: Mutex::default(),
             is_stopping: AtomicBool::new(false),
             incidents: Default::default(),
             thinned: AtomicU64::new(0),
             unsaved: AtomicU64::new(0),
         });
-        let threshold = settings.incident_threshold.as_nanos() as u64;
         let investigator =
             Investigator::new(desk.clone(), limits, archive, threshold, settings.sample_rate);
         let ((sender, delays), shared) = (sync_channel(lookout::BACKLOG), desk.clone());
@@ -130,7 +146,7 @@ impl Drop for Watch {
 
 impl Desk {
     pub fn recording(&self, id: u64) -> Result<std::fs::File> {
-        store::open_recording(&self.state_dir, id)
+        Ok(store::open_recording(&self.state_dir, id)?)
     }
 
     fn inquiry(&self) -> Inquiry<'_> {
@@ -143,6 +159,15 @@ impl Desk {
 
     fn count_incident(&self, story: &story::Story) {
         let cause = Causes::NAMES.iter().position(|name| Some(*name) == story.cause.as_deref());
-        cause.inspect(|&cause| _ = self.incidents[cause].fetch_add(1, Relaxed));
+        if let Some(cause) = cause {
+            self.incidents[cause].fetch_add(1, Relaxed);
+        }
     }
+}
+
+/// Property tests draw the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
 }

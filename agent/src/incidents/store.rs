@@ -1,170 +1,246 @@
 //! Incidents on disk: `incidents/ID/summary.json` and `incidents/ID/perf.data`.
+//!
+//! The empty file `last-incident-ID` names the highest id that was ever given, so that none is
+//! given twice. It is moved on by renaming, which works on a full disk too.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io;
+use std::fs::{self, File, FileType};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::disk;
+use super::disk::{self, At, BLOCK, Backoff, Error, Result, if_present};
+use super::eviction::{self, Capacity, Entry};
+use super::heading::{Heading, text};
 use super::story::Story;
-use crate::hwtrace::{self, Snapshot};
 
-pub const RECORDING: &str = "perf.data";
+const RECORDING: &str = "perf.data";
 const SUMMARY: &str = "summary.json";
 const DRAFT: &str = ".draft";
+const LAST_ID: &str = "last-incident-";
 /// Listing them reads every summary.
 const MAX_INCIDENTS: usize = 1000;
 
-struct Entry {
-    group: Option<String>,
-    time: SystemTime,
-    delay_ns: u64,
-    bytes: u64,
-}
-
 /// The writing side, of which a state directory has one at a time.
 pub struct Store {
-    folder: PathBuf,
-    entries: BTreeMap<u64, Entry>,
+    state_dir: PathBuf,
+    entries: Vec<Entry>,
     last_id: u64,
-    max_bytes: u64,
+    capacity: Capacity,
     max_age: Duration,
+    backoff: Backoff,
 }
 
-pub fn folder_of(state_dir: &Path, id: &str) -> PathBuf {
-    state_dir.join("incidents").join(id)
+pub fn folder(state_dir: &Path) -> PathBuf {
+    state_dir.join("incidents")
 }
 
-fn ids(state_dir: &Path) -> io::Result<Vec<u64>> {
-    let names = disk::finished(&folder_of(state_dir, ""))?;
-    let mut ids: Vec<_> = names.iter().filter_map(|name| name.parse().ok()).collect();
-    ids.sort_unstable();
-    Ok(ids)
+fn folder_of(state_dir: &Path, id: u64) -> PathBuf {
+    folder(state_dir).join(id.to_string())
 }
 
-/// `None` if there is no such incident, or it has just been removed.
-pub fn read(state_dir: &Path, id: u64) -> Result<Option<Story>> {
-    let path = folder_of(state_dir, &id.to_string()).join(SUMMARY);
-    match fs::read(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        bytes => bytes
-            .map_err(Into::into)
-            .and_then(|bytes| disk::decode(&bytes))
-            .with_context(|| path.display().to_string()),
+/// Oldest first.
+pub fn ids(state_dir: &Path) -> Result<Vec<u64>> {
+    disk::numbered(&folder(state_dir), ["", ""], FileType::is_dir)
+}
+
+/// The highest id that was ever given, or 0 if the directory does not say.
+pub fn last_id(state_dir: &Path) -> Result<u64> {
+    Ok(disk::numbered(state_dir, [LAST_ID, ""], FileType::is_file)?.pop().unwrap_or(0))
+}
+
+/// An incident's summary, still to be parsed.
+pub struct Summary {
+    path: PathBuf,
+    bytes: Vec<u8>,
+}
+
+impl Summary {
+    /// `None` if there is no such incident, or it has just been removed.
+    pub fn read(state_dir: &Path, id: u64) -> Result<Option<Self>> {
+        let path = folder_of(state_dir, id).join(SUMMARY);
+        Ok(if_present(fs::read(&path).at(&path))?.map(|bytes| Self { path, bytes }))
+    }
+
+    pub fn heading(&self) -> Result<Heading<'_>> {
+        disk::decode(&self.path, &self.bytes)
+    }
+
+    pub fn story(&self) -> Result<Story> {
+        disk::decode(&self.path, &self.bytes)
     }
 }
 
-/// The perf.data of an incident.
-pub fn recording_of(events: &[runlag_sched::Event], trace: Option<&Snapshot>) -> Result<Vec<u8>> {
-    let mut writer = hwtrace::begin_file(io::Cursor::new(Vec::new()), trace)?;
-    events.iter().try_for_each(|event| writer.write(event))?;
-    Ok(writer.finish()?.into_inner())
+pub fn read(state_dir: &Path, id: u64) -> Result<Option<Story>> {
+    Summary::read(state_dir, id)?.map(|summary| summary.story()).transpose()
 }
 
 pub fn open_recording(state_dir: &Path, id: u64) -> Result<File> {
-    let path = folder_of(state_dir, &id.to_string()).join(RECORDING);
-    File::open(&path).with_context(|| format!("cannot read {}", path.display()))
+    let path = folder_of(state_dir, id).join(RECORDING);
+    if_present(File::open(&path).at(&path))?.ok_or(Error::NoRecording(id))
 }
 
-/// Every incident, oldest first.
-pub fn read_all(state_dir: &Path) -> io::Result<impl Iterator<Item = Result<Story>>> {
-    Ok(ids(state_dir)?.into_iter().filter_map(|id| read(state_dir, id).transpose()))
+fn entry_of(id: u64, heading: &Heading, time: SystemTime, bytes: u64) -> Entry {
+    Entry {
+        id,
+        time: heading.time.unwrap_or(time),
+        group: text(&heading.group).map(String::from),
+        comm: text(&heading.comm).map(String::from),
+        tid: heading.tid,
+        delay_ns: heading.delay_ns,
+        is_slow_call: heading.call.is_some(),
+        is_background: heading.is_background,
+        bytes,
+    }
+}
+
+/// One that cannot be read may be a newer version's, and ages like any other.
+fn stored_entry(state_dir: &Path, id: u64) -> Entry {
+    let place = folder_of(state_dir, id);
+    let files = fs::read_dir(&place).into_iter().flatten().flatten();
+    let sizes = files.flat_map(|file| file.metadata()).map(|it| it.len().next_multiple_of(BLOCK));
+    let written = place.metadata().and_then(|it| it.modified()).unwrap_or(SystemTime::now());
+    let summary = Summary::read(state_dir, id).ok().flatten();
+    let heading = summary.as_ref().and_then(|it| it.heading().ok()).unwrap_or_default();
+    entry_of(id, &heading, written, BLOCK + sizes.sum::<u64>())
 }
 
 impl Store {
-    pub fn open(state_dir: &Path, max_bytes: u64, max_age: Duration) -> io::Result<Self> {
-        let folder = folder_of(state_dir, "");
-        disk::create_folder(&folder)?;
-        let mut store = Self { folder, entries: BTreeMap::new(), last_id: 0, max_bytes, max_age };
-        store.discard_draft();
-        for id in ids(state_dir)? {
-            // One that cannot be read may be a newer version's, and stays until it is too old.
-            store.index(id, &read(state_dir, id).ok().flatten().unwrap_or_default())?;
-            store.last_id = id;
-        }
+    pub fn open(state_dir: &Path, max_bytes: u64, max_age: Duration) -> Result<Self> {
+        let mut store = Self {
+            state_dir: state_dir.into(),
+            entries: Vec::new(),
+            last_id: 0,
+            capacity: Capacity { incidents: MAX_INCIDENTS, bytes: max_bytes },
+            max_age,
+            backoff: Backoff::default(),
+        };
+        store.reload()?;
         Ok(store)
     }
 
-    /// Saves a story under its id, replacing an earlier telling, or under a new id.
-    pub fn save(&mut self, story: &mut Story, recording: &[u8]) -> io::Result<()> {
-        let known = story.id.as_deref().and_then(|id| id.parse().ok());
-        let id = known.unwrap_or(self.last_id + 1);
+    /// Reads the directory afresh, and makes it if it is missing. Ids go on from where they were.
+    pub fn reload(&mut self) -> Result<()> {
+        disk::create_folder(&folder(&self.state_dir))?;
+        disk::discard(&self.draft());
+        let ids = ids(&self.state_dir)?;
+        self.entries = ids.iter().map(|&id| stored_entry(&self.state_dir, id)).collect();
+        self.last_id = ids.into_iter().fold(self.last_id.max(last_id(&self.state_dir)?), u64::max);
+        // A full disk must not keep the store shut, because the store can make room.
+        match self.save_last_id() {
+            Err(error) if error.is_disk_full() => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Saves an incident under its id, replacing an earlier version, or under a new id.
+    /// It is in the store when this returns.
+    pub fn save(&mut self, story: &mut Story, recording: &[u8]) -> Result<()> {
+        let now = SystemTime::now();
+        let id = story.id.as_deref().and_then(|id| id.parse().ok()).unwrap_or(self.next_id());
         let numbered = Story { id: Some(id.to_string()), ..story.clone() };
-        let outcome = self.write(id, &numbered, recording);
-        self.discard_draft();
-        outcome?;
+        let summary = disk::encode(&numbered).at(&self.draft())?;
+        let mut files = vec![(SUMMARY, &summary[..])];
+        if recording.len() as u64 <= self.capacity.bytes / 2 {
+            files.push((RECORDING, recording));
+        }
+        let sizes = files.iter().map(|(_, bytes)| (bytes.len() as u64).next_multiple_of(BLOCK));
+        let entry = entry_of(id, &Heading::from(&numbered), now, BLOCK + sizes.sum::<u64>());
+
+        let evicted = eviction::plan(&self.entries, Some(&entry), self.capacity, now);
+        let evicted = evicted.ok_or(Error::NoRoom)?;
+        match self.write(id, &files) {
+            Err(error) if error.is_disk_full() && self.free_disk_for(&entry, now)? => {
+                let outcome = self.write(id, &files);
+                self.backoff.note(&outcome);
+                outcome?;
+            }
+            outcome => outcome?,
+        }
+        self.entries.retain(|entry| entry.id != id);
+        self.entries.push(entry);
         self.last_id = self.last_id.max(id);
         *story = numbered;
-        self.index(id, story)?;
-        self.prune(SystemTime::now())
+        self.remove(&evicted)?;
+        self.save_last_id()
     }
 
-    fn write(&self, id: u64, story: &Story, recording: &[u8]) -> io::Result<()> {
-        let (draft, place) = (self.folder.join(DRAFT), self.folder.join(id.to_string()));
-        disk::create_folder(&draft)?;
-        disk::write_file(&draft.join(RECORDING), recording)?;
-        disk::write_file(&draft.join(SUMMARY), &disk::encode(story)?)?;
-        File::open(&draft)?.sync_all()?;
-        let how = if place.exists() { RenameFlags::EXCHANGE } else { RenameFlags::empty() };
-        renameat_with(CWD, &draft, CWD, &place, how)?;
-        File::open(&self.folder)?.sync_all()
+    /// Removes what is too old, and what the limits have no room for.
+    pub fn prune(&mut self, now: SystemTime) -> Result<()> {
+        let is_expired =
+            |entry: &&Entry| now.duration_since(entry.time).is_ok_and(|age| age > self.max_age);
+        let expired: Vec<_> = self.entries.iter().filter(is_expired).map(|it| it.id).collect();
+        self.remove(&expired)?;
+        self.remove(&eviction::plan(&self.entries, None, self.capacity, now).unwrap_or_default())
     }
 
-    fn index(&mut self, id: u64, story: &Story) -> io::Result<()> {
-        let place = self.folder.join(id.to_string());
-        let sizes =
-            fs::read_dir(&place)?.map(|file| Ok(file?.metadata()?.len().next_multiple_of(4096)));
-        let bytes = sizes.sum::<io::Result<u64>>()? + 4096;
-        let time = story.time.map_or_else(|| place.metadata()?.modified(), Ok)?;
-        self.entries.insert(
-            id,
-            Entry { group: story.group.clone(), time, delay_ns: story.delay_ns, bytes },
-        );
-        Ok(())
+    /// Passes over an id whose name a stray file has taken.
+    fn next_id(&self) -> u64 {
+        let mut id = self.last_id + 1;
+        while folder_of(&self.state_dir, id).symlink_metadata().is_ok() {
+            id += 1;
+        }
+        id
     }
 
-    pub fn prune(&mut self, now: SystemTime) -> io::Result<()> {
-        while let Some(id) = self.expired(now).or_else(|| self.surplus()) {
-            self.entries.remove(&id);
+    fn save_last_id(&self) -> Result<()> {
+        let saved = last_id(&self.state_dir)?;
+        if saved >= self.last_id {
+            return Ok(());
+        }
+        let [old, new] =
+            [saved, self.last_id].map(|id| self.state_dir.join(format!("{LAST_ID}{id}")));
+        if saved == 0 {
+            disk::write_file(&new, &[])?;
+        } else {
+            fs::rename(old, &new).at(&new)?;
+        }
+        disk::sync_folder(&self.state_dir)
+    }
+
+    /// Evicts at least as much as `new` takes, if there is that much. Says whether it did.
+    fn free_disk_for(&mut self, new: &Entry, now: SystemTime) -> Result<bool> {
+        let others = self.entries.iter().filter(|entry| entry.id != new.id);
+        let capacity = Capacity { bytes: others.map(|entry| entry.bytes).sum(), ..self.capacity };
+        match eviction::plan(&self.entries, Some(new), capacity, now) {
+            Some(evicted) if self.backoff.may_delete() => self.remove(&evicted).map(|()| true),
+            _ => Ok(false),
+        }
+    }
+
+    fn write(&self, id: u64, files: &[(&str, &[u8])]) -> Result<()> {
+        let (draft, place) = (self.draft(), folder_of(&self.state_dir, id));
+        let write = || {
+            disk::create_folder(&draft)?;
+            for (name, bytes) in files {
+                disk::write_file(&draft.join(name), bytes)?;
+            }
+            disk::sync_folder(&draft)?;
+            let how = if place.exists() { RenameFlags::EXCHANGE } else { RenameFlags::empty() };
+            renameat_with(CWD, &draft, CWD, &place, how).at(&place)?;
+            disk::sync_folder(&folder(&self.state_dir))
+        };
+        let outcome = write();
+        disk::discard(&draft);
+        outcome
+    }
+
+    fn remove(&mut self, ids: &[u64]) -> Result<()> {
+        for &id in ids {
+            self.entries.retain(|entry| entry.id != id);
+            let place = folder_of(&self.state_dir, id);
             // Renamed first, so that no reader meets half of an incident.
-            let outcome = fs::rename(self.folder.join(id.to_string()), self.folder.join(DRAFT));
-            self.discard_draft();
-            outcome.or_else(|error| {
-                if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
-            })?;
+            match fs::rename(&place, self.draft()).at(&place) {
+                Err(error) if error.is_disk_full() => disk::discard(&place),
+                outcome => drop(if_present(outcome)?),
+            }
+            disk::discard(&self.draft());
         }
         Ok(())
     }
 
-    fn expired(&self, now: SystemTime) -> Option<u64> {
-        let is_old =
-            |entry: &Entry| now.duration_since(entry.time).is_ok_and(|age| age > self.max_age);
-        self.entries.iter().find(|(_, entry)| is_old(entry)).map(|(&id, _)| id)
-    }
-
-    /// When the store is full: the oldest incident, other than the worst, of the cgroup with most.
-    fn surplus(&self) -> Option<u64> {
-        let bytes: u64 = self.entries.values().map(|entry| entry.bytes).sum();
-        if bytes <= self.max_bytes && self.entries.len() <= MAX_INCIDENTS {
-            return None;
-        }
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for (&id, entry) in &self.entries {
-            groups.entry(&entry.group).or_default().push((id, entry.delay_ns));
-        }
-        let fullest = groups
-            .into_values()
-            .max_by_key(|group| (group.len(), std::cmp::Reverse(group[0].0)))?;
-        let worst = fullest.iter().max_by_key(|&&(_, delay)| delay)?.0;
-        Some(fullest.iter().map(|&(id, _)| id).find(|&id| id != worst).unwrap_or(worst))
-    }
-
-    fn discard_draft(&self) {
-        let _ = fs::remove_dir_all(self.folder.join(DRAFT));
+    fn draft(&self) -> PathBuf {
+        folder(&self.state_dir).join(DRAFT)
     }
 }
 
@@ -174,6 +250,10 @@ mod tests {
 
     const DAY: Duration = Duration::from_secs(86_400);
 
+    fn open(state_dir: &Path) -> Store {
+        Store::open(state_dir, u64::MAX, DAY).unwrap()
+    }
+
     fn save(store: &mut Store, group: &str, delay_ns: u64) -> Story {
         let time = Some(SystemTime::now());
         let mut story = Story { group: Some(group.into()), delay_ns, time, ..Story::default() };
@@ -182,46 +262,79 @@ mod tests {
     }
 
     fn delays(state_dir: &Path) -> Vec<u64> {
-        read_all(state_dir).unwrap().map(|story| story.unwrap().delay_ns).collect()
+        let ids = ids(state_dir).unwrap().into_iter();
+        ids.map(|id| read(state_dir, id).unwrap().unwrap().delay_ns).collect()
     }
 
     #[test]
     fn a_full_store_thins_the_storm_but_not_its_worst_or_another_victim() {
         let state = tempfile::tempdir().unwrap();
-        let mut store = Store::open(state.path(), 4 * 3 * 4096, DAY).unwrap();
+        let mut store = Store::open(state.path(), 4 * 3 * BLOCK, DAY).unwrap();
         save(&mut store, "/quiet", 1);
         for delay in [900, 10, 11, 12, 13] {
             save(&mut store, "/storm", delay);
         }
         assert_eq!(delays(state.path()), [1, 900, 12, 13]);
-        store.prune(SystemTime::now() + 2 * DAY).unwrap();
-        assert!(delays(state.path()).is_empty());
     }
 
     #[test]
-    fn a_restart_continues_the_ids_and_clears_a_half_written_incident() {
+    fn an_id_is_not_given_again_after_its_incident_has_gone() {
         let state = tempfile::tempdir().unwrap();
-        let mut first = save(&mut Store::open(state.path(), u64::MAX, DAY).unwrap(), "/", 5);
-        fs::create_dir(folder_of(state.path(), DRAFT)).unwrap();
-        let mut store = Store::open(state.path(), u64::MAX, DAY).unwrap();
-        assert!(!folder_of(state.path(), DRAFT).exists());
-        assert_eq!(save(&mut store, "/", 6).id.unwrap(), "2");
+        let mut store = open(state.path());
+        save(&mut store, "/", 5);
+        store.prune(SystemTime::now() + 2 * DAY).unwrap();
+        assert!(delays(state.path()).is_empty());
+        assert_eq!(save(&mut open(state.path()), "/", 6).id.unwrap(), "2");
+        fs::remove_dir_all(folder(state.path())).unwrap();
+        assert_eq!(save(&mut open(state.path()), "/", 7).id.unwrap(), "3");
+    }
+
+    #[test]
+    fn a_restart_clears_a_half_written_incident_and_an_incident_can_be_replaced() {
+        let state = tempfile::tempdir().unwrap();
+        let mut first = save(&mut open(state.path()), "/", 5);
+        fs::create_dir(folder(state.path()).join(DRAFT)).unwrap();
+        let mut store = open(state.path());
+        assert!(!store.draft().exists());
+        save(&mut store, "/", 6);
         first.delay_ns = 7;
-        store.save(&mut first, b"retold").unwrap();
+        store.save(&mut first, b"again").unwrap();
         assert_eq!(delays(state.path()), [7, 6]);
     }
 
     #[test]
+    fn stray_files_are_left_alone() {
+        let state = tempfile::tempdir().unwrap();
+        let folder = folder(state.path());
+        fs::create_dir_all(folder.join("007")).unwrap();
+        fs::create_dir_all(folder.join(u64::MAX.to_string())).unwrap();
+        for stray in ["1", "notes.txt", DRAFT] {
+            fs::write(folder.join(stray), "stray").unwrap();
+        }
+        std::os::unix::fs::symlink("nowhere", folder.join("2")).unwrap();
+        assert_eq!(save(&mut open(state.path()), "/", 5).id.unwrap(), "3");
+        assert_eq!(delays(state.path()), [5]);
+        assert!(read(state.path(), 1).unwrap().is_none() && folder.join("1").is_file());
+    }
+
+    #[test]
+    fn a_recording_larger_than_the_store_costs_no_incident() {
+        let state = tempfile::tempdir().unwrap();
+        let mut store = Store::open(state.path(), 1 << 20, DAY).unwrap();
+        save(&mut store, "/", 5);
+        store.save(&mut Story { delay_ns: 6, ..Story::default() }, &vec![0; 2 << 20]).unwrap();
+        assert_eq!(delays(state.path()), [5, 6]);
+        assert!(matches!(open_recording(state.path(), 2), Err(Error::NoRecording(2))));
+    }
+
+    #[test]
     fn the_first_format_opens_and_a_later_one_is_refused_by_name() {
-        let summary = include_str!("summary-v1.json");
-        let story: Story = disk::decode(summary.as_bytes()).unwrap();
+        let (path, summary) = (Path::new(SUMMARY), include_str!("summary-v1.json"));
+        let story: Story = disk::decode(path, summary.as_bytes()).unwrap();
         assert_eq!(story.blockers[0].functions[0], "compress_block");
-        assert!(
-            story
-                .verdict()
-                .starts_with("api[4242/4240] in /shop/api waited 180.0 ms for backup[977]")
-        );
+        assert_eq!((story.task.tid, story.task.cgroup.as_deref()), (4242, Some("/shop/api")));
         let later = summary.replace(r#""version": 1"#, r#""version": 2"#);
-        assert!(disk::decode::<Story>(later.as_bytes()).unwrap_err().to_string().contains("newer"));
+        let refusal = disk::decode::<Story>(path, later.as_bytes());
+        assert!(matches!(refusal, Err(Error::NewerFormat(_, 2))));
     }
 }

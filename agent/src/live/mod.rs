@@ -1,18 +1,22 @@
 //! The flight recorder's events, from a running agent or, with none, from programs of our own.
 
+mod connection;
+pub mod inventory;
+pub mod matches;
 pub mod overview;
 pub mod protocol;
 pub mod selection;
 pub mod subscription;
 
 use std::io::{self, BufReader};
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
 use runlag_capture::{Capture, Collect, Settings};
 
+pub use connection::{Connection, NoAnswer};
+use matches::Unmatched;
 use protocol::{Batch, Call, Opening, Request, Span};
 use selection::Selection;
 use subscription::Subscription;
@@ -21,9 +25,6 @@ pub const DEFAULT_SOCKET: &str = "/run/runlag/runlag.sock";
 
 /// In hertz. A command is short-lived, and so can afford more than an agent.
 pub const STANDALONE_SAMPLE_RATE: u32 = 99;
-
-/// An agent sends a batch, even an empty one, many times a second.
-const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Source {
@@ -39,20 +40,37 @@ pub struct Feed<'a> {
 }
 
 enum Origin<'a> {
-    Agent(BufReader<UnixStream>),
+    Agent(BufReader<Connection>),
     Standalone { capture: &'a Capture, subscription: Box<Subscription<'a>>, upkept_at: Instant },
 }
 
 impl Source {
-    /// Looks up the pods that a selection names.
-    pub fn find_pods(&self, selection: &mut Selection) -> Result<()> {
+    /// Whether an agent listens. Fails if one does, and does not answer.
+    pub fn has_agent(&self) -> Result<bool> {
+        let Some(agent) = connect(&self.socket)? else { return Ok(false) };
+        call::<()>(agent, &Call::Ping).map(|_| true)
+    }
+
+    /// Looks up the pods that a selection names, and warns of each other selector that matches
+    /// nothing. That is no error, because the task may be about to start. Returns the warnings.
+    pub fn resolve(&self, selection: &mut Selection) -> Result<Vec<String>> {
         if !selection.pod.is_empty() {
             let agent = connect(&self.socket)?.with_context(|| {
                 format!("--pod needs an agent, and none is listening on {}", self.socket.display())
             })?;
             selection.pod_uids = call(agent, &Call::FindPods(selection.pod.clone()))?.0;
         }
-        Ok(())
+        let mut unmatched = Unmatched::new(&Selection { pod: Vec::new(), ..selection.clone() });
+        inventory::look_locally(&mut unmatched);
+        if !unmatched.is_empty()
+            && let Some(agent) = connect(&self.socket)?
+        {
+            let pid_namespace = runlag_capture::host::pid_namespace();
+            unmatched = call(agent, &Call::Match { unmatched, pid_namespace })?.0;
+        }
+        let warnings = unmatched.messages("on this host now");
+        warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        Ok(warnings)
     }
 
     /// Gives `consume` the events that `request` asks for.
@@ -117,8 +135,8 @@ impl<'a> Feed<'a> {
 }
 
 /// `None` if no agent listens there.
-pub fn connect(socket: &Path) -> Result<Option<UnixStream>> {
-    match UnixStream::connect(socket) {
+pub fn connect(socket: &Path) -> Result<Option<Connection>> {
+    match Connection::open(socket) {
         Ok(agent) => Ok(Some(agent)),
         Err(error) => match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Ok(None),
@@ -127,6 +145,7 @@ pub fn connect(socket: &Path) -> Result<Option<UnixStream>> {
                  socket's group",
                 socket.display()
             ),
+            io::ErrorKind::TimedOut => Err(agent_failure(error)),
             _ => Err(error).context(format!("cannot connect to {}", socket.display())),
         },
     }
@@ -134,24 +153,30 @@ pub fn connect(socket: &Path) -> Result<Option<UnixStream>> {
 
 /// The agent's reply, and the connection for whatever follows it.
 pub fn call<T: serde::de::DeserializeOwned>(
-    agent: UnixStream,
+    agent: Connection,
     call: &Call,
-) -> Result<(T, BufReader<UnixStream>)> {
-    agent.set_read_timeout(Some(AGENT_TIMEOUT))?;
+) -> Result<(T, BufReader<Connection>)> {
     let mut agent = BufReader::new(agent);
     // An agent that refuses us may hang up first; its reason is still there to be read.
-    let _ = protocol::send_call(agent.get_mut(), call);
+    if let Err(error) = protocol::send_call(agent.get_mut(), call)
+        && error.kind() == io::ErrorKind::TimedOut
+    {
+        return Err(agent_failure(error));
+    }
     let reply = protocol::receive_reply(&mut agent).map_err(agent_failure)?;
     Ok((reply.map_err(|refusal| anyhow!(refusal))?, agent))
 }
 
 /// Drops the `io::Error`, lest a broken socket be taken for a closed standard output.
 pub fn agent_failure(error: io::Error) -> anyhow::Error {
+    let error = match error.downcast::<NoAnswer>() {
+        Ok(no_answer) => return no_answer.into(),
+        Err(error) => error,
+    };
     match error.kind() {
         io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
             anyhow!("the agent stopped, or needed the place of a command that had stalled")
         }
-        io::ErrorKind::WouldBlock => anyhow!("the agent has not answered for {AGENT_TIMEOUT:?}"),
         _ => anyhow!("cannot read from the agent: {error}"),
     }
 }

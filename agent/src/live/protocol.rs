@@ -1,20 +1,22 @@
 //! What travels over the agent's socket.
 //!
 //! The client sends a call and the agent a reply, each a line of JSON, which any two versions can
-//! exchange. Batches of events may follow, each a little-endian `u32` length and that much postcard.
+//! exchange. Until the reply is ready, the agent sends a space every second, to show that it is
+//! alive. Batches of events may follow, each a little-endian `u32` length and that much postcard.
 
 use std::io::{self, BufRead, Read, Write};
 use std::time::Duration;
 
 use runlag_capture::{Event, host};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
+use super::matches::Unmatched;
 use super::selection::Selection;
 use crate::incidents::query::Query;
 
 /// Raised with every change to the types below, or to the events.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const MAX_CALL_BYTES: u64 = 1 << 20;
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 const MAX_BATCH_BYTES: u32 = 64 << 20;
@@ -23,7 +25,8 @@ const MAX_BATCH_BYTES: u32 = 64 << 20;
 pub enum Call {
     /// Answered by an [`Opening`], and then batches.
     Events(Request),
-    /// Answered by an [`Answer`](crate::incidents::query::Answer).
+    /// Answered by an [`Answer`](crate::incidents::query::Answer), and then by a reply for each
+    /// incident that it lists.
     Stories(Query),
     /// Answered by the length of an incident's recording, and then its bytes.
     Recording(u64),
@@ -31,6 +34,13 @@ pub enum Call {
     Overview,
     /// Answered by the uids of the pods that match.
     FindPods(Vec<crate::pods::PodPattern>),
+    /// Answered by those of the selectors that match nothing that the agent has seen either.
+    Match {
+        unmatched: Unmatched,
+        pid_namespace: u32,
+    },
+    /// Answered at once, with nothing.
+    Ping,
     /// Answered by a [`TierStatus`](crate::tier::TierStatus).
     Tier,
     /// A slow call for the store. Answered by the story as it was kept.
@@ -101,14 +111,15 @@ pub fn send_call(to: &mut impl Write, request: &Call) -> io::Result<()> {
 }
 
 pub fn receive_call(from: &mut impl BufRead) -> anyhow::Result<Call> {
-    let Versioned::<serde_json::Value> { protocol, request } = receive_line(from, MAX_CALL_BYTES)?;
+    let line = receive_line(from, MAX_CALL_BYTES)?;
+    let Versioned::<IgnoredAny> { protocol, .. } = serde_json::from_slice(&line)?;
     anyhow::ensure!(
         protocol == VERSION,
         "the agent is runlag {} and speaks protocol {VERSION}, not {protocol}; restart it, or use \
          the same version",
         env!("CARGO_PKG_VERSION")
     );
-    Ok(serde_json::from_value(request)?)
+    Ok(serde_json::from_slice::<Versioned<Call>>(&line)?.request)
 }
 
 pub fn send_reply(to: &mut impl Write, reply: &Reply<impl Serialize>) -> io::Result<()> {
@@ -116,7 +127,7 @@ pub fn send_reply(to: &mut impl Write, reply: &Reply<impl Serialize>) -> io::Res
 }
 
 pub fn receive_reply<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<Reply<T>> {
-    receive_line(from, MAX_REPLY_BYTES)
+    Ok(serde_json::from_slice(&receive_line(from, MAX_REPLY_BYTES)?)?)
 }
 
 pub fn send_batch(to: &mut impl Write, batch: &Batch) -> io::Result<()> {
@@ -151,10 +162,10 @@ fn send_line(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
     to.write_all(&line)
 }
 
-fn receive_line<T: DeserializeOwned>(from: &mut impl BufRead, limit: u64) -> io::Result<T> {
+fn receive_line(from: &mut impl BufRead, limit: u64) -> io::Result<Vec<u8>> {
     let mut line = Vec::new();
     if from.take(limit).read_until(b'\n', &mut line)? as u64 == limit {
         return Err(io::Error::other(format!("the message is longer than {} MiB", limit >> 20)));
     }
-    Ok(serde_json::from_slice(&line)?)
+    Ok(line)
 }

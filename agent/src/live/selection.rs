@@ -78,11 +78,15 @@ impl Selection {
             || uid().is_some_and(|uid| self.pod_uids.contains(&uid));
         picks_pod
             && any_of(&self.cgroup, |wanted| {
-                let wanted = without_mount(wanted.as_bytes());
-                let is_below = |path: &[u8]| below(path, wanted).is_some();
-                path.is_some_and(|path| is_below(path) || is_below(escape(path).as_bytes()))
+                path.is_some_and(|it| is_within(it, wanted.as_bytes()))
             })
     }
+}
+
+/// Whether a cgroup is the one that a user typed, or below it.
+pub fn is_within(path: &[u8], typed: &[u8]) -> bool {
+    let is_below = |path: &[u8]| below(path, without_mount(typed)).is_some();
+    is_below(path) || is_below(escape(path).as_bytes())
 }
 
 pub fn without_mount(path: &[u8]) -> &[u8] {

@@ -33,9 +33,9 @@ impl<'a> Subscription<'a> {
     pub fn open(capture: &'a Capture, request: Request) -> Result<(Opening, Self)> {
         let Request { span, mut selection, ids, pid_namespace } = request;
         let now = capture.now();
-        selection
-            .iter_mut()
-            .try_for_each(|chosen| translate_ids(capture, pid_namespace, chosen))?;
+        if let Some(selection) = &mut selection {
+            translate_ids(capture, pid_namespace, selection)?;
+        }
         let nanoseconds = |span: Duration| u64::try_from(span.as_nanos()).unwrap_or(u64::MAX);
         let (start, end) = match span {
             Span::Past(span) => {
@@ -84,12 +84,16 @@ impl<'a> Subscription<'a> {
                             let path = self.capture.cgroup_path(switch.cgroup);
                             let is_picked =
                                 selection.is_none_or(|s| s.picks_cgroup(path.as_deref()));
-                            batch.cgroups.extend(is_picked.then_some((switch.cgroup, path)));
+                            if is_picked {
+                                batch.cgroups.push((switch.cgroup, path));
+                            }
                             is_picked
                         })
                 }
             };
-            batch.events.extend(is_picked.then_some(event));
+            if is_picked {
+                batch.events.push(event);
+            }
         });
         self.pause = match caught_up.map(|_| std::mem::take(&mut self.read_since_pause)) {
             None => Duration::ZERO,
@@ -114,7 +118,7 @@ fn host_ids(capture: &Capture, namespace: u32, ids: &[u32]) -> Result<Vec<u32>> 
         .map(|(found, id)| {
             found.with_context(|| {
                 format!(
-                    "no task has id {id} in this pid namespace, or the agent cannot see into it"
+                    "nothing matched id {id}: no task has it in this pid namespace, or the agent cannot see into it"
                 )
             })
         })

@@ -90,13 +90,19 @@ impl Directory {
         let Some(pattern) = patterns.iter().find(|it| self.matching(it).next().is_none()) else {
             return Ok(());
         };
-        let widened = pattern.widened();
-        match self.matching(&widened).map(|pod| &pod.name).min() {
-            Some(similar) => bail!("this node has no pod {pattern}; did you mean {similar}?"),
+        let mut similar = crate::similar::Similar::default();
+        self.pod_names().for_each(|name| similar.offer(&pattern.to_string(), name));
+        let replica = self.matching(&pattern.widened()).map(|pod| pod.name.clone()).min();
+        match replica.map(|name| format!("did you mean {name}?")).or(similar.question()) {
+            Some(question) => bail!("this node has no pod {pattern}; {question}"),
             None => {
                 bail!("this node has no pod {pattern}; `kubectl get pods -o wide` says which has")
             }
         }
+    }
+
+    pub fn pod_names(&self) -> impl Iterator<Item = &str> {
+        self.pods.values().map(|(pod, _)| pod.name.as_str())
     }
 
     fn matching(&self, pattern: &PodPattern) -> impl Iterator<Item = &Pod> {

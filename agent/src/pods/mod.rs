@@ -72,14 +72,20 @@ impl Pods {
     pub fn find(&self, patterns: &[PodPattern]) -> Result<Vec<String>> {
         let directory = self.directory();
         if let Err(error) = directory.check(patterns) {
-            ensure!(self.is_watched, "the agent knows no pods' names; start it with --node-name");
-            ensure!(
-                self.is_up.load(Relaxed),
-                "the agent does not know that pod, and cannot watch pods now; its log says why"
-            );
+            self.check_watch()?;
             return Err(error);
         }
         Ok(directory.find(patterns))
+    }
+
+    /// Fails if a pod may be unknown only because pods are not being watched.
+    pub fn check_watch(&self) -> Result<()> {
+        ensure!(self.is_watched, "the agent knows no pods' names; start it with --node-name");
+        ensure!(
+            self.is_up.load(Relaxed),
+            "the agent does not know that pod, and cannot watch pods now; its log says why"
+        );
+        Ok(())
     }
 
     pub fn directory(&self) -> MutexGuard<'_, Directory> {

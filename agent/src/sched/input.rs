@@ -15,6 +15,7 @@ use super::file::{self, FileInput};
 use super::flight::{self, Flight};
 use crate::exit::Usage;
 use crate::live;
+use crate::live::matches::Unmatched;
 use crate::live::protocol::{Request, Span};
 use crate::live::selection::Selection;
 
@@ -49,6 +50,7 @@ pub struct Input {
     /// The times of the first and the last switch.
     span: Option<(u64, u64)>,
     fault: Option<anyhow::Error>,
+    unmatched: Unmatched,
 }
 
 enum Source {
@@ -74,7 +76,7 @@ impl InputArgs {
     /// Reads everything before anything is printed, or the ring could overrun while a pager waits.
     fn ask_agent(&self, last: Duration) -> Result<Input> {
         let mut selection = self.selection.clone();
-        self.source.find_pods(&mut selection)?;
+        self.source.resolve(&mut selection)?;
         let Selection { pid, tid, .. } = &selection;
         let ids = [&pid[..], tid].concat();
         let request = Request { ids, ..Request::new(Span::Past(last), None) };
@@ -113,7 +115,13 @@ impl InputArgs {
             ..Filter::default()
         };
         let (window, cgroups) = (self.time.unwrap_or_default(), FxHashMap::default());
-        Input { source, window, filter, cpus, cgroups, span: None, fault: None }
+        // With --last, the agent has been asked already.
+        let unmatched = if self.last.is_some() {
+            Unmatched::default()
+        } else {
+            Unmatched::new(&self.selection)
+        };
+        Input { source, window, filter, cpus, cgroups, span: None, fault: None, unmatched }
     }
 }
 
@@ -126,6 +134,7 @@ impl Input {
             Source::Flight(flight) => flight.take(u64::MAX, events),
         };
         let switches = || events.iter().filter(|event| event.kind.ends_time_slice());
+        self.unmatched.see_events(events);
         if let Some((first, last)) = switches().next().zip(switches().next_back()) {
             self.span = Some((self.span.map_or(first.time, |(first, _)| first), last.time));
         }
@@ -179,6 +188,9 @@ impl Input {
             Source::Flight(_) => {}
         }
         let has_data = self.has_data();
+        if has_data {
+            self.unmatched.messages("in the recording").iter().for_each(|it| log::warn!("{it}"));
+        }
         match (self.fault, self.span, &self.source) {
             (Some(fault), ..) => Err(fault),
             (_, None, Source::File(file)) => Err(file.no_switches()),

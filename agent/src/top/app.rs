@@ -45,6 +45,8 @@ pub struct App {
     pub snapshot: Snapshot,
     /// While paused, the newest snapshot if one has come.
     pub held: Option<Option<Snapshot>>,
+    /// Why the selection matched nothing at the start. It is shown while there are no delays.
+    pub unmatched: Option<String>,
     pub shows_tasks: bool,
     /// The cgroup that the tasks are limited to.
     pub within: Option<Arc<str>>,
@@ -65,6 +67,7 @@ impl App {
         Self {
             snapshot,
             held: None,
+            unmatched: None,
             shows_tasks: false,
             within: None,
             order: Order::Total,

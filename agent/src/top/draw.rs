@@ -44,6 +44,7 @@ fn headline(app: &App) -> Line<'static> {
             let (p50, p99, max) = (brief(p50), brief(p99), brief(max));
             format!("  {} delays in {seconds}s: p50 {p50}, p99 {p99}, max {max}", all.count)
         }
+        _ if let Some(unmatched) = &app.unmatched => format!("  {unmatched}"),
         _ if *seconds == 0 => "  measuring".into(),
         _ => format!("  no delays in {seconds}s"),
     });

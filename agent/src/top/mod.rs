@@ -41,7 +41,12 @@ enum Message {
     End(Result<()>),
 }
 
-pub fn run(source: Source, selection: Selection, duration: Option<Duration>) -> Result<()> {
+pub fn run(
+    source: Source,
+    selection: Selection,
+    duration: Option<Duration>,
+    unmatched: Option<String>,
+) -> Result<()> {
     let (post, messages) = mpsc::channel();
     let (ask, questions) = mpsc::channel();
     let (from_source, from_signals) = (post.clone(), post.clone());
@@ -55,11 +60,12 @@ pub fn run(source: Source, selection: Selection, duration: Option<Duration>) -> 
         from_source.send(Message::End(outcome)).ok()
     })?;
     // A failure to start is told without touching the terminal.
-    let app = match messages.recv()? {
+    let mut app = match messages.recv()? {
         Message::Snapshot(first) => App::new(*first, ask),
         Message::End(outcome) => return outcome,
         _ => unreachable!("nothing has been asked or typed"),
     };
+    app.unmatched = unmatched;
 
     let mut screen = Screen::take()?;
     thread::Builder::new().spawn(move || {

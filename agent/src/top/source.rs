@@ -8,9 +8,9 @@ use runlag_capture::host;
 
 use super::Message;
 use super::tally::{HISTORY, Key, Tally};
-use crate::incidents::query::{Query, Wanted};
+use crate::incidents::query::{Query, Wanted, Worst};
 use crate::incidents::story::Story;
-use crate::incidents::{Inquiry, Processes};
+use crate::incidents::{Inquiry, Processes, lookup};
 use crate::live::overview::Overview;
 use crate::live::protocol::{Call, Request, Span};
 use crate::live::selection::Selection;
@@ -100,11 +100,12 @@ fn answer(
     processes: &mut Processes,
 ) -> Result<Vec<Story>> {
     let Some(capture) = feed.capture() else {
-        let answer: crate::incidents::query::Answer = ask_agent(source, &Call::Stories(query))?;
-        return Ok(answer.stories);
+        let agent = live::connect(&source.socket)?.context("the agent stopped")?;
+        return Ok(lookup::ask(agent, query)?.stories);
     };
     anyhow::ensure!(query.wanted == Wanted::Worst, "only an agent keeps incidents, and none runs");
     let inquiry = Inquiry { capture, level: CgroupLevel::Workload };
-    let worst = inquiry.worst_on_record(&query);
-    worst.iter().map(|subject| inquiry.tell(subject, processes)).collect()
+    let mut worst = Worst::default();
+    inquiry.add_worst(&query, &mut worst, || processes)?;
+    Ok(Vec::from_iter(worst.choose().0))
 }

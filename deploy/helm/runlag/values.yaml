@@ -39,10 +39,10 @@ store:
   size: 256MiB
 
 # The kernel's maps count as the container's memory: about 30 MiB and 5.6 MiB a CPU up to 64 CPUs,
-# and about 500 MiB at 256.
+# and about 500 MiB at 256. The limit leaves as much again for the agent itself.
 resources:
   requests: { cpu: 20m, memory: 128Mi }
-  limits: { cpu: "1", memory: 768Mi }
+  limits: { cpu: "1", memory: 1024Mi }
 
 nodeSelector:
   kubernetes.io/os: linux

@@ -73,6 +73,10 @@ impl Names {
         }
     }
 
+    pub fn paths(&self) -> Vec<Vec<u8>> {
+        self.by_id.values().filter_map(Levels::path).collect()
+    }
+
     pub fn path(&self, id: u32) -> Option<Vec<u8>> {
         self.by_id.get(&id)?.path()
     }

@@ -230,6 +230,13 @@ impl Capture {
             .collect()
     }
 
+    /// The paths of the cgroups in which a task has run, and of those that were removed lately.
+    pub fn cgroup_paths(&self) -> Vec<Vec<u8>> {
+        let mut cgroups = lock(&self.cgroups);
+        cgroups.read_notices();
+        cgroups.names.paths()
+    }
+
     /// The path of the cgroup that an event names, as the host's cgroup namespace sees it.
     pub fn cgroup_path(&self, id: u32) -> Option<Vec<u8>> {
         let mut cgroups = lock(&self.cgroups);

@@ -1,5 +1,6 @@
 //! Facts about this host that decide how the programs are loaded.
 
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
@@ -80,9 +81,9 @@ impl Cpus {
     }
 
     /// The CPUs that get a ring and cgroup counters. Some hypervisors declare hundreds that never
-    /// come, so there is room for the host to double and no more.
+    /// come, so there is room for the host to double, by up to 64 CPUs, and no more.
     pub fn recorded(self) -> u32 {
-        self.possible.min(self.present * 2)
+        self.possible.min(self.present + self.present.min(64))
     }
 }
 
@@ -106,6 +107,36 @@ pub(crate) fn runnable_tasks() -> u32 {
 /// The inode of this process's pid namespace.
 pub fn pid_namespace() -> u32 {
     fs::metadata("/proc/self/ns/pid").map_or(HOST_PID_NAMESPACE, |link| link.ino() as u32)
+}
+
+/// The process at the other end of a Unix socket.
+pub struct Peer {
+    /// `None` if it is outside this pid namespace.
+    pub pid: Option<u32>,
+    pub uid: u32,
+}
+
+/// rustix has this too, but with a type that cannot hold the pid 0 of another namespace's process.
+pub fn peer_of(socket: &impl AsRawFd) -> io::Result<Peer> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (place, mut size) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `size` bytes to `peer`.
+    let status = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut size)
+    };
+    if status != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(Peer { pid: (peer.pid > 0).then_some(peer.pid as u32), uid: peer.uid })
+}
+
+/// Gives the kernel back the freed memory that glibc's allocator would keep.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// The time on the events' clock.

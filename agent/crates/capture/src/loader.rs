@@ -53,11 +53,7 @@ impl Capture {
         let sizes = settings.sizes(host::Cpus::read()?)?;
         let mut programs = load(settings, sizes)?;
         // Parsing BTF took tens of megabytes, which the allocator would keep.
-        #[cfg(target_env = "gnu")]
-        // SAFETY: the call has no preconditions.
-        unsafe {
-            libc::malloc_trim(0);
-        }
+        host::release_free_memory();
 
         let warnings = EbpfLogger::init(&mut programs).during("open the eBPF log")?;
         let cgroups = Cgroups::new(&mut programs, settings.group_of.clone())?;

@@ -63,9 +63,15 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
-    use runlag_layout::{CgroupCounters, Cpu, SAMPLES_PER_CPU, StackSample, TaskSlot};
+    use runlag_layout::{
+        CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Cpu, SAMPLES_PER_CPU, StackSample,
+        TaskSlot,
+    };
 
     use super::*;
+
+    const HASH_ENTRY_BYTES: usize = 96;
+    const NOTICE_RINGS_BYTES: usize = 1 << 20;
 
     fn default_mib(present: u32, possible: u32) -> u64 {
         let sizes = Settings::default().sizes(Cpus { present, possible }).unwrap();
@@ -73,7 +79,9 @@ mod tests {
             + sizes.cgroup_slots as usize * size_of::<CgroupCounters>()
             + SAMPLES_PER_CPU as usize * size_of::<StackSample>();
         let bytes = per_cpu * sizes.cpus.recorded() as usize
-            + possible as usize * size_of::<Cpu>()
+            + possible as usize * (size_of::<Cpu>() + CGROUP_NOTICE_BYTES + 512)
+            + sizes.cgroup_slots as usize * (size_of::<CgroupState>() + HASH_ENTRY_BYTES)
+            + NOTICE_RINGS_BYTES
             + sizes.task_slots as usize * size_of::<TaskSlot>();
         bytes as u64 / MIB
     }
@@ -81,7 +89,20 @@ mod tests {
     #[test]
     fn default_tables_leave_room_for_the_agent() {
         assert!(default_mib(2, 2) <= 24);
-        assert!(default_mib(256, 256) <= 484);
+    }
+
+    /// The other half is for the agent's heap, and for the page cache of its store.
+    #[test]
+    fn up_to_256_cpus_the_maps_take_at_most_half_of_the_charts_memory_limit() {
+        let values = include_str!("../../../../deploy/helm/runlag/values.yaml");
+        let limit = values.split_once("limits:").unwrap().1.split_once("memory: ").unwrap().1;
+        let limit_mib: u64 = limit.split_once("Mi").unwrap().0.parse().unwrap();
+        for present in 1..=256 {
+            for possible in [present, 256, 512, 1024] {
+                let maps = default_mib(present, possible);
+                assert!(maps <= limit_mib / 2, "{maps} MiB for {present} of {possible} CPUs");
+            }
+        }
     }
 
     #[test]

@@ -1,0 +1,82 @@
+//! A state directory that commit 555a166 wrote, and what that commit's commands said of it.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use runlag_testkit::paths;
+use serde_json::Value;
+
+fn fixture() -> PathBuf {
+    paths::workspace().join("tests/fixtures/state-555a166")
+}
+
+/// Whether it succeeded, its standard output and its standard error.
+fn runlag(line: &str) -> (bool, String, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_runlag"));
+    let output = command.args(line.split(' ')).current_dir(fixture()).output().unwrap();
+    let [out, errors] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    (output.status.success(), out, errors)
+}
+
+fn answer(line: &str) -> String {
+    let (is_ok, out, errors) = runlag(line);
+    assert!(is_ok && errors.is_empty(), "{line}: {errors}");
+    out
+}
+
+fn parse(lines: &str) -> Vec<Value> {
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// Later versions may add fields, and nothing else.
+fn assert_holds(new: &Value, old: &Value) {
+    match old {
+        Value::Object(fields) => fields.iter().for_each(|(name, old)| {
+            assert_holds(new.get(name).unwrap_or_else(|| panic!("{name} is missing")), old);
+        }),
+        Value::Array(items) => {
+            assert_eq!(new.as_array().map(Vec::len), Some(items.len()));
+            items.iter().enumerate().for_each(|(at, old)| assert_holds(&new[at], old));
+        }
+        _ => assert_eq!(new, old),
+    }
+}
+
+#[test]
+fn the_released_formats_incidents_slow_call_and_history_open_whole() {
+    let recorded = |name| parse(&fs::read_to_string(fixture().join(name)).unwrap());
+    let listed = parse(&answer("incidents --state-dir state --json"));
+    assert_holds(&listed.into(), &recorded("incidents.json").into());
+    let from_history = answer("explain --state-dir state --since 100y --cgroup /shop/db --json");
+    assert_holds(&parse(&from_history)[0], &recorded("db.json")[0]);
+
+    let [delay, call] = [2, 4].map(|id| answer(&format!("explain {id} --state-dir state")));
+    assert!(delay.contains("296.4 ms") && delay.contains("compress_block"), "{delay}");
+    assert!(call.contains("415.8 ms in serve_request"), "{call}");
+    let again = answer("explain -i state/incidents/2/perf.data --comm api --json");
+    assert_eq!(parse(&again)[0]["delay_ns"], recorded("incidents.json")[1]["delay_ns"]);
+    let folder = tempfile::tempdir().unwrap();
+    for id in 1..=4 {
+        let output = folder.path().join(id.to_string());
+        let (is_ok, _, errors) =
+            runlag(&format!("export {id} --state-dir state -o {}", output.display()));
+        assert!(is_ok && output.metadata().unwrap().len() > 0, "{errors}");
+    }
+}
+
+#[test]
+fn a_mistyped_name_is_told_in_a_state_directory_and_in_a_recording() {
+    for command in [
+        "incidents --state-dir state",
+        "explain --state-dir state --since 100y",
+        "explain -i state/incidents/2/perf.data",
+        "timehist -i state/incidents/2/perf.data",
+        "latency -i state/incidents/2/perf.data",
+    ] {
+        let (_, _, errors) = runlag(&format!("{command} --comm aip"));
+        let is_told = errors.contains("nothing matched --comm aip");
+        assert!(is_told && errors.contains("did you mean api?"), "{command}: {errors}");
+        answer(&format!("{command} --comm api"));
+    }
+}
