@@ -15,6 +15,8 @@ class process
 class bpf
 class perf_event
 sid kernel
+sid security
+sid unlabeled
 class process { transition dyntransition }
 class bpf { map_create map_read map_write prog_load prog_run }
 class perf_event { open cpu kernel tracepoint read write }
@@ -26,6 +28,9 @@ role only_r;
 role only_r types only_t;
 user only_u roles only_r;
 sid kernel only_u:only_r:only_t
+sid security only_u:only_r:only_t
+sid unlabeled only_u:only_r:only_t
+genfscon selinuxfs / only_u:only_r:only_t
 ";
 
 const SCRIPT: &str = r#"

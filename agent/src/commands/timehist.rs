@@ -124,7 +124,6 @@ pub fn run(args: Args) -> Result<()> {
             summary.restrict_to(input.coverage());
             if let Some(recording) = input.recording() {
                 summary.silent_cpus_are_idle = recording.has_runtimes();
-                summary.is_partial |= recording.filtered_switches().is_some();
             }
             let mut stack = |number| functions(&mut stacks, number).to_vec();
             layout.summary(&mut out.buffer, &summary, input.cpus(), &mut stack);

@@ -90,12 +90,6 @@ pub fn warn_of_missing_events(recording: &Recording) {
     if let late @ 1.. = recording.late_switches() {
         log::warn!("{late} switches are out of order in the file; waits near them may be wrong");
     }
-    if let Some(count) = recording.filtered_switches() {
-        log::warn!(
-            "switches are missing in {count} places, as with perf's --filter or --cgroup, and \
-             times that span them may be too long; {HOW_TO_RECORD}"
-        );
-    }
     if let count @ 1.. = recording.unidentified_records() {
         log::warn!(
             "{count} switch and exit records are left out, because the recording was made in a \

@@ -31,7 +31,7 @@ unshare -pf --mount-proc perf sched record -B -o namespace.data -- sh -c "$churn
 job='printf job >/proc/self/comm; for n in 1 2 3 4 5 6 7 8 9 10 11 12; do read -t 0.01 _ <&3 || true; done'
 switches="record -B -e sched:sched_switch"
 steady frequency $switches -a -F 99
-steady period record -B -a -e sched:sched_switch/period=10/ --no-period
+steady period record -B -a -e sched:sched_switch --count 10 --no-period
 steady every $switches -a -c 10 -P
 steady one-cpu $switches -C 1
 steady filtered $switches --filter 'prev_pid != 0' -a

@@ -32,9 +32,11 @@ fn switch_count(file: &Path) -> usize {
 #[test]
 #[ignore = "needs perf and QEMU: cargo xtask test"]
 fn a_sample_of_the_switches_is_refused() {
-    for (name, option) in [("frequency.data", "-F 99"), ("period.data", "-c 10")] {
+    for (name, option) in
+        [("frequency.data", "-F 99"), ("period.data", "-c 10"), ("filtered.data", "--filter")]
+    {
         assert_refused("timehist", &all_kinds(name), &[option]);
-        assert_every_command_refuses(&all_kinds(name), &["only a sample", "perf sched record"]);
+        assert_every_command_refuses(&all_kinds(name), &["only some of", "perf sched record"]);
     }
     // With -P the kernel records every switch despite -c: each follows from the one before.
     let rows = rows(&all_kinds("every.data"));
@@ -74,7 +76,8 @@ fn a_recording_of_a_command_agrees_with_one_of_the_whole_host() {
         let (before, row) = (&pair[0], &pair[1]);
         assert!((slice.start..slice.end).contains(&start(row)), "{row}");
         assert_eq!(number(before, "time_ns") + number(row, "wait_ns"), start(row), "{row}");
-        assert!(number(row, "delay_ns") <= number(row, "wait_ns"), "{row}");
+        // The kernel leaves out the timer's wakeups, so only a preemption has a known delay.
+        assert!(before["state"] != "R" || row["delay_ns"] == row["wait_ns"], "{row}");
         assert!(row["state"] == slice.state || row["state"] == "X", "{row}");
     }
 
@@ -82,7 +85,7 @@ fn a_recording_of_a_command_agrees_with_one_of_the_whole_host() {
     assert!(summary.contains("job[") && !summary.contains("idle"), "{summary}");
     assert!(summary.lines().nth(3).unwrap().trim_end().ends_with('-'), "{summary}");
     let [job, _total] = &objects(&runlag("latency --json", &file))[..] else { panic!() };
-    assert_eq!(job["count"], ours.len() - 1);
+    assert_eq!(number(job, "count") + number(job, "unknown_delays"), ours.len() as u64 - 1);
     assert_eq!(job["run_ns"], ours[1..].iter().map(|row| number(row, "run_ns")).sum::<u64>());
 }
 
@@ -123,9 +126,6 @@ fn no_idle_time_is_given_for_what_was_not_recorded() {
     let (_, summary, messages) = outcome(&mut command("timehist -s", &all_kinds("one-cpu.data")));
     assert!(summary.contains("CPU  1 idle") && !summary.contains("CPU  0"), "{summary}");
     assert!(messages.contains("only CPU 1 was recorded"), "{messages}");
-    let (_, summary, messages) = outcome(&mut command("timehist -s", &all_kinds("filtered.data")));
-    assert!(summary.contains("ticker[") && !summary.contains("Idle stats"), "{summary}");
-    assert!(messages.contains("--filter"), "{messages}");
     assert_eq!(outcome(&mut command("timehist -s", &all_kinds("switches.data"))).2, "");
 }
 

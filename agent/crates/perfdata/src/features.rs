@@ -38,6 +38,13 @@ impl Header {
         self.set_feature(feature, section);
     }
 
+    /// The words of the command that made the recording.
+    pub fn command_line(&self) -> impl Iterator<Item = &[u8]> {
+        let mut section = self.cursor(self.feature(Feature::CMDLINE).unwrap_or_default());
+        let count = section.u32().unwrap_or(0);
+        iter::from_fn(move || section.sized_string()).take(count as usize)
+    }
+
     /// The number of CPUs: available, and online.
     pub fn cpus(&self) -> Option<(u32, u32)> {
         let mut section = self.cursor(self.feature(Feature::NRCPUS)?);

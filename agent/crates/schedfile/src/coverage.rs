@@ -59,3 +59,42 @@ impl CoverageDetector {
         Ok(())
     }
 }
+
+/// The option by which perf was told to leave out some switches. Only its command line shows that,
+/// where such an option follows the event that it applies to.
+pub(crate) fn switch_filter<'a>(words: impl Iterator<Item = &'a [u8]>) -> Option<&'static str> {
+    let mut follows_switch = false;
+    for word in words.map(String::from_utf8_lossy).take_while(|word| word != "--") {
+        let option = word.split('=').next().unwrap_or_default();
+        let filters = ["--filter", "--exclude-perf", "--cgroup", "-G"];
+        if follows_switch && let Some(filter) = filters.into_iter().find(|it| *it == option) {
+            return Some(filter);
+        }
+        if word.contains("sched:sched_switch") || word.contains("sched:*") {
+            follows_switch = true;
+        } else if !word.starts_with('-') || word.starts_with("-e") || option == "--event" {
+            // Another event, or perhaps the recorded command, whose options are not perf's.
+            follows_switch = false;
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_filter_on_switches_counts() {
+        for (rest, expected) in [
+            ("-a --filter prev_pid>0", Some("--filter")),
+            ("--cgroup=web", Some("--cgroup")),
+            ("-e irq:softirq_entry --filter vec==3", None),
+            ("-a dotnet test --filter fast", None),
+            ("-a -- --filter", None),
+        ] {
+            let line = format!("perf record -e sched:sched_switch {rest}");
+            assert_eq!(switch_filter(line.split(' ').map(str::as_bytes)), expected, "{rest}");
+        }
+    }
+}

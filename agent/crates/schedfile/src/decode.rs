@@ -24,25 +24,14 @@ pub(crate) struct Decoder {
     switch_record_attr: Option<usize>,
     /// Tasks that have switched out, by their tid in the recorder's own pid namespace.
     pub host_ids: Vec<(u32, Task)>,
-    pub continuity: Continuity,
     stacks: Option<SharedStacks>,
     /// Dropped events, as the rings reported them, and as the kernel's counters had them at the
     /// end. Only the second includes a loss after which nothing more was recorded.
     pub lost: [u64; 2],
 }
 
-/// How well each CPU's switches follow one another.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Continuity {
-    pub switches: u64,
-    /// Switches from a task that the previous one did not bring in, with no loss reported.
-    pub breaks: u64,
-}
-
 #[derive(Clone, Copy, Default)]
 struct Cpu {
-    /// The tid that its latest switch brought in.
-    running: Option<u32>,
     latest: u64,
     /// All of its events up to this time have been read.
     complete: u64,
@@ -75,7 +64,6 @@ impl Decoder {
             detector,
             switch_record_attr,
             host_ids: Vec::new(),
-            continuity: Continuity::default(),
             stacks,
             lost: [0; 2],
         }
@@ -167,10 +155,6 @@ impl Decoder {
                 if self.detector.coverage.is_per_task() {
                     self.push_switch_out(time, cpu, switch, sample.id.tid, events);
                     return Some(());
-                }
-                self.continuity.switches += 1;
-                if state.running.replace(switch.next.tid).is_some_and(|tid| tid != prev.tid) {
-                    self.continuity.breaks += 1;
                 }
                 events.push(time, cpu, Kind::Switch(switch));
             }
@@ -269,9 +253,7 @@ impl Decoder {
             Body::Lost { count, .. } => {
                 self.lost[0] = self.lost[0].saturating_add(count);
                 let cpu = id.cpu.unwrap_or(0);
-                let state = cpu_state(&mut self.cpus, cpu).ok_or(record.damaged("CPU"))?;
-                state.running = None;
-                let start = state.latest;
+                let start = cpu_state(&mut self.cpus, cpu).ok_or(record.damaged("CPU"))?.latest;
                 events.push(start, cpu, Kind::Gap { until: time });
                 events.push(time.max(start), cpu, Kind::Lost { count });
                 return Ok(());

@@ -14,7 +14,7 @@ pub enum Error {
     #[error("the recording's {event} events were recorded without {what}")]
     Incomplete { event: String, what: &'static str },
     #[error(
-        "the recording holds only a sample of its {event} events, because it was made with {option}, \
+        "the recording holds only some of its {event} events, because it was made with {option}, \
          so no time can be measured from it"
     )]
     Sampled { event: String, option: String },

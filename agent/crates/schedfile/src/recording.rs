@@ -6,7 +6,7 @@ use std::{io, mem, thread};
 use runlag_perfdata::{Header, Reader, SampleFormat};
 use runlag_sched::{Coverage, Event, MAX_CPUS};
 
-use crate::coverage::CoverageDetector;
+use crate::coverage::{self, CoverageDetector};
 use crate::decode::{Decoder, SIDEBAND};
 use crate::per_task::{self, HostIds};
 use crate::scan::{Batch, Scanner, Status};
@@ -35,6 +35,12 @@ impl Recording {
     pub fn new(mut reader: Reader<'static>, options: Options) -> Result<Self> {
         let switch_records = per_task::switch_record_attr(reader.header().attrs());
         let (tracepoints, has_inferred_formats) = find_tracepoints(&mut reader, switch_records)?;
+        if let Some(option) = coverage::switch_filter(reader.header().command_line()) {
+            return Err(Error::Sampled {
+                event: "sched:sched_switch".into(),
+                option: option.into(),
+            });
+        }
         let is_switch = |it: &Option<Tracepoint>| {
             it.as_ref().is_some_and(|it| matches!(it.fields, Fields::Switch(_)))
         };
@@ -133,13 +139,6 @@ impl Recording {
     /// Whether it has sched_stat_runtime, which shows that a CPU without switches was busy.
     pub fn has_runtimes(&self) -> bool {
         self.has_runtimes
-    }
-
-    /// How many switches follow a missing one, if they are so many that the recorder must have
-    /// filtered them. The odd one comes from an exec, or from a hook that the kernel skipped.
-    pub fn filtered_switches(&self) -> Option<u64> {
-        let continuity = self.status.continuity;
-        (continuity.breaks >= (continuity.switches / 10).max(5)).then_some(continuity.breaks)
     }
 
     /// How many switch and exit records were left out, because their task's host tid is unknown.

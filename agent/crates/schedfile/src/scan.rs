@@ -6,7 +6,7 @@ use std::sync::mpsc::SyncSender;
 use runlag_perfdata::{Error, Reader, Result, kind};
 use runlag_sched::{Coverage, Task};
 
-use crate::decode::{Continuity, Decoder};
+use crate::decode::Decoder;
 use crate::{Chunker, Chunks};
 
 const BATCH_EVENTS: u64 = 8192;
@@ -44,7 +44,6 @@ pub(crate) struct Status {
     /// The recorder was in a pid namespace of its own.
     pub is_in_pid_namespace: bool,
     pub coverage: Coverage,
-    pub continuity: Continuity,
     pub lost: u64,
     pub progress: (u64, Option<u64>),
 }
@@ -77,7 +76,6 @@ impl Scanner {
                 complete: if is_last { Some(u64::MAX) } else { is_root.and(self.release()) },
                 is_in_pid_namespace: is_root == Some(false),
                 coverage: self.decoder.detector.coverage.clone(),
-                continuity: self.decoder.continuity,
                 lost: self.decoder.lost[0].max(self.decoder.lost[1]),
                 progress: self.reader.progress(),
             };
