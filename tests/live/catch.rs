@@ -9,43 +9,77 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use runlag_testkit::agent::{Running, eventually};
 use runlag_testkit::tools;
 use runlag_testkit::workload::{self, ENDLESS, keep_on, named};
+use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 use xshell::{Shell, cmd};
 
 use crate::scene::{RUNLAG, alone, ms, start, stdout};
 
-/// Starts `catch`, calls `provoke` once the probes are set, and gives the story.
+/// A running `catch` whose probes are set.
+pub struct Catch {
+    pub process: Running,
+    output: NamedTempFile,
+    log: NamedTempFile,
+}
+
+impl Catch {
+    pub fn start(command: &mut Command, pid: u32, function: &str, limit: &str) -> Result<Self> {
+        let (output, log) = (NamedTempFile::new()?, NamedTempFile::new()?);
+        command.args(["--json", "--slower-than", limit, "--function", function]);
+        command.args(["--pid", &pid.to_string()]).stdout(output.reopen()?).stderr(log.reopen()?);
+        let mut process = Running(command.spawn()?);
+        eventually("the probes", || {
+            let (has_ended, log) = (process.0.try_wait()?.is_some(), fs::read_to_string(&log)?);
+            let is_set = log.contains("waiting for a call");
+            ensure!(is_set || !has_ended, "catch set no probes: {log}");
+            Ok(is_set.then_some(()))
+        })?;
+        Ok(Self { process, output, log })
+    }
+
+    pub fn incident(mut self) -> Result<Value> {
+        ensure!(self.process.wait()?.success(), "{}", fs::read_to_string(&self.log)?);
+        Ok(serde_json::from_slice(&fs::read(&self.output)?)?)
+    }
+
+    /// Its messages, once it has ended with status 1.
+    pub fn failure(mut self) -> Result<String> {
+        let (status, log) = (self.process.wait()?, fs::read_to_string(&self.log)?);
+        ensure!(status.code() == Some(1), "{status}: {log}");
+        Ok(log)
+    }
+
+    pub fn interrupt(self) -> Result<String> {
+        self.process.signal(Signal::INT)?;
+        self.failure()
+    }
+}
+
+/// Starts `catch`, calls `provoke` once the probes are set, and gives the incident.
 fn catch(
     command: &mut Command,
     (pid, function): (u32, &str),
     provoke: impl FnOnce() -> Result<()>,
 ) -> Result<Value> {
-    let (output, log) = (NamedTempFile::new()?, NamedTempFile::new()?);
-    command.args(["--json", "--slower-than", "250ms", "--function", function]);
-    command.args(["--pid", &pid.to_string()]).stdout(output.reopen()?).stderr(log.reopen()?);
-    let mut catch = Running(command.spawn()?);
-    eventually("the probes", || {
-        let is_over = catch.0.try_wait()?.is_some();
-        Ok((is_over || fs::read_to_string(&log)?.contains("waiting for")).then_some(()))
-    })?;
+    // Probes cost a hundred times more in an emulated guest.
+    let catch = Catch::start(command.args(["--max-overhead", "1000"]), pid, function, "250ms")?;
     provoke()?;
-    assert!(catch.wait()?.success(), "{}", fs::read_to_string(&log)?);
-    Ok(serde_json::from_slice(&fs::read(&output)?)?)
+    catch.incident()
 }
 
-fn standalone(state: &TempDir) -> Command {
+pub fn standalone(state: &TempDir) -> Command {
     let mut command = Command::new(RUNLAG);
     command.args(["catch", "--state-dir"]).arg(state.path());
     command
 }
 
 /// The message of a run that must fail.
-fn refusal(mut command: Command, pid: u32, function: &str) -> Result<String> {
+pub fn refusal(mut command: Command, pid: u32, function: &str) -> Result<String> {
     command.args(["--slower-than", "1h", "--duration", "300ms", "--function", function]);
     let output = command.args(["--pid", &pid.to_string()]).output()?;
     assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
@@ -53,7 +87,7 @@ fn refusal(mut command: Command, pid: u32, function: &str) -> Result<String> {
 }
 
 fn milliseconds(value: &Value) -> u64 {
-    value.as_u64().unwrap_or_else(|| panic!("{value} is no time")) / 1_000_000
+    value.as_u64().unwrap_or_else(|| panic!("{value} is not a time")) / 1_000_000
 }
 
 #[inline(never)]
@@ -68,7 +102,7 @@ fn a_long_call_is_kept_with_its_sleep_its_waker_and_its_blocker() -> Result<()> 
     let (_alone, agent) = (alone(), start(&[])?);
     let ((mut gate, mut open), (mut input, mut feed)) = (io::pipe()?, io::pipe()?);
     let (mut has_started, mut started) = io::pipe()?;
-    let server = named("server").on(1).real_time(1).spawn(|| {
+    let mut server = named("server").on(1).real_time(1).spawn(|| {
         let _ = gate.read(&mut [0]);
         serve_request(&mut input, &mut started);
     })?;
@@ -80,12 +114,25 @@ fn a_long_call_is_kept_with_its_sleep_its_waker_and_its_blocker() -> Result<()> 
         workload::spin(ms(100));
     })?;
     let target = (server.pid(), "serve_request");
-    let story = catch(&mut agent.command("catch"), target, || Ok(open.write_all(b"!")?))?;
+    let mut before = (0, 0, 0);
+    let story = catch(&mut agent.command("catch"), target, || {
+        before = (workload::monotonic_ns(), server.kernel_delay()?, server.kernel_run()?);
+        Ok(open.write_all(b"!")?)
+    })?;
+    server.finish()?;
+    let (delay, run) = (server.kernel_delay()? - before.1, server.kernel_run()? - before.2);
 
     let call = &story["call"];
-    let parts = ["on_cpu_ns", "waiting_ns", "asleep_ns"].map(|part| call[part].as_u64().unwrap());
-    assert_eq!(story["delay_ns"], parts.iter().sum::<u64>());
-    assert!(parts.iter().zip([15, 99, 150]).all(|(ns, least)| ns / 1_000_000 >= least), "{story}");
+    let [on_cpu, waiting, asleep, unknown] =
+        ["on_cpu_ns", "waiting_ns", "asleep_ns", "unknown_ns"].map(|it| call[it].as_u64().unwrap());
+    // The kernel's totals cover the call and a little more. It reads another clock, at other moments.
+    let (elapsed, slack) = (story["time_ns"].as_u64().unwrap() - before.0, 5_000_000);
+    let figures = format!("delay {delay}, run {run}, elapsed {elapsed}: {story}");
+    assert!((330_000_000..=elapsed).contains(&story["delay_ns"].as_u64().unwrap()), "{figures}");
+    assert!(waiting + unknown >= 100_000_000 && waiting <= delay + slack, "{figures}");
+    assert!(asleep + delay + slack >= 300_000_000, "{figures}");
+    assert!(asleep + 130_000_000 <= elapsed + slack, "{figures}");
+    assert!(on_cpu + unknown + slack >= run.min(30_000_000), "{figures}");
     assert_eq!(call["sleeps"][0]["waker"]["tid"], hog.pid(), "{story}");
     assert!(call["sleeps"][0]["frames"].to_string().contains("pipe_read"), "{story}");
     assert_eq!(
@@ -200,12 +247,11 @@ fn host_only_a_function_that_throws_is_timed_without_harm() -> Result<()> {
     let (_alone, state, folder) = (alone(), TempDir::new()?, build("g++", &[])?);
     let (mut program, pid) = launch(&mut Command::new(folder.path().join("program")), Some)?;
     for (function, expected) in [
-        ("shop::Cart::total(int)", "began and were not seen to end"),
-        ("shop::count", "the slowest of "),
+        ("shop::Cart::total(int)", "waiting for a call of shop::Cart::total in"),
+        ("shop::count", "waiting for a call of shop::count in"),
         ("count", "depot::count, shop::count"),
-        ("library_nap", "a return probe would crash the process"),
-        ("absent", "no function absent is found"),
-        ("strlen", "it is an ifunc"),
+        ("absent", "has no function absent"),
+        ("time", "it may be in the vDSO"),
     ] {
         let message = refusal(standalone(&state), pid, function)?;
         assert!(message.contains(expected), "{function}: {message}");
@@ -226,7 +272,7 @@ fn host_only_a_program_with_go_s_mark_is_refused() -> Result<()> {
     let (_program, pid) = launch(&mut Command::new(folder.path().join("program")), Some)?;
     let mut forced = standalone(&state);
     forced.arg("--return-probe");
-    assert!(refusal(forced, pid, "main")?.contains("is a Go program"));
+    assert!(refusal(forced, pid, "main")?.contains("it is Go code"));
     Ok(())
 }
 

@@ -6,6 +6,7 @@
 
 mod agent;
 mod catch;
+mod catch_safety;
 mod causes;
 mod cgroups;
 mod explain;

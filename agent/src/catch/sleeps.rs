@@ -16,75 +16,75 @@ use crate::incidents::{Processes, ProgramKey, RawStack, labels};
 
 /// Past these, sleeps still count towards their call's time asleep, but have no stack.
 const MAX_SLEEPS: usize = 1 << 20;
-const MAX_PLACES: usize = 1 << 14;
+const MAX_SITES: usize = 1 << 14;
 const MAX_FILES: usize = 32;
-const LISTED: usize = 8;
-const MAPPINGS_LIFE: Duration = Duration::from_millis(200);
+const MAX_LISTED: usize = 8;
+const MAPPINGS_MAX_AGE: Duration = Duration::from_millis(200);
 
 /// Where a thread slept, and who woke it from where.
 #[derive(PartialEq, Eq, Hash)]
-struct Place {
+struct SleepSite {
     stack: (Vec<u64>, Vec<u64>),
     waker: (u32, u32, [u8; 16], u32),
     waker_stack: (Vec<u64>, Vec<u64>),
 }
 
-type Timed = (Range<u64>, Rc<Place>);
+type TimedSleep = (Range<u64>, Rc<SleepSite>);
 
-pub struct Sleeps {
+pub struct SleepLog {
     pid: u32,
-    by_thread: FxHashMap<u64, VecDeque<Timed>>,
-    held: usize,
-    places: FxHashSet<Rc<Place>>,
+    by_thread: FxHashMap<u64, VecDeque<TimedSleep>>,
+    len: usize,
+    sites: FxHashSet<Rc<SleepSite>>,
     processes: Processes,
     /// What the process ran when it was last read.
     program: Option<ProgramKey>,
-    looked_at: Instant,
+    mappings_read_at: Instant,
 }
 
-impl Sleeps {
+impl SleepLog {
     pub fn new(pid: u32) -> Self {
-        let (by_thread, held, places) = Default::default();
+        let (by_thread, len, sites) = Default::default();
         let processes = Processes::new();
         let program = processes.programs.read(pid, pid).map(|program| {
             let starts = program.process.files().take(MAX_FILES).map(|file| file.span.start);
             processes.programs.keep_open(&program, &starts.collect::<Vec<_>>());
             program.key
         });
-        Self { pid, by_thread, held, places, processes, program, looked_at: Instant::now() }
+        Self { pid, by_thread, len, sites, processes, program, mappings_read_at: Instant::now() }
     }
 
     pub fn add(&mut self, sleep: &calls::Sleep) {
-        if self.held >= MAX_SLEEPS || self.places.len() >= MAX_PLACES {
-            self.make_room();
+        if self.len >= MAX_SLEEPS || self.sites.len() >= MAX_SITES {
+            self.evict_short_sleeps();
         }
         let frames = |frames: &[u64]| frames.iter().copied().take_while(|&it| it != 0).collect();
         let Running { tid, pid, comm, cpu } = sleep.waker;
-        let place = Place {
+        let site = SleepSite {
             stack: (frames(&sleep.kernel), frames(&sleep.user)),
             waker: (tid, pid, comm, cpu as u32),
             waker_stack: (frames(&sleep.waker_kernel), frames(&sleep.waker_user)),
         };
-        let place = self.places.get(&place).cloned().unwrap_or_else(|| self.learn(place));
+        let site = self.sites.get(&site).cloned().unwrap_or_else(|| self.intern(site));
         let sleeps = self.by_thread.entry(sleep.tid).or_default();
         let over = sleeps.partition_point(|(span, _)| span.start < sleep.call_start);
         sleeps.drain(..over);
-        sleeps.push_back((sleep.start..sleep.end, place));
-        self.held = self.held + 1 - over;
+        sleeps.push_back((sleep.start..sleep.end, site));
+        self.len = self.len + 1 - over;
     }
 
     /// The process may end with the slow call, so its files are opened now.
-    fn learn(&mut self, place: Place) -> Rc<Place> {
-        if self.looked_at.elapsed() > MAPPINGS_LIFE {
+    fn intern(&mut self, site: SleepSite) -> Rc<SleepSite> {
+        if self.mappings_read_at.elapsed() > MAPPINGS_MAX_AGE {
             self.read_target();
-            self.looked_at = Instant::now();
+            self.mappings_read_at = Instant::now();
         }
         if let Some(program) = self.program.and_then(|key| self.processes.programs.get(key)) {
-            self.processes.programs.keep_open(&program, &place.stack.1);
+            self.processes.programs.keep_open(&program, &site.stack.1);
         }
-        let place = Rc::new(place);
-        self.places.insert(place.clone());
-        place
+        let site = Rc::new(site);
+        self.sites.insert(site.clone());
+        site
     }
 
     fn read_target(&mut self) {
@@ -94,35 +94,35 @@ impl Sleeps {
     }
 
     /// Forgets the shorter sleeps, until half of the room is free.
-    fn make_room(&mut self) {
-        let mut least = 1000_u64;
+    fn evict_short_sleeps(&mut self) {
+        let mut min_ns = 1000_u64;
         loop {
-            self.places.retain(|place| Rc::strong_count(place) > 1);
-            if self.held <= MAX_SLEEPS / 2 && self.places.len() <= MAX_PLACES / 2 {
+            self.sites.retain(|site| Rc::strong_count(site) > 1);
+            if self.len <= MAX_SLEEPS / 2 && self.sites.len() <= MAX_SITES / 2 {
                 return;
             }
-            least = least.saturating_mul(4);
+            min_ns = min_ns.saturating_mul(4);
             self.by_thread.retain(|_, sleeps| {
-                sleeps.retain(|(span, _)| span.end - span.start > least);
+                sleeps.retain(|(span, _)| span.end - span.start > min_ns);
                 !sleeps.is_empty()
             });
-            self.held = self.by_thread.values().map(VecDeque::len).sum();
+            self.len = self.by_thread.values().map(VecDeque::len).sum();
         }
     }
 
     /// A thread's sleeps during a call, summed by stack and waker.
     pub fn longest(&mut self, thread: &Running, call: Range<u64>) -> Vec<Sleep> {
-        let mut by_place = FxHashMap::<_, (u64, u64)>::default();
+        let mut by_site = FxHashMap::<_, (u64, u64)>::default();
         let sleeps = self.by_thread.remove(&thread.tid.into()).unwrap_or_default();
-        for (span, place) in sleeps.into_iter().filter(|(span, _)| call.contains(&span.start)) {
-            let (count, time) = by_place.entry(place).or_default();
+        for (span, site) in sleeps.into_iter().filter(|(span, _)| call.contains(&span.start)) {
+            let (count, time) = by_site.entry(site).or_default();
             (*count, *time) = (*count + 1, *time + (span.end - span.start));
         }
-        let places: Vec<_> = by_place.keys().map(Rc::as_ref).collect();
-        let names = self.names(&places, thread.pid, call.start);
+        let sites: Vec<_> = by_site.keys().map(Rc::as_ref).collect();
+        let names = self.names(&sites, thread.pid, call.start);
         let mut summed = FxHashMap::<_, Sleep>::default();
-        for ((place, &(count, time)), names) in by_place.iter().zip(names.as_chunks().0) {
-            let sleep = describe(place, names);
+        for ((site, &(count, time)), names) in by_site.iter().zip(names.as_chunks().0) {
+            let sleep = describe(site, names);
             let waker = sleep.waker.as_ref().map(|waker| waker.task.tid);
             let sum = summed.entry((sleep.frames.clone(), waker, sleep.interrupt.clone()));
             let sum = sum.or_insert(sleep);
@@ -130,24 +130,24 @@ impl Sleeps {
         }
         let mut summed: Vec<_> = summed.into_values().collect();
         summed.sort_by_key(|sleep| std::cmp::Reverse(sleep.asleep_ns));
-        summed.truncate(LISTED);
+        summed.truncate(MAX_LISTED);
         summed
     }
 
-    /// Four stacks for each place: the sleeper's in the kernel and outside it, and then the waker's.
-    fn names(&mut self, places: &[&Place], host_pid: u32, since: u64) -> Vec<Vec<String>> {
+    /// Four stacks for each site: the sleeper's in the kernel and outside it, and then the waker's.
+    fn names(&mut self, sites: &[&SleepSite], host_pid: u32, since: u64) -> Vec<Vec<String>> {
         self.read_target();
         let is_visible = host::pid_namespace() == host::HOST_PID_NAMESPACE;
         let mut programs = FxHashMap::from_iter([(host_pid, self.program)]);
         let mut stacks = Vec::new();
-        for place in places {
-            let pid = place.waker.1;
+        for site in sites {
+            let pid = site.waker.1;
             if is_visible && !programs.contains_key(&pid) {
                 programs.insert(pid, self.processes.programs.read(pid, pid).map(|it| it.key));
             }
             let waker = programs.get(&pid).copied().flatten();
             for (program, (kernel, user)) in
-                [(self.program, &place.stack), (waker, &place.waker_stack)]
+                [(self.program, &site.stack), (waker, &site.waker_stack)]
             {
                 stacks.push(RawStack { program, time: since, kernel, user: &[] });
                 stacks.push(RawStack { program, time: since, kernel: &[], user });
@@ -162,10 +162,13 @@ impl Sleeps {
     }
 }
 
-fn describe(place: &Place, [kernel, user, waker_kernel, waker_user]: &[Vec<String>; 4]) -> Sleep {
+fn describe(
+    site: &SleepSite,
+    [kernel, user, waker_kernel, waker_user]: &[Vec<String>; 4],
+) -> Sleep {
     let mut sleep =
         Sleep { frames: [outside_scheduler(kernel), user].concat(), ..Sleep::default() };
-    let (tid, pid, comm, cpu) = place.waker;
+    let (tid, pid, comm, cpu) = site.waker;
     let kernel = outside_scheduler(waker_kernel);
     // The task that an interrupt came upon has nothing to do with the wakeup.
     let interrupt = kernel.iter().position(|name| is_interrupt(name));

@@ -14,27 +14,27 @@ use crate::incidents::call::{Branch, Tree};
 use crate::live::Source;
 use crate::live::selection::Selection;
 
-/// Of all threads together. Older calls are forgotten.
+/// Of all threads together. Older calls are dropped.
 const MAX_CALLS: usize = 1 << 20;
 const MAX_BRANCHES: usize = 1000;
 const MAX_DEPTH: usize = 200;
 /// Calls shorter than this fraction of the limit are left out, or we could not keep up.
 const RESOLUTION: u32 = 10_000;
 /// How long the trace may take to be decoded up to the call's end.
-const PATIENCE: Duration = Duration::from_secs(5);
+const DECODE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A thread and a time.
-type Wanted = (u32, Range<u64>);
+/// A thread, and the time of its slow call.
+type TreeRequest = (u32, Range<u64>);
 
-pub struct Follower {
-    wanted: mpsc::Sender<Wanted>,
+pub struct TreeRecorder {
+    wanted: mpsc::Sender<TreeRequest>,
     thread: JoinHandle<Result<Option<Tree>>>,
 }
 
-impl Follower {
+impl TreeRecorder {
     /// Returns once tracing is on.
     pub fn start(source: &Source, pid: u32, limit: Duration) -> Result<Self> {
-        let ((wanted, orders), (started, has_started)) = (mpsc::channel(), mpsc::channel());
+        let ((wanted, requests), (started, has_started)) = (mpsc::channel(), mpsc::channel());
         let (source, shortest_ns) =
             (Source { socket: source.socket.clone() }, (limit / RESOLUTION).as_nanos() as u64);
         let selection = Selection { pid: vec![pid], ..Selection::default() };
@@ -47,41 +47,41 @@ impl Follower {
         let thread = thread::Builder::new().spawn(move || {
             hwtrace::follow(&source, request, |calls| {
                 let _ = started.send(());
-                Log { shortest_ns, ..Log::default() }.follow(calls, &orders)
+                CallLog { shortest_ns, ..CallLog::default() }.follow(calls, &requests)
             })
         })?;
         match has_started.recv() {
             Ok(()) => Ok(Self { wanted, thread }),
-            Err(_) => Err(outcome(thread).err().unwrap_or(anyhow!("tracing did not start"))),
+            Err(_) => Err(join(thread).err().unwrap_or(anyhow!("tracing did not start"))),
         }
     }
 
     pub fn tree(self, tid: u32, span: Range<u64>) -> Result<Option<Tree>> {
         let _ = self.wanted.send((tid, span));
-        outcome(self.thread)
+        join(self.thread)
     }
 }
 
-fn outcome(thread: JoinHandle<Result<Option<Tree>>>) -> Result<Option<Tree>> {
-    thread.join().map_err(|_| anyhow!("the trace thread has died"))?
+fn join(thread: JoinHandle<Result<Option<Tree>>>) -> Result<Option<Tree>> {
+    thread.join().map_err(|_| anyhow!("the thread that reads the hardware trace has panicked"))?
 }
 
-struct Entry {
+struct TracedCall {
     tid: u32,
     span: Range<u64>,
     function: Arc<str>,
 }
 
 #[derive(Default)]
-struct Log {
+struct CallLog {
     shortest_ns: u64,
     /// In order of return.
-    entries: VecDeque<Entry>,
+    entries: VecDeque<TracedCall>,
     names: FxHashSet<Arc<str>>,
     until: u64,
     /// The stretches of time in which calls may be missing.
-    flaws: VecDeque<Range<u64>>,
-    forgotten_until: u64,
+    gaps: VecDeque<Range<u64>>,
+    dropped_until: u64,
 }
 
 #[derive(Default)]
@@ -92,21 +92,27 @@ struct Node {
     callees: Vec<Node>,
 }
 
-impl Log {
-    fn follow(mut self, mut calls: Calls, orders: &mpsc::Receiver<Wanted>) -> Result<Option<Tree>> {
+impl CallLog {
+    fn follow(
+        mut self,
+        mut calls: Calls,
+        requests: &mpsc::Receiver<TreeRequest>,
+    ) -> Result<Option<Tree>> {
         let (tid, span) = loop {
-            match orders.try_recv() {
+            match requests.try_recv() {
                 Ok(wanted) => break wanted,
                 Err(mpsc::TryRecvError::Disconnected) => return Ok(None),
                 Err(mpsc::TryRecvError::Empty) => match calls.next_batch()? {
                     Some(batch) => self.add(batch),
-                    None => return Ok(orders.recv().ok().map(|(tid, span)| self.tree(tid, span))),
+                    None => {
+                        return Ok(requests.recv().ok().map(|(tid, span)| self.tree(tid, span)));
+                    }
                 },
             }
         };
         let asked = Instant::now();
         while self.until < span.end
-            && asked.elapsed() < PATIENCE
+            && asked.elapsed() < DECODE_TIMEOUT
             && let Some(batch) = calls.next_batch()?
         {
             self.add(batch);
@@ -118,7 +124,7 @@ impl Log {
         let stretch = self.until..batch.until.max(self.until);
         self.until = stretch.end;
         if batch.lost + batch.dropped_bytes + batch.errors > 0 {
-            self.flaws.push_back(stretch);
+            self.gaps.push_back(stretch);
         }
         for call in batch.calls {
             let function = self.names.get(&*call.function).cloned().unwrap_or_else(|| {
@@ -127,22 +133,23 @@ impl Log {
                 name
             });
             let span = call.time_ns.saturating_sub(call.duration_ns)..call.time_ns;
-            self.entries.push_back(Entry { tid: call.tid, span, function });
+            self.entries.push_back(TracedCall { tid: call.tid, span, function });
         }
         let calls = self.entries.drain(..self.entries.len().saturating_sub(MAX_CALLS));
-        let flaws = self.flaws.drain(..self.flaws.len().saturating_sub(MAX_CALLS));
-        let ends = calls.map(|entry| entry.span.end).chain(flaws.map(|flaw| flaw.end));
-        self.forgotten_until = ends.fold(self.forgotten_until, u64::max);
+        let gaps = self.gaps.drain(..self.gaps.len().saturating_sub(MAX_CALLS));
+        let ends = calls.map(|entry| entry.span.end).chain(gaps.map(|gap| gap.end));
+        self.dropped_until = ends.fold(self.dropped_until, u64::max);
     }
 
     /// Nests calls by their times, and adds up those that were reached by the same path.
     fn tree(&self, tid: u32, span: Range<u64>) -> Tree {
-        let is_inside =
-            |it: &&Entry| it.tid == tid && span.start <= it.span.start && it.span.end <= span.end;
+        let is_inside = |it: &&TracedCall| {
+            it.tid == tid && span.start <= it.span.start && it.span.end <= span.end
+        };
         let (mut root, mut open) = (Node::default(), Vec::<(u64, usize)>::new());
-        let mut is_whole = self.forgotten_until <= span.start
+        let mut is_whole = self.dropped_until <= span.start
             && self.until >= span.end
-            && !self.flaws.iter().any(|flaw| flaw.start <= span.end && flaw.end >= span.start);
+            && !self.gaps.iter().any(|gap| gap.start <= span.end && gap.end >= span.start);
         // Backwards, a caller comes before its callees.
         for entry in self.entries.iter().rev().filter(is_inside) {
             while open.pop_if(|(start, _)| entry.span.start < *start).is_some() {}
@@ -196,8 +203,10 @@ mod tests {
             (1, 30..60, "load"),
             (1, 0..99, "main"),
         ];
-        let entry = |(tid, span, name): (_, _, &str)| Entry { tid, span, function: name.into() };
-        let mut log = Log { entries: calls.map(entry).into(), until: 100, ..Log::default() };
+        let entry =
+            |(tid, span, name): (_, _, &str)| TracedCall { tid, span, function: name.into() };
+        let mut log =
+            CallLog { entries: calls.map(entry).into(), until: 100, ..CallLog::default() };
         let tree = log.tree(1, 8..70);
         let branches =
             tree.branches.iter().map(|it| (it.depth, &*it.function, it.count, it.duration_ns));

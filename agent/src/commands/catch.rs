@@ -1,16 +1,19 @@
-//! `runlag catch`: waits for one slow call, and keeps its story as an incident.
+//! `runlag catch`: waits for one slow call, and saves it as an incident.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::builder::NonEmptyStringValueParser;
 use runlag_capture::{Capture, Collect, host};
+use signal_hook::consts::SIGTSTP;
 
-use crate::catch::Trap;
 use crate::catch::target::Target;
-use crate::catch::tree::Follower;
+use crate::catch::tree::TreeRecorder;
+use crate::catch::watcher::Watcher;
 use crate::incidents::deposit::LocalStore;
 use crate::incidents::story::Story;
 use crate::incidents::{DEFAULT_STATE_DIR, Inquiry, Processes};
@@ -21,24 +24,29 @@ use crate::metrics::CgroupLevel;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The process, as this pid namespace numbers it
+    /// The id of the process, or of any of its threads
     #[arg(short, long, value_name = "N")]
     pid: u32,
     /// A function of the program or its libraries: a symbol, or a name such as shop::Cart::total
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     function: String,
-    /// The first call that takes longer than this, such as 20ms, is caught
+    /// Report the first call that takes longer than this, such as 20ms
     #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration)]
     slower_than: Duration,
     /// Give up after this long, such as 10m [default: at Ctrl-C, or when the process ends]
     #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
-    /// Follow tail calls with a return probe, even though an exception would then crash the process
+    /// Remove the probes and stop if they cost the process more than this share of one core
+    #[arg(long, value_name = "PERCENT", default_value = "5", value_parser = parse_percent)]
+    max_overhead: f64,
+    /// Time calls by replacing their return address. This can crash or corrupt a program that uses
+    /// exceptions or coroutines
     #[arg(long)]
     return_probe: bool,
     #[command(flatten)]
     source: Source,
-    /// Keep the incident here instead of asking an agent [default with no agent: /var/lib/runlag]
+    /// Save the incident here instead of sending it to an agent [default with no agent:
+    /// /var/lib/runlag]
     #[arg(long, value_name = "DIR", conflicts_with = "socket")]
     state_dir: Option<PathBuf>,
     /// Print a JSON object
@@ -46,47 +54,64 @@ pub struct Args {
     json: bool,
 }
 
+fn parse_percent(text: &str) -> Result<f64> {
+    match text.strip_suffix('%').unwrap_or(text).parse::<f64>() {
+        Ok(percent) if percent > 0.0 && percent.is_finite() => Ok(percent),
+        _ => bail!("give a percentage above zero, such as 20; 200 is two cores"),
+    }
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    host::check_privileges().context("catch sets its probes itself, even beside an agent")?;
+    host::check_privileges().context("catch needs privileges of its own, even beside an agent")?;
     let interrupt = Interrupt::catch(Duration::from_secs(30))?;
+    // Ctrl-Z ends the command too: while suspended, it could not limit the probes' cost.
+    let is_suspended = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(SIGTSTP, is_suspended.clone())?;
     let target = Target::find(args.pid, &args.function, args.return_probe)?;
     let has_agent = args.state_dir.is_none() && args.source.has_agent()?;
     let standalone = if has_agent { None } else { Some(Standalone::start(args)?) };
 
-    let follower = Follower::start(&args.source, target.pid.get(), args.slower_than);
-    let mut trap = Trap::set(&target, args.slower_than)?;
+    let recorder = TreeRecorder::start(&args.source, target.process.pid.get(), args.slower_than);
+    let mut watcher = Watcher::start(target, args.slower_than, args.max_overhead)?;
+    let Target { function, file, .. } = watcher.target();
     let limit = humantime::format_duration(args.slower_than);
-    log::info!("waiting for a call of {} in {} slower than {limit}", target.function, target.file);
-    let follower = follower.inspect_err(|why| log::info!("there will be no call tree: {why:#}"));
-    let (start, mut upkept_at) = (Instant::now(), Instant::now());
-    let mut story = trap.wait(|| {
-        if upkept_at.elapsed() > Capture::UPKEEP_INTERVAL {
-            standalone.iter().for_each(|it| _ = it.capture.collect_cgroups(Collect::Removed));
-            upkept_at = Instant::now();
+    log::info!("waiting for a call of {function} in {file} slower than {limit}");
+    if let Err(why) = &recorder {
+        log::info!("there will be no call tree: {why:#}");
+    }
+    let (start, mut collected_at) = (Instant::now(), Instant::now());
+    let mut story = watcher.wait(|| {
+        if let Some(standalone) = &standalone
+            && collected_at.elapsed() > Capture::UPKEEP_INTERVAL
+        {
+            let _ = standalone.capture.collect_cgroups(Collect::Removed);
+            collected_at = Instant::now();
         }
         let is_late = args.duration.is_some_and(|duration| start.elapsed() >= duration);
-        (is_late || interrupt.has_come()).then(|| format!("no call was slower than {limit}"))
+        is_late || interrupt.has_come() || is_suspended.load(Ordering::Relaxed)
     })?;
 
-    if let (Ok(follower), Some(call)) = (follower, &mut story.call) {
-        let tree = follower.tree(story.task.tid, story.time_ns - story.delay_ns..story.time_ns);
-        call.tree =
-            tree.inspect_err(|why| log::warn!("there is no call tree: {why:#}")).ok().flatten();
+    if let (Ok(recorder), Some(call)) = (recorder, &mut story.call) {
+        match recorder.tree(story.task.tid, story.time_ns - story.delay_ns..story.time_ns) {
+            Ok(tree) => call.tree = tree,
+            Err(why) => log::warn!("there is no call tree: {why:#}"),
+        }
     }
 
-    // The story is printed even if it cannot be kept.
+    // The incident is printed even if it cannot be saved.
     let kept = match &standalone {
         Some(standalone) => standalone.keep(&mut story),
-        None => hand_over(&args.source, &story).map(|kept| story = kept),
+        None => send_to_agent(&args.source, &story).map(|kept| story = kept),
     };
     let text = if args.json { serde_json::to_string(&story)? + "\n" } else { story.to_string() };
     let printed = io::stdout().write_all(text.as_bytes());
-    kept.context("the incident was not kept")?;
+    kept.context("the incident was not saved")?;
     Ok(printed?)
 }
 
-fn hand_over(source: &Source, story: &Story) -> Result<Story> {
-    let agent = live::connect(&source.socket)?.context("the agent stopped")?;
+fn send_to_agent(source: &Source, story: &Story) -> Result<Story> {
+    let agent = live::connect(&source.socket)?
+        .context("the agent has stopped; --state-dir saves incidents without one")?;
     Ok(live::call(agent, &Call::Keep(story.clone().into()))?.0)
 }
 
@@ -106,7 +131,7 @@ impl Standalone {
         let store =
             LocalStore::open(args.state_dir.as_deref().unwrap_or(DEFAULT_STATE_DIR.as_ref()))?;
         let capture = Capture::attach(&live::standalone_settings())?;
-        // Without the privilege to sample, the story has no functions.
+        // Without the privilege to sample, the incident names no functions.
         let _ = capture.sample_stacks(live::STANDALONE_SAMPLE_RATE);
         Ok(Self { capture, store })
     }

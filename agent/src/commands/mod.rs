@@ -28,7 +28,7 @@ pub enum Command {
     Incidents(incidents::Args),
     /// Say why a task waited: for whom, and what that was running
     Explain(explain::Args),
-    /// Wait for one slow call of a function, and keep its story as an incident
+    /// Wait for one slow call of a function, and show where its time went
     Catch(catch::Args),
     /// Show each stay on a CPU with the wait before it, as `perf sched timehist` does
     Timehist(timehist::Args),

@@ -26,10 +26,12 @@ pub struct Call {
     pub function: String,
     pub file: String,
     pub limit_ns: u64,
-    /// These three add up to the duration.
+    /// These four add up to the duration.
     pub on_cpu_ns: u64,
     pub waiting_ns: u64,
     pub asleep_ns: u64,
+    /// Next to a switch that the kernel did not report, or all of a call that changed threads.
+    pub unknown_ns: u64,
     /// Longest first.
     pub sleeps: Vec<Sleep>,
     /// Where the stack sampler met the thread on a CPU.
@@ -140,7 +142,10 @@ impl Call {
             (self.waiting_ns, "waiting for one"),
             (self.asleep_ns, "asleep"),
         ];
-        let parts = parts.map(|(time, what)| format!("{} {what}", Short(time))).join(", ");
+        let mut parts = parts.map(|(time, what)| format!("{} {what}", Short(time))).join(", ");
+        if self.unknown_ns > 0 {
+            parts += &format!(", {} unknown", Short(self.unknown_ns));
+        }
         let (who, duration) = (story.task.placed(), Short(story.delay_ns));
         format!("{who} spent {duration} in {}: {parts}.", self.function)
     }

@@ -34,18 +34,6 @@ impl Processes {
         }
     }
 
-    /// The name of each file that a process has code from, and the paths at which it may be opened.
-    pub fn files_of(pid: u32) -> Vec<(Vec<u8>, Vec<std::path::PathBuf>)> {
-        let Ok(process) = runlag_symbols::Process::read(pid) else { return Vec::new() };
-        let paths = |Mapping { span, path, .. }: &Mapping| {
-            let mapped = format!("/proc/{pid}/map_files/{:x}-{:x}", span.start, span.end);
-            let name =
-                std::os::unix::ffi::OsStrExt::from_bytes(path.strip_prefix(b"/").unwrap_or(path));
-            (path.clone(), vec![mapped.into(), process.root().join::<&std::ffi::OsStr>(name)])
-        };
-        process.files().map(paths).collect()
-    }
-
     pub fn expire(&mut self) {
         self.programs.expire();
         self.symbolizer.release_unused();

@@ -194,6 +194,7 @@ fn guest_only_catch_tells_a_calls_tree() -> Result<()> {
     let (workload, agent) = (Workload::usual()?, start(&[])?);
     let mut catch = agent.command("catch");
     catch.args(["--json", "--function", "serve", "--slower-than", "7ms", "--duration", "40s"]);
+    catch.args(["--max-overhead", "200"]);
     let story = stdout(catch.args(["--pid", &workload.pid.to_string()]))?;
     let story: serde_json::Value = serde_json::from_str(&story)?;
     let branches = story["call"]["tree"]["branches"].as_array();

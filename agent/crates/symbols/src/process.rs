@@ -84,6 +84,11 @@ impl Process {
         self.program
     }
 
+    /// The thread through which it was read.
+    pub fn live_thread(&self) -> u32 {
+        self.tid
+    }
+
     /// In order of address.
     pub fn mappings(&self) -> &[Mapping] {
         &self.mappings

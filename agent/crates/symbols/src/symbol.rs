@@ -18,7 +18,7 @@ pub struct Symbol<'a> {
     pub is_stub: bool,
     /// Empty for a function that only the unwind tables know.
     pub raw_name: &'a [u8],
-    pub(crate) is_plt: bool,
+    pub is_plt: bool,
 }
 
 impl Symbol<'_> {
