@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use runlag_capture::calls::{
-    CALIBRATION_JUMP_BYTES, CallCounts, CallTimer, ProbeKind, ProbeSite, calibration_function,
+    CALIBRATION_JUMP_BYTES, CallCounts, CallTimer, Probe, ProbeKind, ProbeSite,
+    calibration_function,
 };
 
 use super::code::Site;
@@ -23,7 +24,8 @@ pub struct HitCost {
 
 impl HitCost {
     /// Probes a function of this process and times it, because the cost differs tenfold among hosts.
-    pub fn measure(timer: &mut CallTimer) -> Result<Self> {
+    /// Also returns those probes, which nothing hits any more.
+    pub fn measure(timer: &mut CallTimer) -> Result<(Self, Vec<Probe>)> {
         let address = calibration_function as extern "C" fn() as usize as u64;
         let pid = NonZeroU32::new(std::process::id()).context("this process has no id")?;
         let maps = std::fs::read("/proc/self/maps").context("cannot read /proc/self/maps")?;
@@ -41,10 +43,10 @@ impl HitCost {
             probes.push(timer.attach(ProbeKind::Instruction, pid, own_file, offset + distance)?);
             totals.push(time_one_call());
         }
-        drop(probes);
         timer.reset()?;
         let emulated_ns = totals[0];
-        Ok(Self { emulated_ns, stepped_ns: totals[1].saturating_sub(emulated_ns).max(emulated_ns) })
+        let stepped_ns = totals[1].saturating_sub(emulated_ns).max(emulated_ns);
+        Ok((Self { emulated_ns, stepped_ns }, probes))
     }
 
     pub fn of(self, site: &Site) -> u64 {

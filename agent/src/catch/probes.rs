@@ -1,6 +1,7 @@
 //! Puts a plan's probes into the process, and takes them out.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +10,9 @@ use runlag_capture::calls::{CallTimer, Probe, ProbeKind, ProbeSite};
 use super::code::Site;
 use super::overhead::HitCost;
 use super::target::Target;
+
+/// Removing a probe is mostly waiting for the kernel, and some of those waits can overlap.
+const REMOVAL_THREADS: usize = 16;
 
 /// Dropping this waits until every probe is gone.
 pub struct Probes {
@@ -20,9 +24,12 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(cost: HitCost) -> Self {
+    pub fn new(timer: &mut CallTimer) -> Result<Self> {
+        let (cost, calibration_probes) = HitCost::measure(timer)?;
         let (attached, destinations, removals) = Default::default();
-        Self { cost, attached, destinations, removals }
+        let mut probes = Self { cost, attached, destinations, removals };
+        probes.remove_in_background(calibration_probes);
+        Ok(probes)
     }
 
     /// Adds what the plan has gained since the last time.
@@ -59,9 +66,20 @@ impl Probes {
     pub fn remove(&mut self, timer: &CallTimer) {
         let mut probes = Vec::from_iter(std::mem::take(&mut self.attached));
         probes.sort_by_cached_key(|(address, _)| std::cmp::Reverse(timer.hits(*address)));
-        // If no thread can be started, the probes are dropped here instead.
-        if let Ok(removal) = thread::Builder::new().spawn(move || drop(probes)) {
-            self.removals.push(removal);
+        self.remove_in_background(probes.into_iter().flat_map(|(_, (_, probes))| probes).collect());
+    }
+
+    fn remove_in_background(&mut self, probes: Vec<Probe>) {
+        let threads = probes.len().min(REMOVAL_THREADS);
+        // If no thread can be started, the probes are dropped here with the queue.
+        let queue = Arc::new(Mutex::new(probes.into_iter()));
+        for _ in 0..threads {
+            let queue = queue.clone();
+            let next = move || queue.lock().ok()?.next();
+            let remove = move || std::iter::from_fn(next).for_each(drop);
+            if let Ok(removal) = thread::Builder::new().spawn(remove) {
+                self.removals.push(removal);
+            }
         }
     }
 

@@ -93,7 +93,7 @@ impl Display for Summary {
             write!(
                 out,
                 "\n  {} of {} calls of {function} could not be timed: their end was not seen (an \
-                 exception, longjmp, an exit, or a jump to code without probes)",
+                 exception, longjmp, an exit, a suspended coroutine, or a jump to unprobed code)",
                 self.untimed(),
                 self.counts.begun
             )?;

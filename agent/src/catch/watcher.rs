@@ -10,7 +10,7 @@ use runlag_sched::Task;
 
 use super::code::Program;
 use super::open_calls;
-use super::overhead::{Budget, HitCost};
+use super::overhead::Budget;
 use super::probes::Probes;
 use super::sleeps::SleepLog;
 use super::summary::{StopReason, Summary};
@@ -41,7 +41,7 @@ impl Watcher {
     /// `max_overhead` is in percent of one core.
     pub fn start(target: Target, limit: Duration, max_overhead: f64) -> Result<Self> {
         let (mut timer, sleeps) = (CallTimer::load()?, SleepLog::new(target.process.pid.get()));
-        let mut probes = Probes::new(HitCost::measure(&mut timer)?);
+        let mut probes = Probes::new(&mut timer)?;
         let budget = Budget::new(max_overhead, Instant::now());
         probes.apply(&target, &mut timer)?;
         timer.start_timing(nanoseconds(limit))?;
