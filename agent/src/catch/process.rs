@@ -181,6 +181,14 @@ impl Process {
         }
         // The linker has not asked it yet, so any function whose address it takes may be the one.
         let Ok(function) = self.function_at(resolver) else { return Vec::new() };
+        // One that looks up a name in the vDSO takes the address only of its fallback.
+        let is_vdso_name = |address| {
+            let text = self.read(address, 9).unwrap_or_default();
+            text.starts_with(b"__vdso_") || text.starts_with(b"__kernel_")
+        };
+        if function.references().any(is_vdso_name) {
+            return Vec::new();
+        }
         let is_function = |&address: &u64| {
             home.contains(address) && self.function_at(address).is_ok_and(|it| it.start == address)
         };
