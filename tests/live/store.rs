@@ -16,12 +16,12 @@ use serde_json::{Value, json};
 use crate::explain::{Hog, incident_at};
 use crate::scene::{RUNLAG, alone, is_guest, json_lines, ms, output, start, stdout};
 
-/// Writes incidents of pods that died six days ago, each with sixteen blockers and their stacks.
+/// Writes incidents of pods that died six days ago, each with three blockers and their stacks.
 pub fn fill_with_dead_pods(state: &Path, count: u64) -> Result<()> {
     let frames = Vec::from_iter((0..8).map(|depth| format!("batch::stage{depth}::process_block")));
     let stack = json!({"share": 0.3, "frames": frames});
     let blocker = json!({"tid": 9, "functions": frames, "stacks": [stack, stack, stack]});
-    let blockers = json!(vec![blocker; 16]).to_string();
+    let blockers = json!(vec![blocker; 3]).to_string();
     for id in 1..=count {
         let time = SystemTime::now() - Duration::from_hours(6 * 24) + Duration::from_secs(id);
         let (time, folder) =
@@ -147,10 +147,10 @@ fn guest_only_on_a_full_disk_old_incidents_make_room_and_a_failure_is_told() -> 
     assert!(agent.process.stop(Signal::TERM)?.success());
 
     fs::remove_file(state.join("ballast"))?;
-    fill_with_dead_pods(&state, 100)?;
+    fill_with_dead_pods(&state, 500)?;
     fill_disk();
     let agent = Agent::start_in(RUNLAG.path(), agent.folder, &[])?;
     incident_at(&agent, &victim, Hog::run(ms(400))?.middle_ns)?;
-    assert!(!is_kept(&state, 1) && is_kept(&state, 100));
+    assert!(!is_kept(&state, 1) && is_kept(&state, 500));
     stdout(Command::new("umount").arg("-l").arg(&state)).map(drop)
 }

@@ -26,7 +26,7 @@ pub fn of_history(minutes: &[u64], start: SystemTime, now: SystemTime) -> Option
         let (count, oldest) = (covered.len(), time(oldest));
         let minutes = if count == 1 { "minute" } else { "minutes" };
         format!(
-            "the history covers only {count} {minutes} of that period, between {oldest} and {end}"
+            "the history covers only {count} {minutes} of that period, between {oldest} and {end}; in the rest no agent ran, or its history has expired"
         )
     })
 }
@@ -69,10 +69,10 @@ mod tests {
         let at = |minute| SystemTime::UNIX_EPOCH + Duration::from_mins(minute);
         let note = |minutes: &[u64]| of_history(minutes, at(10), at(13));
         assert_eq!(note(&[9, 10, 11, 12, 13]), None);
-        assert!(note(&[10, 13]).unwrap().ends_with("1970-01-01T00:10:00Z and now"));
+        assert!(note(&[10, 13]).unwrap().contains("1970-01-01T00:10:00Z and now"));
         let part = note(&[3, 11, 12]).unwrap();
-        assert!(part.contains("only 2 minutes") && part.ends_with("00:13:00Z"), "{part}");
-        assert!(note(&[9]).unwrap().contains("none"));
+        assert!(part.contains("only 2 minutes") && part.contains("00:13:00Z"), "{part}");
+        assert!(note(&[9]).unwrap().contains("covers none"));
     }
 
     #[test]

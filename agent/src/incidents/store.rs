@@ -198,11 +198,14 @@ impl Store {
         disk::sync_folder(&self.state_dir)
     }
 
-    /// Evicts at least as much as `new` takes, if there is that much. Says whether it did.
+    /// Evicts twice as much as `new` takes, because file systems count differently, or failing that
+    /// as much. Says whether it did.
     fn free_disk_for(&mut self, new: &Entry, now: SystemTime) -> Result<bool> {
-        let others = self.entries.iter().filter(|entry| entry.id != new.id);
-        let capacity = Capacity { bytes: others.map(|entry| entry.bytes).sum(), ..self.capacity };
-        match eviction::plan(&self.entries, Some(new), capacity, now) {
+        let used: u64 = self.entries.iter().filter(|it| it.id != new.id).map(|it| it.bytes).sum();
+        let plan = |bytes| {
+            eviction::plan(&self.entries, Some(new), Capacity { bytes, ..self.capacity }, now)
+        };
+        match plan(used.saturating_sub(new.bytes)).or_else(|| plan(used)) {
             Some(evicted) if self.backoff.may_delete() => self.remove(&evicted).map(|()| true),
             _ => Ok(false),
         }
