@@ -58,7 +58,7 @@ fn background_jobs_hide_nothing_of_the_server_in_their_cgroup() -> Result<()> {
             spin_on();
         })
     };
-    let _jobs = [job()?, job()?];
+    let jobs = [job()?, job()?];
     sleep(ms(100));
     Hog::run(ms(600))?;
     let api = named("api").on(1).within(&home).spawn(nap_on)?;
@@ -71,7 +71,8 @@ fn background_jobs_hide_nothing_of_the_server_in_their_cgroup() -> Result<()> {
         assert_eq!(worst["comm"], "api", "{worst}");
         assert!(worst["delay_ns"].as_u64() >= incident["delay_ns"].as_u64(), "{worst}");
     }
-    assert_eq!(explain_stored(&agent, ["--comm", "job"])?["is_background"], true);
+    let job = explain_stored(&agent, ["--pid", &jobs[0].pid().to_string()])?;
+    assert_eq!(job["is_background"], true, "{job}");
     Ok(())
 }
 

@@ -20,6 +20,9 @@ use crate::live::selection::Selection;
 
 /// A directory full of damaged files must not make an answer as large.
 const MAX_WARNINGS: usize = 20;
+/// A shorter delay of a task that is named like a background job is probably that of another such
+/// job, from before it lowered its priority.
+const NAMESAKE_NS: u64 = 50_000_000;
 
 #[derive(Serialize, Deserialize)]
 pub struct Query {
@@ -91,7 +94,9 @@ impl Worst {
         if ordinary.delay_ns >= background.delay_ns {
             return (Some(ordinary), None);
         }
-        if ordinary.delay_ns < HISTORY_NS || ordinary.task.tid == background.task.tid {
+        let is_namesake = ordinary.task.comm == background.task.comm;
+        let least_ns = if is_namesake { NAMESAKE_NS } else { HISTORY_NS };
+        if ordinary.delay_ns < least_ns || ordinary.task.tid == background.task.tid {
             return (Some(background), None);
         }
         let (task, length) = (&background.task, Short(background.delay_ns));
@@ -261,11 +266,12 @@ mod tests {
     use super::*;
 
     /// Each is a tid, a length in microseconds, and whether it is background work.
+    /// Tids that end in the same digit share a name.
     fn chosen(delays: [(u32, u64, bool); 2]) -> (u64, bool) {
         let mut worst = Worst::default();
         for (tid, length, is_background) in delays {
             let mut story = Story { delay_ns: length * 1000, is_background, ..Story::default() };
-            story.task.tid = tid;
+            (story.task.tid, story.task.comm) = (tid, Some(format!("task{}", tid % 10)));
             worst.offer(story);
         }
         let (story, note) = worst.choose();
@@ -279,5 +285,7 @@ mod tests {
         assert_eq!(chosen([(1, 89, false), (2, 900_000, true)]), (900_000, false));
         // A job's own delay from before it was niced.
         assert_eq!(chosen([(2, 3000, false), (2, 900_000, true)]), (900_000, false));
+        assert_eq!(chosen([(12, 3000, false), (2, 900_000, true)]), (900_000, false));
+        assert_eq!(chosen([(12, 200_000, false), (2, 900_000, true)]), (200_000, true));
     }
 }
