@@ -64,6 +64,8 @@ fn host_only_a_full_port_drops_its_oldest_connections_and_serves_the_new() -> Re
 fn host_only_a_full_socket_refuses_newcomers_until_a_stalled_client_gives_way() -> Result<()> {
     let (_alone, agent) = (alone(), start(&[])?);
     let _napper = named("napper").spawn(nap_on)?;
+    // With a task of that name, each `tail` makes only one connection.
+    let _namesake = named("player").spawn(|| ())?;
     let stall = |_| {
         let mut tail = agent.command("tail");
         Ok(Running(tail.args(["--comm", "player"]).stdout(Stdio::piped()).spawn()?))
