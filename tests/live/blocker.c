@@ -19,7 +19,7 @@ static long milliseconds(void) {
 // Some of the time goes to the kernel, whose functions always have names.
 void SPIN(void) {
     for (long start = milliseconds(); milliseconds() - start < 400;)
-        for (volatile int round = 0; round < 3000; round++) {}
+        for (volatile int round = 0; round < 20000; round++) {}
 }
 
 static void wait_for_the_end(void) {

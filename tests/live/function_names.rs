@@ -6,6 +6,7 @@ use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use runlag_testkit::agent::{Agent, Running};
@@ -15,6 +16,9 @@ use runlag_testkit::workload::{keep_on, named, nap_on};
 use serde_json::Value;
 
 use crate::scene::{alone, ended_incident, ms, start, stdout};
+
+/// Under half of a blocker's 400 ms, which the kernel may interrupt once to let ordinary tasks run.
+const LEAST_DELAY: Duration = Duration::from_millis(150);
 
 /// Builds blocker.c, with `function` as the name of its busy function. It is not position-independent,
 /// so every build has that function at the same address.
@@ -41,7 +45,7 @@ fn blocker(agent: &Agent, command: &[&dyn AsRef<std::ffi::OsStr>]) -> Result<Val
     let mut hog = Command::new("taskset");
     hog.args(["-c", "1", "chrt", "-f", "5"]).args(command).stdin(Stdio::piped());
     let hog = Running(hog.spawn()?);
-    let blocker = ended_incident(agent, &victim, ms(300))?["blockers"][0].take();
+    let blocker = ended_incident(agent, &victim, LEAST_DELAY)?["blockers"][0].take();
     assert_eq!(blocker["pid"], hog.0.id(), "{blocker}");
     Ok(blocker)
 }
@@ -116,7 +120,7 @@ fn forked_blocker(agent: &Agent, work: impl FnOnce()) -> Result<Value> {
     let home = Cgroup::favoured()?;
     let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
     let _hog = named("hog").on(1).real_time(5).spawn(work)?;
-    Ok(ended_incident(agent, &victim, ms(300))?["blockers"][0].take())
+    Ok(ended_incident(agent, &victim, LEAST_DELAY)?["blockers"][0].take())
 }
 
 #[test]

@@ -11,6 +11,7 @@ use runlag_symbols::{Inode, Mapping, Process, VersionedFile};
 
 const MAX_PROGRAMS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 const MAX_FILES: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+const MAX_MAPPING_BYTES: usize = 4 << 20;
 const MAX_UNLOADS: usize = 64;
 /// An open program keeps its file system busy, so it is not held for long.
 const LIFE: Duration = Duration::from_secs(20);
@@ -57,6 +58,7 @@ pub struct Program {
     pub process: Process,
     pub unloads: Unloads,
     read_at: Instant,
+    bytes: usize,
 }
 
 /// Clones share the same programs. No lock is held while a process or a file is read.
@@ -93,8 +95,13 @@ impl Programs {
                 unloads.add(mapping.span.clone(), host::now());
             }
         }
-        let program = Arc::new(Program { key, process, unloads, read_at: Instant::now() });
-        lock(&self.0).programs.put(key, program.clone());
+        let bytes = process.mappings().iter().map(Mapping::heap_bytes).sum();
+        let program = Arc::new(Program { key, process, unloads, read_at: Instant::now(), bytes });
+        let programs = &mut lock(&self.0).programs;
+        programs.put(key, program.clone());
+        while programs.iter().map(|(_, program)| program.bytes).sum::<usize>() > MAX_MAPPING_BYTES {
+            programs.pop_lru();
+        }
         Some(program)
     }
 

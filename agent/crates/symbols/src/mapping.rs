@@ -1,6 +1,11 @@
 //! A range of addresses that holds code, as /proc/PID/maps or a recording describes it.
 
+use std::io::{self, BufRead};
 use std::ops::Range;
+
+/// A process can have 65,000 mappings, each with a long path. Code past these limits is unknown.
+const MAX_FILE_MAPPING_BYTES: usize = 1 << 20;
+const MAX_ANONYMOUS_MAPPINGS: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mapping {
@@ -33,6 +38,30 @@ impl Mapping {
         Self::lines(maps).filter(|(_, is_code)| *is_code).map(|(mapping, _)| mapping)
     }
 
+    /// The same in bounded memory.
+    pub(crate) fn read_code(maps: impl BufRead) -> io::Result<Vec<Self>> {
+        let (mut mappings, mut file_bytes, mut anonymous) = (Vec::new(), 0, 0);
+        for line in maps.split(b'\n') {
+            let Some((mapping, true)) = Self::parse(&line?) else { continue };
+            let has_room = if mapping.path.is_empty() {
+                anonymous += 1;
+                anonymous <= MAX_ANONYMOUS_MAPPINGS
+            } else {
+                file_bytes += mapping.heap_bytes();
+                file_bytes <= MAX_FILE_MAPPING_BYTES
+            };
+            if has_room {
+                mappings.push(mapping);
+            }
+        }
+        Ok(mappings)
+    }
+
+    /// Roughly the memory that it takes in a list.
+    pub fn heap_bytes(&self) -> usize {
+        size_of::<Self>() + self.path.len()
+    }
+
     pub(crate) fn all(maps: &[u8]) -> impl Iterator<Item = Self> {
         Self::lines(maps).map(|(mapping, _)| mapping)
     }
@@ -55,5 +84,19 @@ impl Mapping {
         let inode = (number != 0).then_some(Inode { device, number });
         let path = fields.next().unwrap_or_default().trim_ascii_start().into();
         Some((Self { span, offset, path, inode, build_id: None }, is_code))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_generated_code_does_not_crowd_out_the_libraries() {
+        let maps = "1000-2000 r-xp 00000000 00:00 0 \n".repeat(60_000)
+            + "3000-4000 r-xp 00001000 fe:01 7    /lib/libc.so.6\n";
+        let mappings = Mapping::read_code(maps.as_bytes()).unwrap();
+        assert_eq!(mappings.len(), MAX_ANONYMOUS_MAPPINGS + 1);
+        assert_eq!(mappings.last().unwrap().path, b"/lib/libc.so.6");
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufReader};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -71,8 +71,8 @@ impl Process {
     fn read_through(pid: u32, tid: u32) -> io::Result<Self> {
         let now = clock_gettime(ClockId::RealtimeCoarse);
         let program = Program::read(tid)?;
-        let mut mappings: Vec<_> =
-            Mapping::of_code(&fs::read(format!("/proc/{tid}/maps"))?).collect();
+        let maps = File::open(format!("/proc/{tid}/maps"))?;
+        let mut mappings = Mapping::read_code(BufReader::new(maps))?;
         // The thread has exited or called exec meanwhile.
         if Program::read(tid)? != program {
             mappings.clear();
