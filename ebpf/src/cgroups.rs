@@ -3,14 +3,14 @@
 //! Paths come from the kernel's own tree, so they do not depend on the agent's mounts or cgroup
 //! namespace, and a cgroup that lives for a millisecond still has a name.
 
-use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_NO_WAKEUP};
+use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::{bpf_ktime_get_ns, generated::bpf_probe_read_kernel_str};
 use runlag_layout::{
     CGROUP_LEVELS, CGROUP_NOTICE_BYTES, CgroupCounters, Cpu, Loss, OTHER_CGROUP, RENAMED_CGROUP,
     TaskSlot,
 };
 
-use crate::kernel::{Cgroup, Node, Task, config, load};
+use crate::kernel::{Cgroup, Node, Reader, Task, config, load};
 use crate::maps::{
     CGROUP_COUNTERS, CGROUP_DRAFT, CGROUP_FREE, CGROUP_NOTICES, CGROUP_SLOTS, CGROUP_STATES,
     CONTROL, entry,
@@ -30,6 +30,8 @@ pub fn generation() -> Option<u32> {
 #[inline(always)]
 pub fn start_new_generation() {
     if let Some(control) = entry(&CONTROL, 0) {
+        // SAFETY: the helper has no preconditions.
+        control.moved_at = unsafe { bpf_ktime_get_ns() };
         // SAFETY: the word is aligned, and user space also only adds to it atomically.
         unsafe {
             core::arch::asm!("lock *(u64 *)({} + 0) += {}", in(reg) &raw mut control.cgroup_generation, in(reg) 1u64);
@@ -37,13 +39,30 @@ pub fn start_new_generation() {
     }
 }
 
+/// What [`follow`] found to be different.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Change {
+    None,
+    /// The cgroup is the same, and is counted in another slot.
+    Slot,
+    /// The task has moved, or is seen for the first time.
+    Cgroup,
+}
+
 /// Brings the cgroup in a task's slot up to date.
 #[inline(always)]
-pub fn follow(task: Task, slot: &mut TaskSlot, cpu: &mut Cpu, generation: u32) {
-    if task.css_set().0 as u64 != slot.css_set || generation != slot.cgroup_generation {
-        slot.cgroup_generation = generation;
-        assign(task, slot, cpu);
+pub fn follow(
+    task: Task<impl Reader>,
+    slot: &mut TaskSlot,
+    cpu: &mut Cpu,
+    generation: u32,
+) -> Change {
+    if task.css_set().address() == slot.css_set && generation == slot.cgroup_generation {
+        return Change::None;
     }
+    slot.cgroup_generation = generation;
+    assign(task, slot, cpu)
 }
 
 #[inline(always)]
@@ -53,14 +72,15 @@ pub fn counters(cpu: u32, slot: u32) -> Option<&'static mut CgroupCounters> {
 
 #[cold]
 #[inline(never)]
-#[unsafe(export_name = "assign_cgroup")]
-fn assign(task: Task, task_slot: &mut TaskSlot, cpu: &mut Cpu) {
+fn assign(task: Task<impl Reader>, task_slot: &mut TaskSlot, cpu: &mut Cpu) -> Change {
+    let (old_id, old_slot) = (task_slot.cgroup_id, task_slot.cgroup_slot);
     let css_set = task.css_set();
     let cgroup = Cgroup::of(css_set);
     let id = cgroup.node().id();
-    task_slot.css_set = css_set.0 as u64;
+    task_slot.css_set = css_set.address();
+    task_slot.address = task.0.address();
     task_slot.cgroup_id = id;
-    task_slot.class = task.class() as u32;
+    task_slot.class = task.class() as u16;
     if task_slot.has_quota == 0 {
         // Nothing was noted when the task became ready.
         (task_slot.throttle_noted_at, task_slot.throttled_elsewhere) = (0, 0);
@@ -76,6 +96,13 @@ fn assign(task: Task, task_slot: &mut TaskSlot, cpu: &mut Cpu) {
     let slot = slot.unwrap_or(OTHER_CGROUP);
     let shared = entry(&CGROUP_STATES, slot).map_or(0, |state| load(&state.counted_in) as u32);
     task_slot.cgroup_slot = if shared == 0 { slot } else { shared };
+    if id != old_id {
+        Change::Cgroup
+    } else if task_slot.cgroup_slot != old_slot {
+        Change::Slot
+    } else {
+        Change::None
+    }
 }
 
 #[inline(always)]
@@ -85,7 +112,7 @@ fn known_slot(id: u32) -> Option<u32> {
 }
 
 #[inline(always)]
-fn admit(cgroup: Cgroup, id: u32, cpu: &mut Cpu) -> Option<u32> {
+fn admit(cgroup: Cgroup<impl Reader>, id: u32, cpu: &mut Cpu) -> Option<u32> {
     // SAFETY: the helper has no preconditions.
     let now = unsafe { bpf_ktime_get_ns() };
     // The queue has one lock for all CPUs, which a host with too many cgroups must not fight over.
@@ -113,8 +140,8 @@ fn admit(cgroup: Cgroup, id: u32, cpu: &mut Cpu) -> Option<u32> {
 }
 
 #[inline(always)]
-fn announce(mut node: Node, slot: u32) -> Option<()> {
-    // SAFETY: interrupts are off in the hooks that get here, so nothing else uses this CPU's draft.
+fn announce(mut node: Node<impl Reader>, slot: u32) -> Option<()> {
+    // SAFETY: no caller can be preempted, or runs in an interrupt of another, so nothing else uses this CPU's draft.
     let draft = unsafe { &mut *CGROUP_DRAFT.get_ptr_mut(0)? };
     draft[..4].copy_from_slice(&slot.to_ne_bytes());
     // Kept in the map, where the verifier does not track it, so that each level is one state.
@@ -123,8 +150,12 @@ fn announce(mut node: Node, slot: u32) -> Option<()> {
     let length = unsafe { &mut *length };
     *length = 4;
     for _ in 0..CGROUP_LEVELS {
+        if node.id() == 0 {
+            break;
+        }
+        // No call may come between the load and its check, or older verifiers lose the bound.
         let start = load(length);
-        if start >= CGROUP_NOTICE_BYTES || node.id() == 0 {
+        if start >= CGROUP_NOTICE_BYTES {
             break;
         }
         // SAFETY: a level that starts inside the notice ends inside the draft.
@@ -139,7 +170,7 @@ fn announce(mut node: Node, slot: u32) -> Option<()> {
 /// # Safety
 /// `to` must have room for `4 + NAME_BYTES` bytes.
 #[inline(always)]
-unsafe fn write_level(node: Node, to: *mut u8) -> usize {
+unsafe fn write_level(node: Node<impl Reader>, to: *mut u8) -> usize {
     // SAFETY: the caller provides the room; the helper checks its source.
     let copied = unsafe {
         to.cast::<u32>().write_unaligned(node.id());
@@ -150,7 +181,8 @@ unsafe fn write_level(node: Node, to: *mut u8) -> usize {
 
 #[inline(always)]
 fn send(notice: &[u8]) -> Option<()> {
-    CGROUP_NOTICES.output::<[u8]>(notice, BPF_RB_NO_WAKEUP.into()).ok()
+    // Until the agent has read it, the cgroup is a stranger to the rest of its pod or unit.
+    CGROUP_NOTICES.output::<[u8]>(notice, BPF_RB_FORCE_WAKEUP.into()).ok()
 }
 
 #[inline(always)]
@@ -162,7 +194,7 @@ pub fn mark_removed(id: u32) {
 
 /// Sends a cgroup's new name. `None` if there was no room.
 #[inline(always)]
-pub fn announce_rename(node: Node) -> Option<()> {
+pub fn announce_rename(node: Node<impl Reader>) -> Option<()> {
     let mut notice = [0u32; 2 + NAME_BYTES / 4];
     notice[0] = RENAMED_CGROUP;
     // SAFETY: the notice has room for one level after its first word.

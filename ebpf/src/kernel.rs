@@ -1,6 +1,8 @@
 //! Kernel structures, read at the offsets that the loader finds in BTF.
 
-use aya_ebpf::helpers::bpf_probe_read_kernel;
+use core::mem::MaybeUninit;
+
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel};
 use runlag_layout::{CGROUP_LEVELS, Class, Config, Field, State, Subject};
 
 #[unsafe(no_mangle)]
@@ -36,19 +38,59 @@ pub fn load<T: Copy>(place: &T) -> T {
 #[repr(transparent)]
 pub struct Pointer(pub *const u8);
 
-impl Pointer {
+/// A kernel address whose type the verifier does not know. Each read is a helper call.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Address(pub u64);
+
+/// A way to read a kernel structure. What cannot be read reads as zero.
+pub trait Reader: Copy {
+    fn field<T: Copy>(self, field: Field) -> T;
+    fn address(self) -> u64;
+}
+
+impl Reader for Pointer {
     #[inline(always)]
-    pub fn field<T: Copy>(self, field: Field) -> T {
+    fn field<T: Copy>(self, field: Field) -> T {
         // SAFETY: the verifier checks the access against BTF, and a fault reads as zero.
         unsafe { self.0.add(field.placeholder() as usize).cast::<T>().read_volatile() }
     }
+
+    #[inline(always)]
+    fn address(self) -> u64 {
+        self.0 as u64
+    }
 }
 
-/// Reads through a helper, for the arrays that older verifiers refuse to index.
+impl Reader for Address {
+    #[inline(always)]
+    fn field<T: Copy>(self, field: Field) -> T {
+        probe(self, config!(offsets[field as usize]))
+    }
+
+    #[inline(always)]
+    fn address(self) -> u64 {
+        self.0
+    }
+}
+
+/// Reads through a helper, which also serves the arrays that older verifiers refuse to index.
 #[inline(always)]
-pub fn probe<T>(base: Pointer, offset: u32) -> Option<T> {
-    // SAFETY: the helper checks its source, and only integers and pointers are read.
-    unsafe { bpf_probe_read_kernel(base.0.wrapping_add(offset as usize).cast()).ok() }
+pub fn probe<T>(base: impl Reader, offset: u32) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    let source = base.address().wrapping_add(offset.into());
+    // SAFETY: the helper checks its source and fills the value, with zeros if it fails. Only
+    // integers and pointers are read.
+    unsafe {
+        bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, source as _);
+        value.assume_init()
+    }
+}
+
+/// The time from `earlier` to `later`. Another CPU's clock can be a little ahead.
+#[inline(always)]
+pub fn between(earlier: u64, later: u64) -> u64 {
+    (later.wrapping_sub(earlier) as i64).max(0) as u64
 }
 
 const PF_KTHREAD: u32 = 0x20_0000;
@@ -65,9 +107,36 @@ const TASK_WAKING: u32 = 0x200;
 const TASK_NOLOAD: u32 = 0x400;
 
 #[derive(Clone, Copy)]
-pub struct Task(pub Pointer);
+pub struct Task<R = Pointer>(pub R);
 
-impl Task {
+impl Task<Address> {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper has no preconditions.
+        Self(Address(unsafe { bpf_get_current_task() }))
+    }
+}
+
+impl<R: Reader> Task<R> {
+    /// How often it has left a CPU.
+    #[inline(always)]
+    pub fn switch_count(self) -> u32 {
+        let voluntary: u32 = self.0.field(Field::TaskVoluntarySwitches);
+        voluntary.wrapping_add(self.0.field(Field::TaskInvoluntarySwitches))
+    }
+
+    /// Real-time and deadline tasks are not.
+    #[inline(always)]
+    pub fn is_fair(self) -> bool {
+        self.0.field::<i32>(Field::TaskNormalPrio) >= BEST_NICE
+    }
+
+    /// Its CPU's. Only for kernels with `has_run_queue`.
+    #[inline(always)]
+    pub fn run_queue(self) -> R {
+        self.0.field::<R>(Field::TaskQueue).field(Field::QueueRunQueue)
+    }
+
     #[inline(always)]
     pub fn tid(self) -> u32 {
         self.0.field(Field::TaskTid)
@@ -91,9 +160,9 @@ impl Task {
         if config!(has_idle_groups) == 0 {
             return false;
         }
-        let mut group: Pointer = self.0.field(Field::TaskGroup);
+        let mut group: R = self.0.field(Field::TaskGroup);
         for _ in 0..CGROUP_LEVELS {
-            if group.0.is_null() {
+            if group.address() == 0 {
                 break;
             }
             if group.field::<i32>(Field::GroupIdle) > 0 {
@@ -167,23 +236,23 @@ impl Task {
 
     /// The set of cgroups that the task is in.
     #[inline(always)]
-    pub fn css_set(self) -> Pointer {
+    pub fn css_set(self) -> R {
         self.0.field(Field::TaskCssSet)
     }
 }
 
 #[derive(Clone, Copy)]
-pub struct Cgroup(pub Pointer);
+pub struct Cgroup<R>(pub R);
 
-impl Cgroup {
+impl<R: Reader> Cgroup<R> {
     #[inline(always)]
-    pub fn of(css_set: Pointer) -> Self {
-        let member: Pointer = css_set.field(Field::CssSetMember);
+    pub fn of(css_set: R) -> Self {
+        let member: R = css_set.field(Field::CssSetMember);
         Self(if config!(hierarchy) == 0 { member } else { member.field(Field::CssCgroup) })
     }
 
     #[inline(always)]
-    pub fn node(self) -> Node {
+    pub fn node(self) -> Node<R> {
         Node(self.0.field(Field::CgroupNode))
     }
 
@@ -196,16 +265,16 @@ impl Cgroup {
     /// Ids are unique only within one hierarchy.
     #[inline(always)]
     pub fn is_in_our_hierarchy(self) -> bool {
-        let root: Pointer = self.0.field(Field::CgroupRoot);
+        let root: R = self.0.field(Field::CgroupRoot);
         root.field::<u32>(Field::RootHierarchy) == config!(hierarchy)
     }
 }
 
 /// A cgroup's directory.
 #[derive(Clone, Copy)]
-pub struct Node(pub Pointer);
+pub struct Node<R>(pub R);
 
-impl Node {
+impl<R: Reader> Node<R> {
     /// The low half of the id, which is unique among live cgroups. 0 for a null node.
     #[inline(always)]
     pub fn id(self) -> u32 {

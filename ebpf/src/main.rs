@@ -1,16 +1,21 @@
-//! runlag's kernel side. Each program is named after the tracepoint that it attaches to.
+//! runlag's kernel side. Each hook is named after the tracepoint that it attaches to.
 
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
 
 mod causes;
-mod census;
 mod cgroups;
+mod deadline;
+mod delay;
+mod inspect;
 mod kernel;
 mod maps;
+mod namespaces;
+mod notices;
 mod object;
 mod recorder;
+mod resync;
 mod sampler;
 mod switch;
 mod tasks;
@@ -46,7 +51,7 @@ pub fn sched_switch(context: Context) {
 #[btf_tracepoint]
 pub fn sched_waking(context: Context) {
     let woken = task(&context, 0);
-    if let Some(slot) = tasks::slot(woken.tid()) {
+    if let Some(slot) = tasks::slot(woken, woken.tid()) {
         wake(woken, slot);
     }
 }
@@ -54,7 +59,7 @@ pub fn sched_waking(context: Context) {
 #[btf_tracepoint]
 pub fn sched_wakeup_new(context: Context) {
     let born = task(&context, 0);
-    let Some(slot) = tasks::slot(born.tid()) else { return };
+    let Some(slot) = tasks::slot(born, born.tid()) else { return };
     // The tid's last owner may not have made its final switch yet.
     tasks::clear(slot);
     publish(&mut slot.switched, Stamp::new(0, State::New));
@@ -88,7 +93,7 @@ pub fn sched_migrate_task(context: Context) {
     }
     let Some(event) = Recorder::begin() else { return };
     event.cpu.totals.migrations += 1;
-    if let Some(slot) = tasks::slot(tid) {
+    if let Some(slot) = tasks::slot(moved, tid) {
         let readings = |cpu| causes::read_on(cpu, slot, event.now).unwrap_or_default();
         slot.readings = readings(to).minus(readings(from).minus(slot.readings));
         throttle::migrate(moved, slot, to, event.now);
@@ -100,7 +105,7 @@ pub fn sched_migrate_task(context: Context) {
 #[btf_tracepoint]
 pub fn sched_process_exec(context: Context) {
     let (old_tid, tid) = (context.arg::<u32>(1), task(&context, 0).tid());
-    let Some(slot) = tasks::slot(old_tid) else { return };
+    let Some(slot) = tasks::slot(task(&context, 0), old_tid) else { return };
     // A kernel thread can become a program.
     slot.css_set = 0;
     // A thread that calls exec takes its leader's tid, and would leave its own slot behind.

@@ -4,8 +4,8 @@ use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, Queue, RingBuf};
 use runlag_layout::{
-    CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Control, Cpu, NOTICE_RING_BYTES, Record,
-    StackSample, TaskSlot,
+    CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Control, Cpu, Inspection, NOTICE_RING_BYTES,
+    Record, StackSample, TaskSlot, WATCHED_TASKS,
 };
 
 #[map]
@@ -22,6 +22,11 @@ pub static SAMPLES: Array<StackSample> = Array::with_max_entries(1, BPF_F_MMAPAB
 /// By the low bits of a pid: that pid, and roughly when it was last reported busy.
 #[map]
 pub static BUSY: Array<u64> = Array::with_max_entries(256, 0);
+/// By the low bits of a tid: a task whose delay the agent has reported, and wants the end of.
+#[map]
+pub static WATCHED: Array<u64> = Array::with_max_entries(WATCHED_TASKS, BPF_F_MMAPABLE);
+#[map]
+pub static INSPECTION: Array<Inspection> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// Delay notices, and the pids of busy processes.
 #[map]
 pub static DELAY_NOTICES: RingBuf = RingBuf::with_byte_size(NOTICE_RING_BYTES, 0);

@@ -50,15 +50,21 @@ fn current_program() -> Option<ProgramId> {
     const PF_RANDOMIZE: u32 = 0x40_0000;
     // SAFETY: the helper has no preconditions.
     let task = Pointer(unsafe { bpf_get_current_task() } as *const u8);
-    let memory: Pointer = probe(task, config!(program.task_memory))?;
+    let memory: Pointer = probe(task, config!(program.task_memory));
     // During an exec it is 0, while the registers are still the old program's.
-    let code_end = probe(memory, config!(program.code_end)).filter(|&end: &u64| end != 0)?;
-    let mut inode = 0;
-    if probe::<u32>(task, config!(program.task_flags))? & PF_RANDOMIZE == 0 {
-        let file = probe(memory, config!(program.executable))?;
-        inode = probe(probe(file, config!(program.file_inode))?, config!(program.inode_number))?;
+    let code_end: u64 = probe(memory, config!(program.code_end));
+    if code_end == 0 {
+        return None;
     }
-    Some(ProgramId::new(probe(memory, config!(program.stack_start))?, code_end, inode))
+    let mut inode = 0;
+    if probe::<u32>(task, config!(program.task_flags)) & PF_RANDOMIZE == 0 {
+        let file: Pointer = probe(memory, config!(program.executable));
+        inode = probe(
+            probe::<Pointer>(file, config!(program.file_inode)),
+            config!(program.inode_number),
+        );
+    }
+    Some(ProgramId::new(probe(memory, config!(program.stack_start)), code_end, inode))
 }
 
 /// Lets the agent read a hog's mappings before it exits. At most every eight seconds for each.

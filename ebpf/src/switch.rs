@@ -2,14 +2,17 @@
 
 use aya_log_ebpf::warn;
 use runlag_layout::{
-    Arrival, Body, CgroupCounters, Class, Cpu, Histogram, Loss, Stamp, State, TaskSlot, UNKNOWN,
+    Arrival, BACKGROUND, Body, Cause, CgroupCounters, Class, Cpu, Histogram, LONGEST_DELAY, Loss,
+    Stamp, State, TaskSlot, UNKNOWN, WHOLE_SHARE,
 };
 
-use crate::causes::Wait;
-use crate::kernel::{Task, load, settings};
+use crate::delay::Wait;
+use crate::kernel::{Address, Reader, Task, between, config, load, settings};
 use crate::maps::{CONTROL, entry, publish};
 use crate::recorder::{LOG, Recorder, count_loss};
-use crate::{causes, cgroups, tasks, throttle};
+use crate::resync::resync;
+use crate::throttle::Moment;
+use crate::{causes, cgroups, delay, notices, tasks, throttle};
 
 #[inline(always)]
 pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
@@ -19,15 +22,15 @@ pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     publish(&mut event.cpu.leaving, state as u32);
     let state = load(&event.cpu.leaving) % State::COUNT as u32;
     let tid = prev.tid();
-    if prev.0.0 as u64 != event.cpu.task {
-        missed_switch(event.cpu);
+    if prev.0.address() != event.cpu.task {
+        resync(event.cpu, event.cpu_id, event.now, Task::<Address>::current());
     }
-    let counters = causes::stop(&mut event);
+    let counters = causes::stop(event.cpu, event.cpu_id, event.now);
     let cgroup_id = if tid == 0 {
         event.cpu.totals.idle_switches += 1;
         0
     } else {
-        let slot = slot_or_spare(tid, event.cpu);
+        let slot = slot_or_spare(prev, tid, event.cpu);
         cgroups::follow(prev, slot, event.cpu, generation);
         leave(&mut event, prev, slot, state, counters)
     };
@@ -37,7 +40,7 @@ pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     Some(())
 }
 
-/// Ends a task's stay on the CPU, and returns its cgroup's id.
+/// Ends a task's time slice on the CPU, and returns its cgroup's id.
 #[inline(always)]
 fn leave(
     event: &mut Recorder,
@@ -48,6 +51,7 @@ fn leave(
 ) -> u32 {
     let (now, left, cgroup_id) = (event.now, Stamp::with_code(event.now, state), slot.cgroup_id);
     event.cpu.totals.switches[state as usize] += 1;
+    slot.switch_count = task.switch_count();
     publish(&mut slot.switched, left);
     if event.cpu.since != 0 {
         observe(&mut event.cpu.totals.run, between(event.cpu.since, now));
@@ -75,14 +79,13 @@ fn leave(
 fn arrive(event: &mut Recorder, task: Task, generation: u32, last_switch: u64) -> Arrival {
     let (now, tid) = (event.now, task.tid());
     let mut arrival = Arrival { tid, prio: task.prio(), ..Arrival::UNMEASURED };
-    (event.cpu.task, event.cpu.tid) = (task.0.0 as u64, tid);
+    (event.cpu.task, event.cpu.tid) = (task.0.address(), tid);
     if tid == 0 {
-        causes::start(event, Class::Idle as u32, None);
+        causes::start(event.cpu, now, Class::Idle as u32, None);
         return arrival;
     }
-    let slot = slot_or_spare(tid, event.cpu);
-    let noted_cgroup = slot.cgroup_slot;
-    cgroups::follow(task, slot, event.cpu, generation);
+    let slot = slot_or_spare(task, tid, event.cpu);
+    let change = cgroups::follow(task, slot, event.cpu, generation);
     let mut counters = cgroups::counters(event.cpu_id, slot.cgroup_slot);
 
     let (left, woken) = (slot.switched, load(&slot.woken));
@@ -90,9 +93,6 @@ fn arrive(event: &mut Recorder, task: Task, generation: u32, last_switch: u64) -
     slot.woken_before = woken;
     publish(&mut slot.switched, Stamp::new(now, State::OnCpu));
     arrival.left = left;
-    if left.has_left() {
-        observe(&mut event.cpu.totals.wait[left.state() as usize], between(left.time(), now));
-    }
 
     // A sleeper is woken once, so the latest wakeup is the one that counts: any earlier one only
     // cancelled a sleep. One that beat the switch-out makes the task ready from the switch-out.
@@ -102,31 +102,106 @@ fn arrive(event: &mut Recorder, task: Task, generation: u32, last_switch: u64) -
             (ready, arrival.waker) = (ready.max(woken), slot.waker);
         }
         let delay = between(ready, now);
-        arrival.delay = delay;
-        observe(&mut event.cpu.totals.delay, delay);
-        if let Some(counters) = &mut counters {
-            counters.delays[settings().cgroup_bounds.bucket(delay)] += 1;
-            if delay < throttle::SHORTEST_NS && ready >= last_switch {
-                counters.causes[causes::of_last_stay(event.cpu, slot)] += delay;
-            } else {
-                let wait = Wait { cpu_id: event.cpu_id, now, delay, noted_cgroup };
-                let settled = causes::settle(event.cpu, task, slot, counters, &wait);
+        match &mut counters {
+            Some(counters) if delay < throttle::SHORTEST_NS && ready >= last_switch => {
+                arrival.delay = delay;
+                count_delay(event.cpu, counters, delay);
+                counters.causes[causes::of_last_slice(event.cpu, slot)] += delay;
+            }
+            Some(counters) => {
+                let wait =
+                    Wait { cpu_id: event.cpu_id, at: Moment { now, lag: 0 }, delay, left, change };
+                let settled = settle(event.cpu, task, slot, counters, &wait);
                 (arrival.delay, arrival.throttled_share) =
                     (settled & UNKNOWN, (settled >> 48) as u16);
+                if settled == UNKNOWN {
+                    (arrival.left, arrival.waker) = (verified(task, slot, left), 0);
+                }
             }
+            None => observe(&mut event.cpu.totals.delay, delay),
         }
     } else {
         missed_wakeup(event.cpu, left);
+        arrival.left = verified(task, slot, left);
+    }
+    if arrival.left.has_left() {
+        observe(&mut event.cpu.totals.wait[left.state() as usize], between(left.time(), now));
     }
     event.cpu.cgroup_slot = slot.cgroup_slot;
-    causes::start(event, slot.class, counters);
+    causes::start(event.cpu, now, slot.class.into(), counters);
     arrival
 }
 
-/// Another CPU's clock can be a few nanoseconds ahead.
+/// `left`, unless the task has run since without being seen.
 #[inline(always)]
-fn between(earlier: u64, later: u64) -> u64 {
-    (later.wrapping_sub(earlier) as i64).max(0) as u64
+fn verified(task: Task, slot: &TaskSlot, left: Stamp) -> Stamp {
+    if task.switch_count() == slot.switch_count { left } else { Stamp::default() }
+}
+
+#[inline(always)]
+fn count_delay(cpu: &mut Cpu, counters: &mut CgroupCounters, delay: u64) {
+    observe(&mut cpu.totals.delay, delay);
+    counters.delays[settings().cgroup_bounds.bucket(delay)] += 1;
+}
+
+/// Checks any delay, and charges it to the task's cgroup cause by cause. Returns it as the flight
+/// record has it, with throttling's share above bit 48.
+#[cold]
+#[inline(never)]
+#[unsafe(export_name = "settle_delay")]
+fn settle(
+    cpu: &mut Cpu,
+    task: Task,
+    slot: &mut TaskSlot,
+    counters: &mut CgroupCounters,
+    wait: &Wait,
+) -> u64 {
+    if wait.delay >= throttle::SHORTEST_NS
+        && let Some(loss) = delay::check(task, slot, wait)
+    {
+        // Apart, because a variable index would bring a bounds check that BPF cannot have.
+        if loss == Loss::Wakeup {
+            count_loss(cpu, Loss::Wakeup);
+        } else {
+            count_loss(cpu, Loss::Switch);
+        }
+        return UNKNOWN;
+    }
+    // SAFETY: the CPU's entry is in a map, and only this function uses its draft.
+    let notice = unsafe { &mut *core::ptr::from_mut(&mut cpu.draft) };
+    delay::measure(task, slot, (cpu, counters), wait, notice);
+    let mut delay = 0u64;
+    for (total, part) in counters.causes.iter_mut().zip(&notice.causes) {
+        let part = load(part);
+        (*total, delay) = (total.wrapping_add(part), delay.wrapping_add(part));
+    }
+    count_delay(cpu, counters, delay);
+    if delay >= config!(notable_ns) {
+        report(cpu, task, slot, wait, delay);
+    } else {
+        notice.is_background = 0;
+    }
+    let throttled = load(&cpu.draft.causes[Cause::Throttled as usize]);
+    let share = if throttled == 0 { 0 } else { throttled * WHOLE_SHARE / delay.max(1) };
+    share << 48 | (load(&cpu.draft.is_background) * BACKGROUND) | delay.min(LONGEST_DELAY)
+}
+
+/// Completes the CPU's draft and sends it, if the filters allow.
+#[cold]
+#[inline(never)]
+#[unsafe(export_name = "report_delay")]
+fn report(cpu: &mut Cpu, task: Task, slot: &TaskSlot, wait: &Wait, delay: u64) {
+    let (notice, is_incident) = (&mut cpu.draft, delay >= config!(incident_ns));
+    notice.is_background = task.is_background().into();
+    delay::identify(task, notice);
+    let mut is_sent = false;
+    if notices::admit(notice, slot.cgroup_slot, wait.at.now, delay) {
+        delay::describe(task, slot, wait, notice);
+        is_sent = notices::send(notice, is_incident);
+    }
+    if is_incident && !is_sent {
+        count_loss(cpu, Loss::Incident);
+    }
 }
 
 #[inline(always)]
@@ -136,8 +211,8 @@ fn observe(histogram: &mut Histogram, value: u64) {
 }
 
 #[inline(always)]
-fn slot_or_spare(tid: u32, cpu: &mut Cpu) -> &'static mut TaskSlot {
-    tasks::slot(tid).unwrap_or_else(|| spare_slot(cpu))
+fn slot_or_spare(task: Task, tid: u32, cpu: &mut Cpu) -> &'static mut TaskSlot {
+    tasks::slot(task, tid).unwrap_or_else(|| spare_slot(cpu))
 }
 
 #[cold]
@@ -150,13 +225,6 @@ fn spare_slot(cpu: &mut Cpu) -> &'static mut TaskSlot {
     tasks::clear(&mut cpu.spare_slot);
     // SAFETY: the CPU's entry is in a map, and only this hook uses its spare slot.
     unsafe { &mut *core::ptr::from_mut(&mut cpu.spare_slot) }
-}
-
-/// Forgets when the CPU last switched, because that was to some other task.
-#[inline(always)]
-fn missed_switch(cpu: &mut Cpu) {
-    cpu.totals.lost[Loss::Switch as usize] += u64::from(cpu.since != 0);
-    cpu.since = 0;
 }
 
 #[cold]

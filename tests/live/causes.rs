@@ -3,56 +3,81 @@
 use std::process::Command;
 use std::thread::sleep;
 
-use anyhow::{Context, Result};
-use runlag_testkit::agent::{Agent, eventually};
+use anyhow::Result;
+use runlag_testkit::agent::Agent;
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{ENDLESS, Process, keep_on, named, spin, spin_on};
 use serde_json::Value;
 
-use crate::scene::{alone, assert_near, hog_the_cpu, json_lines, ms, set_in_guest, stdout, usual};
+use crate::scene::{alone, hog_the_cpu, json_lines, ms, set_in_guest, stdout, usual};
 
 const CAUSES: [&str; 5] = ["own_cgroup", "other_cgroup", "kernel_thread", "throttled", "idle_cpu"];
 
-/// Each cause's share of the delay that a cgroup suffers once the scene has settled.
-fn shares(agent: &Agent, cgroup: &Cgroup) -> Result<impl Fn(&str) -> f64 + use<>> {
-    let read = || {
-        let metrics = agent.scrape()?;
-        let series = |cause| {
-            format!(
-                r#"runlag_cgroup_delay_cause_seconds_total{{cgroup="{}",cause="{cause}"}}"#,
-                cgroup.path
-            )
-        };
-        let causes = CAUSES.map(|cause| metrics.0.get(&series(cause)).copied().unwrap_or(0.0));
-        let delay = metrics.of_cgroup("runlag_cgroup_sched_delay_seconds_sum", &cgroup.path);
-        assert_near(
-            "the causes",
-            causes.iter().sum::<f64>() + 1.0,
-            delay.unwrap_or(0.0) + 1.0,
-            1e-9,
-        );
-        anyhow::Ok(causes)
+/// A cgroup's counters, between two readings of the kernel's total delay of some of its tasks.
+struct Reading {
+    kernel_before: f64,
+    causes: [f64; 5],
+    delays: f64,
+    skipped_hooks: f64,
+    kernel_after: f64,
+}
+
+fn read(agent: &Agent, cgroup: &Cgroup, tasks: &[&Process]) -> Result<Reading> {
+    let kernel = || {
+        anyhow::Ok(tasks.iter().map(|task| task.kernel_delay()).sum::<Result<u64>>()? as f64 / 1e9)
     };
+    let (kernel_before, metrics, kernel_after) = (kernel()?, agent.scrape()?, kernel()?);
+    let series = |cause| {
+        format!(
+            r#"runlag_cgroup_delay_cause_seconds_total{{cgroup="{}",cause="{cause}"}}"#,
+            cgroup.path
+        )
+    };
+    Ok(Reading {
+        kernel_before,
+        causes: CAUSES.map(|cause| metrics.0.get(&series(cause)).copied().unwrap_or(0.0)),
+        delays: metrics
+            .of_cgroup("runlag_cgroup_sched_delay_seconds_count", &cgroup.path)
+            .unwrap_or(0.0),
+        skipped_hooks: metrics.lost("switch") + metrics.lost("wakeup"),
+        kernel_after,
+    })
+}
+
+/// Each cause's share of the delay that a cgroup suffers once the scene has settled.
+///
+/// Where all of its tasks are pinned spinners, pass them: the causes must then add up to the delay
+/// in their schedstat. For tasks that sleep and move, the kernel measures something else.
+fn shares(
+    agent: &Agent,
+    cgroup: &Cgroup,
+    spinners: &[&Process],
+) -> Result<impl Fn(&str) -> f64 + use<>> {
     sleep(ms(500));
-    let before = read()?;
+    let start = read(agent, cgroup, spinners)?;
     sleep(ms(1200));
-    let after = read()?;
-    let grown: Vec<_> = after.iter().zip(before).map(|(after, before)| after - before).collect();
+    let end = read(agent, cgroup, spinners)?;
+    let grown: Vec<_> =
+        end.causes.iter().zip(start.causes).map(|(end, start)| end - start).collect();
     let total: f64 = grown.iter().sum();
     println!("{CAUSES:?} {grown:?}");
     assert!(total > 0.1, "the scene caused only {total} s of delay");
+    if !spinners.is_empty() {
+        // Each hook that the kernel skipped can leave one delay unknown.
+        let unknown =
+            (end.skipped_hooks - start.skipped_hooks) * total / (end.delays - start.delays);
+        let least = end.kernel_before - start.kernel_after - unknown;
+        let most = end.kernel_after - start.kernel_before;
+        println!("schedstat: {least} to {most}; causes: {total}");
+        assert!((least * 0.98..=most * 1.02).contains(&total));
+    }
     Ok(move |cause: &str| grown[CAUSES.iter().position(|&known| known == cause).unwrap()] / total)
 }
 
-/// The story of a task's worst delay in the last second, once it is one that `is_wanted`.
-fn explained(agent: &Agent, victim: &Process, is_wanted: impl Fn(&Value) -> bool) -> Result<Value> {
+/// The story of a task's worst delay in the last second.
+fn explained(agent: &Agent, victim: &Process) -> Result<Value> {
     let question = ["--tid", &victim.pid().to_string(), "--since", "1s"];
-    let mut last = Value::Null;
-    let story = eventually("the hog to be named", || {
-        last = json_lines(agent.command("explain").args(question))?.remove(0);
-        Ok(Some(last.clone()).filter(&is_wanted))
-    });
-    story.with_context(|| format!("the last story was {last}"))
+    Ok(json_lines(agent.command("explain").args(question))?.remove(0))
 }
 
 /// Whether a story's blockers include this task, in a function whose name has this part.
@@ -62,9 +87,8 @@ fn names(story: &Value, comm: &str, function: &str) -> bool {
 }
 
 fn assert_explained(agent: &Agent, victim: &Process, cause: &str, hog: [&str; 2]) -> Result<()> {
-    let story = explained(agent, victim, |it| {
-        it["blockers"][0]["comm"] == hog[0] && names(it, hog[0], hog[1])
-    })?;
+    let story = explained(agent, victim)?;
+    assert!(story["blockers"][0]["comm"] == hog[0] && names(&story, hog[0], hog[1]), "{story}");
     assert_eq!(story["cause"], cause, "{story}");
     Ok(())
 }
@@ -80,25 +104,27 @@ fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
     let (ours, theirs) = (Cgroup::favoured()?, Cgroup::favoured()?);
     let victim = named("victim").on(1).within(&ours).spawn(spin_on)?;
     let neighbour = named("neighbour").on(1).within(&theirs).spawn(hog_on)?;
-    assert!(shares(&agent, &ours)?("other_cgroup") >= 0.9);
+    assert!(shares(&agent, &ours, &[&victim])?("other_cgroup") >= 0.9);
     assert_explained(&agent, &victim, "other_cgroup", ["neighbour", "hog_the_cpu"])?;
 
     let sibling = named("sibling").on(1).within(&ours).spawn(hog_on)?;
     let before = neighbour.kernel_run()?;
     let started = std::time::Instant::now();
-    let mix = shares(&agent, &ours)?;
+    let mix = shares(&agent, &ours, &[&victim, &sibling])?;
     // While the neighbour runs both of ours wait, and otherwise one waits for the other.
     let theirs_ran =
         (neighbour.kernel_run()? - before) as f64 / started.elapsed().as_nanos() as f64;
     let expected = 2.0 * theirs_ran / (1.0 + theirs_ran);
     assert!((mix("other_cgroup") - expected).abs() < 0.1, "expected {expected}");
     assert!((mix("own_cgroup") - (1.0 - expected)).abs() < 0.1, "expected {expected}");
-    explained(&agent, &victim, |it| {
-        ["neighbour", "sibling"].iter().all(|hog| names(it, hog, "hog_the_cpu"))
-    })?;
+    let story = explained(&agent, &victim)?;
+    // One time slice can fall between two samples, so only one of them need have a function.
+    let hogs = ["neighbour", "sibling"];
+    assert!(hogs.iter().all(|hog| names(&story, hog, "")), "{story}");
+    assert!(hogs.iter().any(|hog| names(&story, hog, "hog_the_cpu")), "{story}");
 
     drop(neighbour);
-    assert!(shares(&agent, &ours)?("own_cgroup") >= 0.9);
+    assert!(shares(&agent, &ours, &[&victim, &sibling])?("own_cgroup") >= 0.9);
     assert_explained(&agent, &victim, "own_cgroup", ["sibling", "hog_the_cpu"])?;
     drop(sibling);
     Ok(())
@@ -111,9 +137,9 @@ fn the_cgroups_of_one_service_are_each_others_own() -> Result<()> {
     let top = Cgroup::favoured()?;
     let service = top.child("web.service")?;
     let homes = [service.child("left")?, service.child("right")?];
-    let _rivals =
+    let rivals =
         homes.each_ref().map(|home| named("rival").on(1).within(home).spawn(spin_on).unwrap());
-    assert!(shares(&agent, &service)?("own_cgroup") >= 0.9);
+    assert!(shares(&agent, &service, &rivals.each_ref())?("own_cgroup") >= 0.9);
     Ok(())
 }
 
@@ -125,12 +151,12 @@ fn an_ancestors_quota_is_throttling_even_for_a_task_that_sleeps_and_moves() -> R
     let _quota = limited.limit(10)?;
     let home = limited.child("inner")?;
     let spinner = named("spinner").on(1).within(&home).spawn(spin_on)?;
-    assert!(shares(&agent, &home)?("throttled") >= 0.9);
+    assert!(shares(&agent, &home, &[&spinner])?("throttled") >= 0.9);
 
     // Woken into a queue that the spinners have already had throttled.
     let second = named("spinner").on(0).within(&home).spawn(spin_on)?;
     let _napper = named("napper").within(&home).spawn(|| keep_on(ENDLESS, || sleep(ms(30))))?;
-    let share = shares(&agent, &home)?;
+    let share = shares(&agent, &home, &[])?;
     assert!(share("throttled") >= 0.85 && share("idle_cpu") < 0.05);
     drop((spinner, second));
     Ok(())
@@ -141,13 +167,13 @@ fn an_ancestors_quota_is_throttling_even_for_a_task_that_sleeps_and_moves() -> R
 fn a_real_time_hog_is_charged_for_all_of_the_wait_and_not_the_last_to_run() -> Result<()> {
     let (_alone, agent) = (alone(), usual()?);
     let home = Cgroup::favoured()?;
-    let _victims = [(); 2].map(|()| named("victim").on(1).within(&home).spawn(spin_on).unwrap());
+    let victims = [(); 2].map(|()| named("victim").on(1).within(&home).spawn(spin_on).unwrap());
     let burst = || {
         spin(ms(200));
         sleep(ms(10));
     };
     let _hog = named("hog").on(1).real_time(5).spawn(|| keep_on(ENDLESS, burst))?;
-    assert!(shares(&agent, &home)?("other_cgroup") >= 0.9);
+    assert!(shares(&agent, &home, &victims.each_ref())?("other_cgroup") >= 0.9);
     Ok(())
 }
 
@@ -165,7 +191,7 @@ fn a_migration_in_mid_wait_keeps_what_was_waited_before() -> Result<()> {
         sleep(ms(20));
     };
     let _hog = named("hog").on(1).real_time(5).spawn(|| keep_on(ENDLESS, block_and_move))?;
-    assert!(shares(&agent, &home)?("other_cgroup") >= 0.9);
+    assert!(shares(&agent, &home, &[])?("other_cgroup") >= 0.9);
     Ok(())
 }
 
@@ -185,9 +211,29 @@ fn guest_only_a_busy_kernel_thread_is_a_cause_of_its_own() -> Result<()> {
     for (setting, value) in [("sleep_millisecs", "0"), ("pages_to_scan", "100000"), ("run", "1")] {
         set_in_guest(&format!("/sys/kernel/mm/ksm/{setting}"), value)?;
     }
-    let share = shares(&agent, &home).map(|share| share("kernel_thread"));
+    let share = shares(&agent, &home, &[&victim]).map(|share| share("kernel_thread"));
     let explained = assert_explained(&agent, &victim, "kernel_thread", ["ksmd", "ksm_"]);
     set_in_guest("/sys/kernel/mm/ksm/run", "0")?;
     assert!(share? >= 0.9);
     explained
+}
+
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn host_only_a_new_cgroup_belongs_to_its_service_at_once() -> Result<()> {
+    let (_alone, agent) = (alone(), usual()?);
+    let top = Cgroup::favoured()?;
+    let service = top.child("web.service")?;
+    // Each round is over well before the agent's next periodic look at the cgroups.
+    for round in 0..4 {
+        let homes =
+            [service.child(format!("left{round}"))?, service.child(format!("right{round}"))?];
+        let _rivals =
+            homes.each_ref().map(|home| named("rival").on(1).within(home).spawn(spin_on).unwrap());
+        sleep(ms(150));
+    }
+    let [own, other, ..] = read(&agent, &service, &[])?.causes;
+    println!("own {own}, other {other}");
+    assert!(own > 4.0 * other);
+    Ok(())
 }

@@ -1,13 +1,16 @@
 //! Which cgroup gets charged, under whichever layout is mounted.
 
 use std::ffi::OsStr;
+use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Result;
+use runlag_testkit::agent::eventually;
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{named, nap_on, spin};
+use runlag_testkit::steal;
+use runlag_testkit::workload::{Process, named, nap_on, spin};
 
-use crate::scene::{alone, assert_near, glance, ms, usual};
+use crate::scene::{alone, glance, ms, usual};
 
 const DELAY: &str = "runlag_cgroup_sched_delay_seconds_sum";
 const RUN: &str = "runlag_cgroup_run_seconds_total";
@@ -17,21 +20,52 @@ const RUN: &str = "runlag_cgroup_run_seconds_total";
 fn a_delay_is_charged_to_the_victim_and_the_time_to_the_hog() -> Result<()> {
     let (_alone, agent) = (alone(), usual()?);
     let (victims, hogs) = (Cgroup::scratch()?, Cgroup::scratch()?);
-    let mut victim = named("victim").on(1).within(&victims).spawn(|| spin(ms(900)))?;
+    let (gate, mut opener) = std::io::pipe()?;
+    let wait_at_gate = || (&gate).read_exact(&mut [0]).unwrap();
+    let mut victim = named("victim").on(1).within(&victims).spawn(|| {
+        wait_at_gate();
+        spin(ms(900));
+    })?;
     // Real-time tasks may be barred from a new cgroup, so weight does the crowding out.
     let mut hog = named("hog").on(1).within(&hogs).spawn(|| {
-        rustix::process::setpriority_process(None, -20).unwrap();
-        let _ = std::fs::write(hogs.folder.join("cpu.shares"), "100000");
+        let _ = std::fs::write(hogs.folder.join("cpu.shares"), "10000");
+        rustix::process::setpriority_process(None, -10).unwrap();
+        wait_at_gate();
         spin(ms(1000));
     })?;
+    // Both readings are taken while the two sleep, so that nothing is half counted.
+    for task in [&victim, &hog] {
+        eventually("the gate", || Ok(task.status("State")?.starts_with('S').then_some(())))?;
+    }
+    let read = |victim: &Process, hog: &Process| {
+        let metrics = agent.scrape()?;
+        let of = |name, cgroup: &Cgroup| metrics.of_cgroup(name, &cgroup.path).unwrap_or(0.0);
+        anyhow::Ok([
+            of(DELAY, &victims),
+            victim.kernel_delay()? as f64 / 1e9,
+            of(RUN, &hogs),
+            hog.kernel_run()? as f64 / 1e9,
+            of(DELAY, &hogs),
+            hog.kernel_delay()? as f64 / 1e9,
+            steal::total()?.as_secs_f64(),
+        ])
+    };
+    let before = read(&victim, &hog)?;
+    opener.write_all(&[0; 2])?;
     victim.finish()?;
     hog.finish()?;
-    let metrics = agent.scrape()?;
-    let of = |name, cgroup: &Cgroup| metrics.of_cgroup(name, &cgroup.path).unwrap();
-    // What a task did before it entered its cgroup is in the kernel's totals only.
-    assert_near("delay", of(DELAY, &victims), victim.kernel_delay()? as f64 / 1e9, 0.2);
-    assert_near("run", of(RUN, &hogs), hog.kernel_run()? as f64 / 1e9, 0.2);
-    assert!(of(DELAY, &victims) > 2.0 * of(DELAY, &hogs));
+    let after = read(&victim, &hog)?;
+    let [delay, kernel_delay, run, kernel_run, hogs_delay, hogs_kernel_delay, stolen] =
+        std::array::from_fn(|at| after[at] - before[at]);
+    // The kernel leaves stolen time out of a run, and a CPU's waking up out of a delay.
+    let slack = 0.02 + stolen;
+    for (ours, kernels) in
+        [(delay, kernel_delay), (run, kernel_run), (hogs_delay, hogs_kernel_delay)]
+    {
+        println!("{ours} against {kernels}");
+        assert!((kernels - 0.02..=kernels + slack).contains(&ours));
+    }
+    assert!(kernel_delay > 0.5 && kernel_run > 0.3, "the scene did not work");
     Ok(())
 }
 

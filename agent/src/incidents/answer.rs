@@ -154,5 +154,12 @@ fn ended_delay(event: &Event) -> Option<Subject> {
     let delay = Delay { task, ready, end: stay.since, cpu: switch.cpu };
     let causes = Measured::Throttling(stay.arrival.throttled);
     let is_background = stay.arrival.is_background;
-    Some(Subject { delay, cgroup: switch.cgroup, causes, is_ongoing: false, is_background })
+    Some(Subject {
+        delay,
+        cgroup: switch.cgroup,
+        causes,
+        is_ongoing: false,
+        is_background,
+        quota: None,
+    })
 }

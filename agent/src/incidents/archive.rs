@@ -36,7 +36,8 @@ impl Archive {
     pub fn open(limits: &Limits) -> Result<Self> {
         let Limits { state_dir, bytes, age } = limits;
         let lock = lock(state_dir)?;
-        let store = Store::open(state_dir, bytes - bytes / 4, *age)?;
+        let mut store = Store::open(state_dir, bytes - bytes / 4, *age)?;
+        super::ongoing::close_all(&mut store, state_dir);
         let mut history = History::open(state_dir, bytes / 4, *age)?;
         history.advance(SystemTime::now())?;
         Ok(Self { store, history, state_dir: state_dir.clone(), lock })

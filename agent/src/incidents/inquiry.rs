@@ -1,12 +1,12 @@
 //! Tells a delay's story from the flight recorder.
 
 use anyhow::Result;
-use runlag_capture::{Capture, Causes, NotableDelay};
+use runlag_capture::{Capture, Cause, Causes, NotableDelay, Quota};
 use runlag_sched::blame::{Delay, Timeline};
 use runlag_sched::{Event, Task};
 use runlag_text::escape;
 
-use super::story::{Story, Who};
+use super::story::{self, Story, Who};
 use crate::metrics::CgroupLevel;
 use crate::sched::flight::Flight;
 
@@ -34,14 +34,17 @@ pub struct Subject {
     pub is_ongoing: bool,
     /// The task asked to run last.
     pub is_background: bool,
+    /// What throttled it, if a notice said.
+    pub quota: Option<Quota>,
 }
 
 impl From<&NotableDelay> for Subject {
     fn from(notable: &NotableDelay) -> Self {
-        let NotableDelay { time, cpu, task, cgroup, causes, is_ongoing, is_background } = *notable;
+        let NotableDelay { time, cpu, task, cgroup, causes, is_ongoing, is_background, quota } =
+            *notable;
         let task = Task::new(task.tid, Some(task.pid), &task.comm);
         let delay = Delay { task, ready: time.saturating_sub(causes.total()), end: time, cpu };
-        Self { delay, cgroup, causes: Measured::All(causes), is_ongoing, is_background }
+        Self { delay, cgroup, causes: Measured::All(causes), is_ongoing, is_background, quota }
     }
 }
 
@@ -113,6 +116,7 @@ impl Inquiry<'_> {
         };
         let mut story = Story::new(delay, &blame, |task, recorded| {
             let path = cgroup_of(task, recorded).and_then(|id| self.capture.cgroup_path(id));
+            let task = if task.name.is_empty() { &self.look_up(task.tid) } else { task };
             Who::new(task, path.map(|path| escape(&path).into_owned()))
         });
         story.group = self.group(subject.cgroup);
@@ -138,15 +142,29 @@ impl Inquiry<'_> {
                 story.set_causes(Causes::split(delay.length(), throttled, blame.idle, kernel, own));
             }
         }
+        if story.causes_ns.as_ref().is_some_and(|causes| causes[Cause::Throttled.name()] > 0) {
+            story.quota = self.quota(subject);
+        }
         story
     }
 
+    fn quota(&self, subject: &Subject) -> Option<story::Quota> {
+        let Quota { cgroup, runtime_ns, period_ns } = match subject.causes {
+            Measured::All(_) => subject.quota?,
+            Measured::Throttling(_) => {
+                self.capture.quota_near(subject.cgroup, subject.delay.end)?
+            }
+        };
+        let cgroup = match cgroup {
+            Some(id) => Some(escape(&self.capture.cgroup_path(id)?).into_owned()),
+            None => None,
+        };
+        Some(story::Quota { cgroup, runtime_ns, period_ns })
+    }
+
     fn look_up(&self, tid: u32) -> Task {
-        let local = self.capture.local_id(tid).filter(|_| tid != 0);
-        match local.and_then(crate::sched::flight::look_up) {
-            Some(task) if task.tid == tid => task,
-            // Its pid is that of our own namespace.
-            Some(task) => Task { tid, pid: None, ..task },
+        match self.capture.task(tid) {
+            Some(task) => Task::new(tid, Some(task.pid), &task.comm),
             None => Task { tid, ..Task::default() },
         }
     }

@@ -15,6 +15,7 @@ use super::archive::{Archive, Limits};
 use super::deposit::SaveRequest;
 use super::inquiry::{LEAD_NS, Subject};
 use super::lookout::{PAUSE, TICK};
+use super::ongoing::{self, LostEnds};
 use super::quota::Budgets;
 use super::story::{Story, Who};
 use super::{Desk, disk, functions, minute, recording};
@@ -66,11 +67,16 @@ impl Investigator {
     pub fn run(mut self, lookout: &Receiver<Vec<NotableDelay>>) {
         let capture = self.desk.capture.clone();
         let [mut scanned, mut flushed, mut tidied] = [Instant::now(); 3];
+        let mut lost_ends = LostEnds::default();
         while let Ok(mut delays) = lookout.recv() {
             delays.extend(lookout.try_iter().flatten());
             if is_due(&mut scanned, TICK - PAUSE) {
-                let scan = || capture.ongoing_delays(self.threshold_ns);
+                let scan = || ongoing::scan(&capture, self.threshold_ns);
                 delays.extend(self.budgets.scans.attempt(scan).unwrap_or_default());
+                let is_waiting = |(tid, ready)| capture.is_waiting(tid, ready);
+                for (id, _) in lost_ends.take(&mut self.ongoing, is_waiting) {
+                    self.close_incident(id);
+                }
             }
             self.with_archive(Archive::restore);
             self.with_archive(|archive| archive.history.advance(SystemTime::now()));
@@ -86,7 +92,18 @@ impl Investigator {
                 self.do_chores(&capture);
             }
         }
+        for (id, _) in std::mem::take(&mut self.ongoing).into_values() {
+            self.close_incident(id);
+        }
         self.with_archive(|archive| archive.history.flush());
+    }
+
+    fn close_incident(&mut self, id: Option<String>) {
+        if let (Some(archive), Some(Ok(id))) = (&mut self.archive, id.map(|id| id.parse()))
+            && ongoing::close(&mut archive.store, &self.limits.state_dir, id).is_err()
+        {
+            self.desk.unsaved.fetch_add(1, Relaxed);
+        }
     }
 
     fn investigate(&mut self, delays: Vec<NotableDelay>) {
@@ -225,7 +242,6 @@ impl Investigator {
         self.with_archive(|archive| archive.store.prune(SystemTime::now()));
         self.admission.expire(Instant::now());
         self.desk.processes().expire();
-        self.ongoing.retain(|&(tid, ready), _| capture.is_waiting(tid, ready));
         if self.sample_hertz > 0 {
             // Follows CPU hot-plug. A lack of privilege was reported at the start.
             let _ = capture.sample_stacks(self.sample_hertz);

@@ -18,6 +18,7 @@ pub mod lookup;
 mod losses;
 mod minute;
 pub mod narrate;
+mod ongoing;
 mod processes;
 mod programs;
 pub mod query;

@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::story::{Blocker, FunctionSource, Stack, Story, Who};
+use runlag_capture::Cause;
+
+use super::story::{Blocker, FunctionSource, Quota, Stack, Story, Who};
 
 const STACK_FRAMES: usize = 5;
 pub const LISTING_HEADER: &str =
@@ -19,6 +21,12 @@ impl Display for Short {
             1_000_000..1_000_000_000 => format!("{:.1} ms", time / 1e6),
             _ => format!("{:.2} s", time / 1e9),
         })
+    }
+}
+
+impl Display for Quota {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        write!(out, "{} ms per {} ms", self.runtime_ns as f64 / 1e6, self.period_ns as f64 / 1e6)
     }
 }
 
@@ -56,7 +64,11 @@ impl Story {
             "{:>5}  {:<20} {:>10}  {:<13}  {:<28}  {}",
             known(&self.id),
             known(&self.time.map(|time| humantime::format_rfc3339_seconds(time).to_string())),
-            format!("{}{}", if self.is_ongoing { ">" } else { "" }, Short(self.delay_ns)),
+            format!(
+                "{}{}",
+                if self.is_ongoing || self.is_end_unknown { ">" } else { "" },
+                Short(self.delay_ns)
+            ),
             known(&self.cause),
             self.task,
             known(&self.task.place()),
@@ -68,24 +80,30 @@ impl Story {
         if let Some(call) = &self.call {
             return call.verdict(self);
         }
-        let waited = if self.is_ongoing { "was still waiting after" } else { "waited" };
+        let waited = if self.is_ongoing {
+            "was still waiting after"
+        } else if self.is_end_unknown {
+            "waited at least"
+        } else {
+            "waited"
+        };
         format!("{} {waited} {} {}.", self.task.placed(), Short(self.delay_ns), self.reason())
     }
 
     fn reason(&self) -> String {
-        let whom = match self.cause.as_deref() {
-            Some("throttled") => return "because its cgroup had used up its CPU quota".into(),
-            Some("idle_cpu") if self.causes_ns.is_none() => {
+        let whom = match self.cause.as_deref().and_then(Cause::named) {
+            Some(Cause::Throttled) => return format!("because {}", self.spent_quota()),
+            Some(Cause::IdleCpu) if self.causes_ns.is_none() => {
                 return "while its CPU was idle: a CPU quota, or a slow wake-up".into();
             }
-            Some("idle_cpu") => return "for an idle CPU to wake up".into(),
-            Some("own_cgroup") => "tasks of its own cgroup",
-            Some("other_cgroup") => "tasks of other cgroups",
-            Some("kernel_thread") => "kernel threads",
-            _ if self.unknown_ns * 2 > self.delay_ns => {
+            Some(Cause::IdleCpu) => return "for an idle CPU to wake up".into(),
+            Some(Cause::OwnCgroup) => "tasks of its own cgroup",
+            Some(Cause::OtherCgroup) => "tasks of other cgroups",
+            Some(Cause::KernelThread) => "kernel threads",
+            None if self.unknown_ns * 2 > self.delay_ns => {
                 return "for a reason that is not on record".into();
             }
-            _ => "other tasks",
+            None => "other tasks",
         };
         match self.blockers.first() {
             Some(first) if first.run_ns * 2 >= self.delay_ns => {
@@ -98,6 +116,19 @@ impl Story {
             }
             Some(first) => format!("for {whom}, {} the longest", first.task.placed()),
             None => format!("for {whom}"),
+        }
+    }
+
+    fn spent_quota(&self) -> String {
+        let Some(quota) = &self.quota else {
+            return "the CPU quota of its cgroup, or of one above it, was used up".into();
+        };
+        match &quota.cgroup {
+            None => format!("it had used up its SCHED_DEADLINE runtime of {quota}"),
+            own if *own == self.task.cgroup => {
+                format!("its cgroup had used up its CPU quota of {quota}")
+            }
+            Some(holder) => format!("cgroup {holder} had used up its CPU quota of {quota}"),
         }
     }
 
@@ -121,6 +152,10 @@ impl Story {
                 "Migrated",
                 format!("from CPU {from} to CPU {to} after {}", Short(moved.after_ns)),
             )?;
+        }
+        if let Some(quota) = &self.quota {
+            let holder = quota.cgroup.as_deref().unwrap_or("the task (SCHED_DEADLINE)");
+            fact("Quota", format!("{quota}, set on {holder}"))?;
         }
         let mut causes: Vec<_> = self.causes_ns.iter().flatten().collect();
         causes.retain(|(_, time)| **time * 200 >= self.delay_ns);

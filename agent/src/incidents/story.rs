@@ -34,10 +34,14 @@ pub struct Story {
     pub delay_ns: u64,
     /// The task had not run yet.
     pub is_ongoing: bool,
+    /// The delay's end was not seen, so it lasted at least this long.
+    pub is_end_unknown: bool,
     /// The task asked to run last: nice above 0, `SCHED_IDLE`, or `cpu.idle` at any level.
     pub is_background: bool,
     pub cause: Option<String>,
     pub causes_ns: Option<BTreeMap<String, u64>>,
+    /// The CPU quota that throttled the task.
+    pub quota: Option<Quota>,
     pub waker: Option<Waker>,
     pub migrations: Vec<Migration>,
     /// Longest first.
@@ -63,6 +67,16 @@ pub struct Who {
     /// `NAMESPACE/NAME`.
     pub pod: Option<String>,
     pub container: Option<String>,
+}
+
+/// A limit of `runtime_ns` of CPU time in every `period_ns`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Quota {
+    /// The cgroup that it is set on. `None` for a `SCHED_DEADLINE` task's own.
+    pub cgroup: Option<String>,
+    pub runtime_ns: u64,
+    pub period_ns: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ const LONG_WAIT_NS: u64 = 250_000_000;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Overview {
     pub cgroups: Vec<CgroupCauses>,
-    /// Each cgroup's longest delay that has not ended, if it is long.
+    /// Each cgroup's few longest delays that have not ended, if they are long.
     pub waiting: Vec<Waiting>,
 }
 

@@ -12,6 +12,7 @@ pub fn families(capture: &Capture, totals: &Totals, bounds: &[u64]) -> Vec<Famil
         waits.entry(wait_label(*state)).or_default().add(wait);
     }
     let reach = capture.now().saturating_sub(capture.recorded_since());
+    let longest = capture.longest_waits();
     vec![
         Family::new("runlag_sched_delay_seconds", "Time from runnable until running.").histogram(
             &[],
@@ -37,7 +38,12 @@ pub fn families(capture: &Capture, totals: &Totals, bounds: &[u64]) -> Vec<Famil
             "runlag_longest_pending_delay_seconds",
             "The longest delay that has not ended.",
         )
-        .gauge(&[], seconds(capture.longest_pending_delay())),
+        .gauge(&[], seconds(longest.delay)),
+        Family::new(
+            "runlag_longest_starvation_seconds",
+            "The longest delay that has not ended, without background tasks and throttled time.",
+        )
+        .gauge(&[], seconds(longest.starvation)),
         Family::new(
             "runlag_recorder_reach_seconds",
             "How far back every CPU's flight record goes.",

@@ -26,6 +26,8 @@ pub struct Flight {
     tasks: FxHashMap<u32, Knowledge>,
     /// The time of each CPU's latest record.
     latest: FxHashMap<u32, u64>,
+    /// When and from where each task has migrated since it last got a CPU.
+    moves: FxHashMap<u32, Vec<(u64, u32)>>,
     pub lost: u64,
 }
 
@@ -43,8 +45,8 @@ struct Birth {
 
 impl Flight {
     pub fn new(start: u64) -> Self {
-        let (chunker, sorter, tasks, latest) = Default::default();
-        Self { start, taken: 0, chunker, sorter, tasks, latest, lost: 0 }
+        let (chunker, sorter, tasks, latest, moves) = Default::default();
+        Self { start, taken: 0, chunker, sorter, tasks, latest, moves, lost: 0 }
     }
 
     pub fn add(&mut self, records: &[capture::Event]) -> Result<()> {
@@ -59,6 +61,7 @@ impl Flight {
                     to,
                     by_tid,
                 }) => {
+                    self.moves.entry(task.tid).or_default().push((time, from));
                     let (task, by) = (self.named(&task), Some(self.mentioned(by_tid)));
                     self.chunker.push(time, cpu, Kind::Migration(Migration { task, by, from, to }));
                 }
@@ -106,12 +109,20 @@ impl Flight {
             self.tasks.insert(arrival.tid, Knowledge::Awaited(Birth { time: ready, parent }));
         }
         let next = self.mentioned(arrival.tid);
+        let moves = self.moves.remove(&arrival.tid).unwrap_or_default();
         if let (Some(waker), Some(_)) = (arrival.waker, arrival.delay) {
             let by = Some(self.mentioned(waker.tid));
+            let first_move = moves.iter().find(|&&(moved, _)| moved >= ready);
+            let target_cpu = first_move.map_or(cpu, |&(_, from)| from);
             self.chunker.push(
                 ready,
                 waker.cpu,
-                Kind::Wakeup(Wakeup { task: next, by, is_new: arrival.is_new }),
+                Kind::Wakeup(Wakeup {
+                    task: next,
+                    by,
+                    is_new: arrival.is_new,
+                    target_cpu: Some(target_cpu),
+                }),
             );
         }
         self.chunker.push(time, cpu, Kind::Arriving(measured(&arrival)));
@@ -195,5 +206,50 @@ pub fn warn_if_short(opening: &Opening, wanted: Duration) {
             held.as_secs_f64(),
             humantime::format_duration(wanted),
         );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wakeup_targets_the_cpu_of_the_woken_task_and_not_the_wakers() {
+        let task = |tid| capture::Task { tid, pid: tid, prio: 120, comm: [0; 16] };
+        let arrival = |time, cpu, tid| {
+            let next = Arrival {
+                tid,
+                prio: 120,
+                wait: None,
+                left_as: None,
+                is_new: false,
+                delay: Some(50),
+                throttled: 0,
+                is_background: false,
+                waker: Some(capture::Waker { tid: 1, cpu: 0 }),
+            };
+            let state = capture::TaskState::Sleeping;
+            capture::Event::Switch(capture::Switch {
+                time,
+                cpu,
+                task: task(0),
+                state,
+                cgroup: 0,
+                stay: None,
+                next,
+            })
+        };
+        let moved =
+            capture::Migration { time: 180, cpu: 0, task: task(8), from: 2, to: 3, by_tid: 1 };
+        let (mut flight, mut events) = (Flight::new(0), Vec::new());
+        flight
+            .add(&[arrival(100, 1, 7), capture::Event::Migration(moved), arrival(200, 3, 8)])
+            .unwrap();
+        flight.take(u64::MAX, &mut events).unwrap();
+        let targets = events.iter().filter_map(|event| match event.kind {
+            Kind::Wakeup(wakeup) => wakeup.target_cpu,
+            _ => None,
+        });
+        assert_eq!(targets.collect::<Vec<_>>(), [1, 2]);
     }
 }

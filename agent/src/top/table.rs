@@ -4,20 +4,24 @@ use ratatui::layout::Constraint::{self, Fill, Length};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{self, Table};
+use runlag_capture::Cause;
 
 use super::app::{App, Order};
 use super::heat::colour_of;
 use super::occupancy::Obstacle;
 use super::tally::{HISTORY, Key, Row};
 
-/// In the order of `Causes::NAMES`: a column's word, and a sentence's.
-const CAUSES: [(&str, &str); 5] = [
-    ("own", "own cgroup"),
-    ("other", "other cgroups"),
-    ("kernel", "kernel threads"),
-    ("quota", "throttled"),
-    ("idle", "idle CPU"),
-];
+/// A column's word for a cause, and a sentence's.
+fn words(cause: Cause) -> (&'static str, &'static str) {
+    match cause {
+        Cause::OwnCgroup => ("own", "own cgroup"),
+        Cause::OtherCgroup => ("other", "other cgroups"),
+        Cause::KernelThread => ("kernel", "kernel threads"),
+        Cause::Throttled => ("quota", "throttled"),
+        Cause::IdleCpu => ("idle", "idle CPU"),
+    }
+}
+
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const FIGURE_WIDTH: u16 = 6;
 
@@ -167,7 +171,10 @@ fn shares(parts: impl Iterator<Item = (String, u64)>, whole: u64) -> Vec<(String
 }
 
 fn causes(row: &Row, name: fn((&'static str, &'static str)) -> &'static str) -> Vec<(String, u64)> {
-    shares(CAUSES.into_iter().map(|it| name(it).into()).zip(row.causes.0), row.causes.total())
+    shares(
+        Cause::ALL.into_iter().map(|it| name(words(it)).into()).zip(row.causes.0),
+        row.causes.total(),
+    )
 }
 
 fn obstacles(row: &Row) -> Vec<(String, u64)> {

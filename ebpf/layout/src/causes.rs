@@ -1,14 +1,14 @@
 //! Splits a delay by what had the CPU meanwhile.
 //!
-//! Each CPU keeps a stopwatch for its idle task, one for kernel threads and one per cgroup. A task
+//! Each CPU keeps a time counter for its idle task, one for kernel threads and one per cgroup. A task
 //! notes their readings when it becomes ready, and the differences when it runs are its causes.
 
 /// Accumulated nanoseconds in one word, so that another CPU can read it while it runs.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-pub struct Stopwatch(u64);
+pub struct TimeCounter(u64);
 
-impl Stopwatch {
+impl TimeCounter {
     /// One that had reached `total`, and has been running `since` if that is given.
     #[inline(always)]
     pub fn new(total: u64, since: Option<u64>) -> Self {
@@ -42,7 +42,7 @@ pub enum Class {
     User,
 }
 
-/// A reading of one CPU's stopwatches, or the difference of two.
+/// A reading of one CPU's time counters, or the difference of two.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Readings {
@@ -63,12 +63,34 @@ impl Readings {
     }
 }
 
+/// What had the CPU, or kept a task from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     OwnCgroup,
     OtherCgroup,
     KernelThread,
     Throttled,
     IdleCpu,
+}
+
+impl Cause {
+    pub const ALL: [Self; CAUSES] =
+        [Self::OwnCgroup, Self::OtherCgroup, Self::KernelThread, Self::Throttled, Self::IdleCpu];
+
+    /// As in metrics, JSON and stored incidents.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::OwnCgroup => "own_cgroup",
+            Self::OtherCgroup => "other_cgroup",
+            Self::KernelThread => "kernel_thread",
+            Self::Throttled => "throttled",
+            Self::IdleCpu => "idle_cpu",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|cause| cause.name() == name)
+    }
 }
 
 pub const CAUSES: usize = 5;

@@ -22,7 +22,13 @@ pub struct Config {
     /// A [`ThrottleClock`].
     pub throttle_clock: u32,
     /// Whether cgroups have `cpu.idle`.
-    pub has_idle_groups: u64,
+    pub has_idle_groups: u32,
+    /// Whether a task leads to its CPU's run queue, and so to the scheduler's clocks.
+    pub has_run_queue: u32,
+    /// Whether tasks have `sched_info` too.
+    pub has_sched_info: u64,
+    /// By [`Field`], for reads from an address whose type the verifier does not know.
+    pub offsets: [u32; Field::ROOM],
     pub probed: ProbedOffsets,
     pub program: crate::ProgramOffsets,
 }
@@ -52,10 +58,10 @@ pub struct ProbedOffsets {
     pub upid_namespace: u32,
     pub namespace_inode: u32,
     pub group_queues: u32,
-    pub queue_throttle_total: u32,
-    pub queue_throttle_start: u32,
-    pub queue_throttle_count: u32,
     pub padding: u32,
+    pub task_processes: u32,
+    pub task_threads: u32,
+    pub signal_threads: u32,
 }
 
 /// A field of a kernel structure.
@@ -77,6 +83,21 @@ pub enum Field {
     TaskCommHigh,
     TaskCpu,
     TaskOnCpu,
+    TaskVoluntarySwitches,
+    TaskInvoluntarySwitches,
+    TaskLastArrival,
+    TaskLastQueued,
+    TaskLastRan,
+    TaskIsThrottled,
+    TaskGroupEntity,
+    TaskLeader,
+    TaskSignal,
+    DeadlineRuntime,
+    DeadlineRuntimeLeft,
+    DeadlineRelative,
+    DeadlineAbsolute,
+    DeadlinePeriod,
+    DeadlineFlags,
     TaskCssSet,
     TaskThreadPid,
     TaskGroup,
@@ -95,15 +116,27 @@ pub enum Field {
     GroupIdle,
     GroupParent,
     GroupQuota,
+    GroupOwnQuota,
+    GroupPeriod,
+    GroupCgroup,
+    EntityParent,
+    EntityQueue,
+    QueueGroup,
+    QueueThrottledAt,
     QueueThrottleTotal,
     QueueThrottleStart,
     QueueThrottleCount,
     QueueRunQueue,
     RunQueueClock,
+    RunQueueTaskClock,
+    RunQueueThrottleClock,
     RunQueueLostIdle,
 }
 
 impl Field {
+    /// More than there are.
+    pub const ROOM: usize = 80;
+
     /// Beyond the end of every map value, so no other load has such an offset.
     pub const FIRST_PLACEHOLDER: i16 = 0x7000;
 
@@ -120,4 +153,6 @@ pub struct Control {
     pub armed_at: u64,
     /// Raised, atomically and from either side, to make every task look its cgroup up again.
     pub cgroup_generation: u64,
+    /// When any task was last moved to another cgroup.
+    pub moved_at: u64,
 }

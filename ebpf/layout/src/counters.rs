@@ -1,9 +1,11 @@
 //! Counters. Each CPU writes only its own.
 
-use crate::{CGROUP_BUCKETS, Causes, Histogram, NoticeFilter, State, Stopwatch, TaskSlot};
+use crate::{
+    CGROUP_BUCKETS, Causes, DelayNotice, Histogram, NoticeFilter, State, TaskSlot, TimeCounter,
+};
 
 /// Why the kernel side could not measure or keep something.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
     /// No slot for a task: its wait and delay are unknown.
     TaskTable,
@@ -11,7 +13,7 @@ pub enum Loss {
     CgroupTable,
     /// A task ran after a sleep, and its wakeup was not seen.
     Wakeup,
-    /// The kernel skipped the hook for a switch, so one stay and one wait are unknown.
+    /// The kernel skipped the hook for a switch, so one time slice and one wait are unknown.
     Switch,
     /// An event on a CPU that was added after the rings were sized.
     Cpu,
@@ -49,10 +51,14 @@ pub struct Cpu {
     /// Scratch.
     pub leaving: u32,
     /// By [`crate::Class`].
-    pub stopwatches: [Stopwatch; 4],
+    pub time_counters: [TimeCounter; 4],
     pub totals: Totals,
     /// No new cgroup slot is sought before this time, once they have run out.
     pub cgroups_full_until: u64,
+    /// From when the running task is known to have had the CPU, if its switch was not seen.
+    pub synced_at: u64,
+    /// Scratch, for the delay that is being measured.
+    pub draft: DelayNotice,
     /// Stands in for a task that found no slot.
     pub spare_slot: TaskSlot,
 }
@@ -62,7 +68,7 @@ pub struct Cpu {
 #[repr(C, align(64))]
 pub struct CgroupCounters {
     /// Its kernel threads, and its user tasks.
-    pub run: [Stopwatch; 2],
+    pub run: [TimeCounter; 2],
     /// These add up to the sum of its delays.
     pub causes: Causes,
     pub delays: [u64; CGROUP_BUCKETS],

@@ -5,6 +5,8 @@ use crate::Causes;
 /// The size of the ring buffer that carries notices.
 pub const NOTICE_RING_BYTES: u32 = 1 << 19;
 
+pub const WATCHED_TASKS: u32 = 4096;
+
 /// The first word of every notice.
 pub const DELAY_TAG: u64 = 1;
 pub const BUSY_TAG: u64 = 2;
@@ -23,6 +25,17 @@ pub struct DelayNotice {
     pub cgroup_id: u32,
     pub cpu: u32,
     pub is_background: u64,
+    pub quota: Quota,
+}
+
+/// The CPU quota that held a task back. All zero if there was none, or it is unknown.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Quota {
+    /// The cgroup that it is set on, or 0 for a `SCHED_DEADLINE` task's own.
+    pub cgroup_id: u64,
+    pub runtime_ns: u64,
+    pub period_ns: u64,
 }
 
 /// A process that the stack sampler keeps meeting.

@@ -112,7 +112,7 @@ impl Record {
 #[inline(always)]
 fn checksum(position: u64, words: &[u64; 8]) -> u64 {
     let [time, rest @ ..] = *words;
-    // Records a lap apart differ by similar amounts in several words; a plain sum could cancel.
+    // Records one ring length apart differ by similar amounts in several words; a plain sum could cancel.
     let mixed = (time ^ position).wrapping_mul(0x2545_f491);
     let sum = rest.iter().fold(mixed, |sum, word| sum.wrapping_add(*word));
     !sum.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32

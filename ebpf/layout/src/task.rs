@@ -1,6 +1,6 @@
 //! Per-task state.
 
-use crate::{Readings, Stopwatch};
+use crate::{DelayNotice, Readings, TimeCounter};
 
 /// How a task last left a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,8 +93,10 @@ pub struct TaskSlot {
     pub cgroup_id: u32,
     pub cgroup_slot: u32,
     /// A [`crate::Class`].
-    pub class: u32,
-    pub has_quota: u32,
+    pub class: u16,
+    pub has_quota: u16,
+    /// The kernel's count of the task's switches, as of the last one that was seen.
+    pub switch_count: u32,
     pub switched: Stamp,
     /// `woken` as it stood when the task last got a CPU.
     pub woken_before: u64,
@@ -105,12 +107,17 @@ pub struct TaskSlot {
     pub waker: u64,
 
     // Written by whichever hook makes the task ready, and when it migrates.
-    /// Its CPU's stopwatches, set back by what it has already waited on other CPUs.
+    /// Its CPU's time counters, set back by what it has already waited on other CPUs.
     pub readings: Readings,
-    pub throttle: Stopwatch,
+    pub throttle: TimeCounter,
     /// 0 if `throttle` says nothing of the task's present queue.
     pub throttle_noted_at: u64,
     pub throttled_elsewhere: u64,
+    /// The address of the scheduling entity of the queue that `throttle` is about, or 0.
+    pub group_entity: u64,
+
+    /// Of its `task_struct`.
+    pub address: u64,
 }
 
 /// How many slots a tid may try before it goes without.
@@ -128,19 +135,40 @@ pub const fn waker(tid: u32, cpu: u32) -> u64 {
     (cpu as u64 + 1) << 32 | tid as u64
 }
 
-/// One task, as the census program reports it.
+/// A task's id in one of the pid namespaces that it is visible in.
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct CensusEntry {
-    pub comm: [u64; 2],
+#[repr(C, align(8))]
+pub struct NamespacedId {
     pub tid: u32,
-    pub pid: u32,
-    pub cpu: u32,
-    pub is_runnable: u8,
-    pub is_on_cpu: u8,
-    pub is_throttled: u8,
-    pub is_background: u8,
-    /// The task has an entry for each pid namespace that it is visible in.
     pub namespace_inode: u32,
     pub tid_in_namespace: u32,
+    pub padding: u32,
+}
+
+/// What the agent asks about one task, and the answer.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Inspection {
+    /// A copy of the task's slot. An address of 0 stands for the agent's own process.
+    pub slot: TaskSlot,
+    /// Since when the task is thought to have been waiting, or 0 to measure nothing.
+    pub ready: u64,
+    pub report: TaskReport,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct TaskReport {
+    /// Only the task's identity is filled in, unless `is_measured`.
+    pub delay: DelayNotice,
+    /// It is runnable, and has no CPU.
+    pub is_waiting: u32,
+    /// The kernel's own records agree with `ready`.
+    pub is_measured: u32,
+    pub cgroup_slot: u32,
+    pub switch_count: u32,
+    pub address: u64,
+    /// The addresses of the process's next thread, or 0, and of the host's next process.
+    pub next_thread: u64,
+    pub next_process: u64,
 }

@@ -29,7 +29,10 @@ pub fn scene(worker: &[u8]) -> Vec<Event> {
     };
     let events = [
         (0, switch(worker, b'D', hog)),
-        (1000, Kind::Wakeup(Wakeup { task: worker, by: Some(hog), is_new: false })),
+        (
+            1000,
+            Kind::Wakeup(Wakeup { task: worker, by: Some(hog), is_new: false, target_cpu: None }),
+        ),
         (1250, Kind::Migration(Migration { task: worker, by: Some(hog), from: 0, to: 1 })),
         (5021, switch(hog, b'R', worker)),
         (7021, switch(worker, b'S', Task::default())),

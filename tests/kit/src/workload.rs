@@ -239,3 +239,24 @@ pub fn monotonic_ns() -> u64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
+
+/// Puts the calling thread under `SCHED_IDLE`.
+pub fn run_last() -> io::Result<()> {
+    set_policy(libc::SCHED_IDLE as u32, Duration::ZERO, Duration::ZERO)
+}
+
+/// Puts the calling thread under `SCHED_DEADLINE`.
+pub fn run_by_deadline(runtime: Duration, period: Duration) -> io::Result<()> {
+    set_policy(libc::SCHED_DEADLINE as u32, runtime, period)
+}
+
+fn set_policy(policy: u32, runtime: Duration, period: Duration) -> io::Result<()> {
+    let (runtime, period) = (runtime.as_nanos() as u64, period.as_nanos() as u64);
+    // `struct sched_attr`: size and policy, flags, nice and priority, runtime, deadline, period.
+    let attributes = [48 | u64::from(policy) << 32, 0, 0, runtime, period, period];
+    // SAFETY: the attributes are as long as they say, and outlive the call.
+    if unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}

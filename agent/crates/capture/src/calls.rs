@@ -14,8 +14,8 @@ pub use runlag_layout::{
 };
 
 use crate::error::During;
-use crate::loader::{program, shortened, take_map};
 use crate::mapped::from_bytes;
+use crate::programs::{program, shortened, take_map};
 use crate::{Error, host};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/catch.o");

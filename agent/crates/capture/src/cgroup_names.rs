@@ -30,7 +30,12 @@ impl Levels {
 
     /// `None` if the cgroup is so deep that the notice did not reach the root.
     fn path(&self) -> Option<Vec<u8>> {
-        let ((_, root), below) = self.0.split_last()?;
+        self.path_from(0)
+    }
+
+    /// The path of the ancestor so many levels up.
+    fn path_from(&self, level: usize) -> Option<Vec<u8>> {
+        let ((_, root), below) = self.0[level..].split_last()?;
         let names: Vec<&[u8]> = below.iter().rev().map(|(_, name)| &**name).collect();
         root.is_empty().then(|| [b"/", &*names.join(&b'/')].concat())
     }
@@ -78,7 +83,16 @@ impl Names {
     }
 
     pub fn path(&self, id: u32) -> Option<Vec<u8>> {
-        self.by_id.get(&id)?.path()
+        if let Some(levels) = self.by_id.get(&id) {
+            return levels.path();
+        }
+        // A cgroup with no tasks of its own is known only as an ancestor.
+        if id == 0 {
+            return None;
+        }
+        self.by_id
+            .values()
+            .find_map(|levels| levels.path_from(levels.0.iter().position(|level| level.0 == id)?))
     }
 }
 
@@ -99,6 +113,7 @@ mod tests {
         names.rename(&Levels::parse(&notice(&[(5, "new")])));
         assert_eq!(names.path(1).unwrap(), b"/");
         assert_eq!(names.path(9).unwrap(), b"/new/leaf");
+        assert_eq!(names.path(5).unwrap(), b"/new");
     }
 
     #[test]

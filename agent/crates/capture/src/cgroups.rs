@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use aya::Ebpf;
 use aya::maps::{HashMap, MapData, Queue, RingBuf};
 use runlag_layout::{
-    CGROUP_BUCKETS, CgroupCounters, CgroupState, Class, Control, OTHER_CGROUP, RENAMED_CGROUP,
+    CGROUP_BUCKETS, CgroupCounters, CgroupState, Control, OTHER_CGROUP, RENAMED_CGROUP,
 };
 use rustc_hash::FxHashMap;
 
 use crate::cgroup_names::{Levels, Names};
 use crate::error::During;
-use crate::loader::take_map;
 use crate::mapped::Mapped;
+use crate::programs::take_map;
 use crate::totals::add_each;
 use crate::{Capture, Causes, Distribution, Error, lock};
 
@@ -103,14 +104,12 @@ impl Cgroups {
         self.counters.bytes() + self.states.bytes()
     }
 
-    /// The time that a slot's user tasks have had on one CPU.
-    pub fn own_time(&self, cpu: u32, slot: u32, now: u64) -> Option<u64> {
-        let index = cpu as usize * self.states.len() + slot as usize;
-        (index < self.counters.len())
-            .then(|| self.counters.get(index).run[Class::User as usize % 2].at(now))
+    /// Becomes readable when there is a new cgroup.
+    pub fn notices_fd(&self) -> std::io::Result<OwnedFd> {
+        self.notices.as_fd().try_clone_to_owned()
     }
 
-    fn read_notices(&mut self) {
+    pub fn read_notices(&mut self) {
         while let Some(notice) = self.notices.next().map(|notice| notice.to_vec()) {
             let Some((slot, levels)) = notice.split_first_chunk() else { continue };
             let (slot, levels) = (u32::from_ne_bytes(*slot), Levels::parse(levels));
@@ -152,9 +151,10 @@ impl Cgroups {
     }
 
     /// Stays in progress are included, because a CPU hog may not switch for minutes.
-    fn sum_over_cpus(&self, slots: &[(u32, bool)], now: u64) -> Vec<Sums> {
+    fn sum_over_cpus(&self, slots: &[(u32, bool)], until: impl Fn(usize) -> u64) -> Vec<Sums> {
         let mut sums = vec![Sums::default(); slots.len()];
-        for first in (0..self.counters.len()).step_by(self.states.len()) {
+        for (cpu, first) in (0..self.counters.len()).step_by(self.states.len()).enumerate() {
+            let now = until(cpu);
             for (sum, &(slot, _)) in sums.iter_mut().zip(slots) {
                 let part = self.counters.get(first + slot as usize);
                 sum.run = part.run.iter().fold(sum.run, |sum, run| sum.wrapping_add(run.at(now)));
@@ -209,12 +209,26 @@ impl Cgroups {
 }
 
 impl Capture {
+    /// Up to when each CPU's task has run. The last on an offline CPU is never seen to leave.
+    fn running_until(&self) -> impl Fn(usize) -> u64 {
+        let online = aya::util::online_cpus().ok();
+        move |cpu| match &online {
+            Some(online) if online.binary_search(&(cpu as u32)).is_err() => {
+                self.rings.last_switch(cpu)
+            }
+            _ => self.now(),
+        }
+    }
+
     /// What each cgroup in which a task has run did since it was last collected.
     pub fn collect_cgroups(&self, which: Collect) -> Vec<CgroupUsage> {
         let mut cgroups = lock(&self.cgroups);
         cgroups.read_notices();
         let due = cgroups.due(which, self.now());
-        let sums = cgroups.sum_over_cpus(&due, self.now());
+        if due.is_empty() {
+            return Vec::new();
+        }
+        let sums = cgroups.sum_over_cpus(&due, self.running_until());
         let settled = due.into_iter().zip(sums);
         settled.map(|((slot, is_removed), sum)| cgroups.settle(slot, is_removed, sum)).collect()
     }
@@ -224,7 +238,8 @@ impl Capture {
         let mut cgroups = lock(&self.cgroups);
         cgroups.read_notices();
         let slots: Vec<_> = cgroups.owners.keys().map(|&slot| (slot, false)).collect();
-        let owners = cgroups.owners.values().zip(cgroups.sum_over_cpus(&slots, self.now()));
+        let owners =
+            cgroups.owners.values().zip(cgroups.sum_over_cpus(&slots, self.running_until()));
         owners
             .filter_map(|(it, sum)| Some((it.id, it.group.clone()?, Causes(sum.causes))))
             .collect()

@@ -98,12 +98,6 @@ pub fn cpu_hierarchy() -> Result<u32, Error> {
     Ok(hierarchy.unwrap_or(0))
 }
 
-/// How many tasks are running or queued on the whole host, the caller included.
-pub(crate) fn runnable_tasks() -> u32 {
-    let load = read("/proc/loadavg").unwrap_or_default();
-    load.split([' ', '/']).nth(3).and_then(|count| count.parse().ok()).unwrap_or(u32::MAX)
-}
-
 /// The inode of this process's pid namespace.
 pub fn pid_namespace() -> u32 {
     fs::metadata("/proc/self/ns/pid").map_or(HOST_PID_NAMESPACE, |link| link.ino() as u32)

@@ -7,18 +7,20 @@
 
 mod btf;
 pub mod calls;
-mod census;
 mod cgroup_names;
 mod cgroups;
 mod delays;
 mod error;
 mod event;
 pub mod host;
+mod inspector;
 mod isolation;
 mod loader;
 mod mapped;
+mod namespaces;
 mod offsets;
 mod pending;
+mod programs;
 mod relocate;
 mod ring;
 mod sampler;
@@ -33,10 +35,11 @@ use aya_log::EbpfLogger;
 use runlag_layout::TaskSlot;
 
 pub use cgroups::{CgroupUsage, Collect, GroupOf};
-pub use delays::{Causes, NotableDelay, Notice};
+pub use delays::{Causes, NotableDelay, Notice, Quota};
 pub use error::Error;
 pub use event::{Arrival, Event, Migration, Stay, Switch, Task, TaskState, Waker};
-pub use pending::Description;
+pub use pending::{Description, LongestWaits};
+pub use runlag_layout::Cause;
 pub use runlag_layout::ProgramId;
 pub use sampler::StackSample;
 pub use settings::{MAX_BOUNDS, MAX_CGROUP_BOUNDS, Settings};
@@ -48,6 +51,12 @@ use crate::mapped::Mapped;
 /// The attached programs. Dropping this detaches them.
 pub struct Capture {
     programs: Mutex<Ebpf>,
+    links: Mutex<rustc_hash::FxHashMap<&'static str, aya::programs::tp_btf::BtfTracePointLinkId>>,
+    /// Used only while `programs` is locked.
+    inspection: Mapped<runlag_layout::Inspection>,
+    new_cgroups: std::os::fd::OwnedFd,
+    watched: Mapped<u64>,
+    recent_quotas: Mutex<delays::RecentQuotas>,
     warnings: Mutex<EbpfLogger<&'static dyn log::Log>>,
     clock: host::Clock,
     rings: ring::Rings,

@@ -3,22 +3,25 @@
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
-use aya::maps::{Map, MapError};
-use aya::programs::{BtfTracePoint, Iter, Program, ProgramError};
+use aya::programs::tp_btf::BtfTracePointLinkId;
+use aya::programs::{BtfTracePoint, Iter, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use runlag_layout::{Bounds, Config, Control};
+use rustc_hash::FxHashMap;
 
 use crate::btf::KernelTypes;
 use crate::cgroups::Cgroups;
 use crate::error::During;
+use crate::inspector::Inspector;
 use crate::mapped::Mapped;
 use crate::offsets::Offsets;
 use crate::pending::AtStart;
+use crate::programs::{program, shortened, take_map};
 use crate::relocate::relocate;
 use crate::ring::Rings;
 use crate::settings::Sizes;
-use crate::{Capture, Error, Settings, census, host};
+use crate::{Capture, Error, Settings, host, lock};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/runlag.o");
 
@@ -67,17 +70,29 @@ impl Capture {
         let delay_notices = Mutex::new(take_map(&mut programs, "DELAY_NOTICES")?);
         let control = Mapped::<Control>::new(&programs, "CONTROL")?;
 
+        let watched = Mapped::new(&programs, "WATCHED")?;
+        let inspection = Mapped::new(&programs, "INSPECTION")?;
+
+        let mut links = FxHashMap::default();
         for hook in HOOKS {
-            program::<BtfTracePoint>(&mut programs, hook)?
-                .attach()
-                .during(&format!("attach to {hook}"))?;
+            links.insert(hook, attach(&mut programs, hook)?);
         }
         let clock = host::Clock::new();
         let armed_at = clock.now();
         control.word(0, 0).store(armed_at, Ordering::Relaxed);
 
+        let mut inspector = Inspector::new(&mut programs, &inspection);
+        // A task that is running now may never switch. A CPU that is offline has none.
+        (0..sizes.cpus.present).for_each(|cpu| inspector.resync(cpu));
+        let at_start = AtStart::new(inspector.waiting_tasks()?, clock.now());
+
         Ok(Self {
-            at_start: AtStart::new(&census::take(&mut programs)?, clock.now()),
+            at_start,
+            links: Mutex::new(links),
+            recent_quotas: Mutex::default(),
+            new_cgroups: cgroups.notices_fd().during("watch for new cgroups")?,
+            watched,
+            inspection,
             map_bytes: rings.bytes() + tasks.bytes() + cgroups.bytes() + samples.bytes(),
             programs: Mutex::new(programs),
             warnings: Mutex::new(warnings),
@@ -92,6 +107,25 @@ impl Capture {
             armed_at,
         })
     }
+
+    /// Does `work` with one hook detached, as if the kernel skipped it. For testing what follows.
+    pub fn without_hook<T>(
+        &self,
+        hook: &'static str,
+        work: impl FnOnce() -> T,
+    ) -> Result<T, Error> {
+        let action = format!("detach from {hook}");
+        let link = lock(&self.links).remove(hook).ok_or("it is not attached").during(&action)?;
+        program::<BtfTracePoint>(&mut lock(&self.programs), hook)?.detach(link).during(&action)?;
+        let outcome = work();
+        let link = attach(&mut lock(&self.programs), hook)?;
+        lock(&self.links).insert(hook, link);
+        Ok(outcome)
+    }
+}
+
+fn attach(programs: &mut Ebpf, hook: &str) -> Result<BtfTracePointLinkId, Error> {
+    program::<BtfTracePoint>(programs, hook)?.attach().during(&format!("attach to {hook}"))
 }
 
 /// The object and its configuration, both fitted to this kernel.
@@ -111,6 +145,9 @@ fn fit(settings: &Settings, sizes: Sizes) -> Result<(Vec<u8>, Config), Error> {
         has_prev_state: types.switch_has_prev_state()?.into(),
         throttle_clock: offsets.throttle_clock as u32,
         has_idle_groups: offsets.has_idle_groups.into(),
+        has_run_queue: offsets.has_run_queue.into(),
+        has_sched_info: offsets.has_sched_info.into(),
+        offsets: offsets.by_field(),
         probed: offsets.probed,
         program: crate::offsets::of_program(&types)?,
     };
@@ -140,38 +177,15 @@ fn load(settings: &Settings, sizes: Sizes) -> Result<Ebpf, Error> {
             .map_err(shortened)
             .during(&format!("load the {hook} program"))?;
     }
-    program::<Iter>(&mut programs, "census")?
+    for name in ["inspect_task", "resync_cpu"] {
+        program::<RawTracePoint>(&mut programs, name)?
+            .load()
+            .map_err(shortened)
+            .during(&format!("load the {name} program"))?;
+    }
+    program::<Iter>(&mut programs, "list_ids")?
         .load("task", &btf)
         .map_err(shortened)
-        .during("load the census")?;
+        .during("load the task iterator")?;
     Ok(programs)
-}
-
-/// Replaces the verifier's log by what it means.
-pub(crate) fn shortened(error: ProgramError) -> Box<dyn std::error::Error + Send + Sync> {
-    match error {
-        ProgramError::LoadError { io_error, verifier_log } => {
-            let log = verifier_log.to_string();
-            log::debug!("{log}");
-            crate::error::load_failure(io_error, &log)
-        }
-        other => other.into(),
-    }
-}
-
-pub(crate) fn take_map<M>(programs: &mut Ebpf, name: &str) -> Result<M, Error>
-where
-    M: TryFrom<Map, Error = MapError>,
-{
-    let action = format!("open the map {name}");
-    let map = programs.take_map(name).ok_or("the eBPF object has no such map").during(&action)?;
-    map.try_into().during(&action)
-}
-
-pub(crate) fn program<'a, P>(programs: &'a mut Ebpf, name: &str) -> Result<&'a mut P, Error>
-where
-    &'a mut P: TryFrom<&'a mut Program>,
-{
-    let found = programs.program_mut(name).and_then(|program| program.try_into().ok());
-    found.ok_or("the eBPF object has no such program").during(&format!("find {name}"))
 }

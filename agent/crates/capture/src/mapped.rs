@@ -9,8 +9,7 @@ use aya::Ebpf;
 use aya::maps::Map;
 use memmap2::{MmapOptions, MmapRaw};
 use runlag_layout::{
-    CensusEntry, CgroupCounters, CgroupState, DelayNotice, Record, StackSample, Stopwatch,
-    TaskSlot, Totals,
+    CgroupCounters, CgroupState, DelayNotice, Record, StackSample, TaskSlot, TimeCounter, Totals,
 };
 
 use crate::Error;
@@ -29,8 +28,9 @@ macro_rules! plain {
 plain!(
     u64,
     runlag_layout::BusyNotice,
-    CensusEntry,
-    Stopwatch,
+    runlag_layout::NamespacedId,
+    runlag_layout::TaskReport,
+    TimeCounter,
     CgroupCounters,
     CgroupState,
     DelayNotice,
@@ -96,6 +96,15 @@ impl<T> Mapped<T> {
                 copy.as_mut_ptr().cast::<u64>().add(at).write(word.load(Ordering::Relaxed));
             }
             copy.assume_init()
+        }
+    }
+
+    /// Overwrites the part of entry `index` that starts at `offset`.
+    pub fn set_part<P: Plain>(&self, index: usize, offset: usize, value: &P) {
+        for at in 0..size_of::<P>() / 8 {
+            // SAFETY: the word lies inside `value`, which is aligned and has no padding.
+            let word = unsafe { std::ptr::from_ref(value).cast::<u64>().add(at).read() };
+            self.word(index, offset + 8 * at).store(word, Ordering::Relaxed);
         }
     }
 

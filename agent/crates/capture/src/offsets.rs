@@ -18,6 +18,17 @@ const ALWAYS: &[(Field, &str, &str)] = &[
     (Field::TaskCommLow, "task_struct", "comm"),
     (Field::TaskCpu, "task_struct", "cpu thread_info.cpu"),
     (Field::TaskOnCpu, "task_struct", "on_cpu"),
+    (Field::TaskVoluntarySwitches, "task_struct", "nvcsw"),
+    (Field::TaskInvoluntarySwitches, "task_struct", "nivcsw"),
+    (Field::TaskLastRan, "task_struct", "se.exec_start"),
+    (Field::TaskLeader, "task_struct", "group_leader"),
+    (Field::TaskSignal, "task_struct", "signal"),
+    (Field::DeadlineRuntime, "task_struct", "dl.dl_runtime"),
+    (Field::DeadlineRuntimeLeft, "task_struct", "dl.runtime"),
+    (Field::DeadlineRelative, "task_struct", "dl.dl_deadline"),
+    (Field::DeadlineAbsolute, "task_struct", "dl.deadline"),
+    (Field::DeadlinePeriod, "task_struct", "dl.dl_period"),
+    (Field::DeadlineFlags, "task_struct", "dl.dl_throttled"),
     (Field::TaskCssSet, "task_struct", "cgroups"),
     (Field::TaskThreadPid, "task_struct", "thread_pid"),
     (Field::PidLevel, "pid", "level"),
@@ -50,7 +61,21 @@ pub fn of_program(types: &KernelTypes) -> Result<ProgramOffsets, Error> {
     })
 }
 
+const RUN_QUEUE: &[(Field, &str, &str)] = &[
+    (Field::TaskQueue, "task_struct", "se.cfs_rq"),
+    (Field::QueueRunQueue, "cfs_rq", "rq"),
+    (Field::RunQueueClock, "rq", "clock"),
+    (Field::RunQueueTaskClock, "rq", "clock_task"),
+];
+
+const SCHED_INFO: &[(Field, &str, &str)] = &[
+    (Field::TaskLastArrival, "task_struct", "sched_info.last_arrival"),
+    (Field::TaskLastQueued, "task_struct", "sched_info.last_queued"),
+];
+
 pub struct Offsets {
+    pub has_run_queue: bool,
+    pub has_sched_info: bool,
     pub has_idle_groups: bool,
     pub fields: Vec<(Field, u32)>,
     pub probed: ProbedOffsets,
@@ -65,9 +90,14 @@ impl Offsets {
             upid_nr: types.offset("upid", "nr")?,
             upid_namespace: types.offset("upid", "ns")?,
             namespace_inode: types.offset("pid_namespace", "ns.inum")?,
+            task_processes: types.offset("task_struct", "tasks")?,
+            task_threads: types.offset("task_struct", "thread_node")?,
+            signal_threads: types.offset("signal_struct", "thread_head")?,
             ..ProbedOffsets::default()
         };
         let mut offsets = Self {
+            has_run_queue: false,
+            has_sched_info: false,
             has_idle_groups: false,
             fields: Vec::new(),
             probed,
@@ -75,6 +105,8 @@ impl Offsets {
         };
         offsets.add(types, ALWAYS)?;
         offsets.has_idle_groups = offsets.add(types, IDLE_GROUPS).is_ok();
+        offsets.has_run_queue = offsets.add(types, RUN_QUEUE).is_ok();
+        offsets.has_sched_info = offsets.has_run_queue && offsets.add(types, SCHED_INFO).is_ok();
         offsets.fields.push((Field::TaskCommHigh, types.offset("task_struct", "comm")? + 8));
         let member = if is_cgroup_v1 {
             types.offset("css_set", "subsys")? + 8 * types.cpu_controller()?
@@ -88,6 +120,14 @@ impl Offsets {
             log::warn!("throttling will be taken for other causes: {error}");
         }
         Ok(offsets)
+    }
+
+    pub fn by_field(&self) -> [u32; Field::ROOM] {
+        let mut offsets = [0; _];
+        for &(field, offset) in &self.fields {
+            offsets[field as usize] = offset;
+        }
+        offsets
     }
 
     fn add(&mut self, types: &KernelTypes, fields: &[(Field, &str, &str)]) -> Result<(), Error> {
@@ -119,20 +159,26 @@ impl Offsets {
             types,
             &[
                 (Field::TaskGroup, "task_struct", "sched_task_group"),
-                (Field::TaskQueue, "task_struct", "se.cfs_rq"),
+                (Field::TaskGroupEntity, "task_struct", "se.parent"),
+                (Field::EntityParent, "sched_entity", "parent"),
+                (Field::EntityQueue, "sched_entity", "my_q"),
+                (Field::GroupOwnQuota, "task_group", "cfs_bandwidth.quota"),
+                (Field::GroupPeriod, "task_group", "cfs_bandwidth.period"),
+                (Field::GroupCgroup, "task_group", "css.cgroup"),
+                (Field::QueueGroup, "cfs_rq", "tg"),
+                (Field::QueueThrottledAt, "cfs_rq", "throttled_clock_pelt throttled_clock_task"),
                 (Field::GroupQuota, "task_group", "cfs_bandwidth.hierarchical_quota"),
                 (Field::QueueThrottleTotal, "cfs_rq", total),
                 (Field::QueueThrottleStart, "cfs_rq", start),
                 (Field::QueueThrottleCount, "cfs_rq", "throttle_count"),
-                (Field::QueueRunQueue, "cfs_rq", "rq"),
-                (Field::RunQueueClock, "rq", clock),
+                (Field::RunQueueThrottleClock, "rq", clock),
                 (Field::RunQueueLostIdle, "rq", "lost_idle_time"),
             ],
         )?;
         self.probed.group_queues = types.offset("task_group", "cfs_rq")?;
-        self.probed.queue_throttle_total = types.offset("cfs_rq", total)?;
-        self.probed.queue_throttle_start = types.offset("cfs_rq", start)?;
-        self.probed.queue_throttle_count = types.offset("cfs_rq", "throttle_count")?;
+        if kind == ThrottleClock::PerTask {
+            self.add(types, &[(Field::TaskIsThrottled, "task_struct", "throttled")])?;
+        }
         self.throttle_clock = kind;
         Ok(())
     }

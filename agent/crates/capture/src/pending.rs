@@ -3,21 +3,23 @@
 use std::sync::Mutex;
 use std::sync::atomic::{Ordering, fence};
 
-use runlag_layout::{CensusEntry, Class, State, Subject, TASK_PROBES, TaskSlot, split, task_probe};
-use rustc_hash::{FxHashMap, FxHashSet};
+use runlag_layout::{
+    Cause, Class, Stamp, State, Subject, TASK_PROBES, TaskReport, TaskSlot, WATCHED_TASKS,
+    WORST_TASKS, task_probe,
+};
+use rustc_hash::FxHashMap;
 
-use crate::{Capture, Causes, NotableDelay, census, lock};
+use crate::inspector::Inspector;
+use crate::{Capture, NotableDelay, Task, lock};
 
-/// A longer delay is checked against the kernel's own view, in case a switch was not seen.
-const TRUSTED_NS: u64 = 50_000_000;
-/// The longest period of a CPU quota. A task that has one is given this long to be let go.
-const QUOTA_PERIOD_NS: u64 = 1_000_000_000;
+/// A CPU that seems idle for this long while a task waits is asked what it is really running.
+const SUSPECT_IDLE_NS: u64 = 10_000_000;
 
 /// The tasks that were waiting when the hooks were attached, and so have no wakeup on record.
 pub(crate) struct AtStart {
     time: u64,
-    /// A task leaves this set once it is known to have run.
-    waiting: Mutex<FxHashSet<u32>>,
+    /// What their slots would hold. A task leaves once it is known to have run.
+    waiting: Mutex<FxHashMap<u32, TaskSlot>>,
 }
 
 /// What the task table knows of a task that has run.
@@ -27,112 +29,160 @@ pub struct Description {
     pub is_kernel: bool,
 }
 
+/// Of all the tasks that are waiting for a CPU now, in nanoseconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LongestWaits {
+    pub delay: u64,
+    /// The same without background tasks, and without the time that a quota held a task back.
+    pub starvation: u64,
+}
+
 impl AtStart {
-    pub fn new(census: &[CensusEntry], time: u64) -> Self {
-        let waiting = census.iter().filter(|task| is_waiting(task)).map(|task| task.tid);
-        Self { time, waiting: Mutex::new(waiting.collect()) }
+    pub fn new(tasks: Vec<TaskReport>, time: u64) -> Self {
+        let slots = tasks.into_iter().map(|task| {
+            let TaskReport { address, switch_count, .. } = task;
+            let (tid, switched) = (task.delay.tid, Stamp::new(0, State::New));
+            (
+                tid,
+                TaskSlot {
+                    tid,
+                    address,
+                    switch_count,
+                    switched,
+                    woken: time,
+                    ..TaskSlot::default()
+                },
+            )
+        });
+        Self { time, waiting: Mutex::new(slots.collect()) }
     }
 }
 
-fn is_waiting(task: &CensusEntry) -> bool {
-    task.is_runnable != 0 && task.is_on_cpu == 0
-}
-
-/// When the task became ready, if it is waiting for a CPU.
+/// When the task became ready, if the hooks think that it is waiting for a CPU.
 fn ready_since(slot: &TaskSlot) -> Option<u64> {
     let left = slot.switched;
     if left.left_runnable() || left.state() == State::Waking as u64 {
         Some(left.time())
+    } else if left.state() != State::OnCpu as u64 && slot.woken != slot.woken_before {
+        Some(slot.woken.max(left.time()))
     } else {
-        (left.state() != State::OnCpu as u64 && slot.woken > left.time()).then_some(slot.woken)
+        None
     }
 }
 
 impl Capture {
-    /// The longest time that any task has been ready without running yet, in nanoseconds.
     /// A delay that began before the start counts from the start.
-    pub fn longest_pending_delay(&self) -> u64 {
-        let now = self.now();
-        let mut from_start = lock(&self.at_start.waiting);
-        from_start.retain(|&tid| {
-            self.slot_of(tid).is_none_or(|slot| slot.switched.state() == State::Unseen as u64)
-        });
-        let mut pending: Vec<_> =
-            self.waiting_slots().map(|(slot, ready)| (slot.tid, ready)).collect();
-        if !from_start.is_empty() || pending.iter().any(|&(_, ready)| ready + TRUSTED_NS < now) {
-            let tasks = self.census_by_tid();
-            from_start.retain(|tid| tasks.get(tid).is_some_and(is_waiting));
-            // The census does not reach beyond our pid namespace.
-            pending.retain(|(tid, _)| tasks.get(tid).is_none_or(is_waiting));
-            pending.extend(from_start.iter().map(|&tid| (tid, self.at_start.time)));
+    pub fn longest_waits(&self) -> LongestWaits {
+        let mut longest = LongestWaits::default();
+        for (slot, ready) in self.waiting_since(u64::MAX) {
+            if self.now().saturating_sub(ready) <= longest.starvation {
+                break;
+            }
+            let Some(report) = self.measure(&slot, ready) else { continue };
+            let delay = NotableDelay::new(&report.delay, true);
+            longest.delay = longest.delay.max(delay.causes.total());
+            if !delay.is_background {
+                let starved = delay.causes.total() - delay.causes[Cause::Throttled];
+                longest.starvation = longest.starvation.max(starved);
+            }
         }
-        pending.iter().map(|&(_, ready)| now.saturating_sub(ready)).max().unwrap_or(0)
+        longest
     }
 
-    /// Each cgroup's longest delay that is still going on, if it has lasted `least_ns`.
-    ///
-    /// A throttled task is left out: only the kernel side can time that, once the task runs.
+    /// The delays that have lasted `least_ns` and are still going on, longest first. Each cgroup
+    /// has room for a few of its ordinary tasks, and a few of its background tasks.
     pub fn ongoing_delays(&self, least_ns: u64) -> Vec<NotableDelay> {
-        if crate::host::runnable_tasks() <= 1 {
-            return Vec::new();
+        let (mut delays, mut counts) = (Vec::new(), FxHashMap::<_, usize>::default());
+        for (slot, ready) in self.waiting_since(self.now().saturating_sub(least_ns)) {
+            let Some(report) = self.measure(&slot, ready) else { continue };
+            let delay = NotableDelay::new(&report.delay, true);
+            let count = counts.entry((report.cgroup_slot, delay.is_background)).or_default();
+            if *count < WORST_TASKS && delay.causes.total() >= least_ns {
+                *count += 1;
+                delays.push(delay);
+            }
         }
-        let now = self.now();
-        let least = |slot: &TaskSlot| least_ns.max(u64::from(slot.has_quota) * QUOTA_PERIOD_NS);
-        let mut long: Vec<_> =
-            self.waiting_slots().filter(|(slot, ready)| ready + least(slot) <= now).collect();
-        if long.is_empty() {
-            return Vec::new();
-        }
-        long.sort_by_key(|&(_, ready)| ready);
-        let (tasks, mut cgroups) = (self.census_by_tid(), FxHashSet::default());
-        let delays = long.into_iter().filter_map(|(slot, ready)| {
-            let task =
-                tasks.get(&slot.tid).filter(|task| is_waiting(task) && task.is_throttled == 0)?;
-            let (time, cpu) = (self.now(), task.cpu);
-            let own = lock(&self.cgroups).own_time(cpu, slot.cgroup_slot, time)?;
-            let elapsed = self.rings.readings(cpu as usize, own, time).minus(slot.readings);
-            (self.is_waiting(slot.tid, ready)
-                && cgroups.insert((slot.cgroup_slot, task.is_background)))
-            .then(|| NotableDelay {
-                time,
-                cpu,
-                task: Subject { tid: slot.tid, pid: task.pid, prio: 0, comm: task.comm }.into(),
-                cgroup: slot.cgroup_id,
-                causes: Causes(split(time - ready, 0, elapsed)),
-                is_ongoing: true,
-                is_background: task.is_background != 0,
-            })
-        });
-        delays.collect()
+        delays
+    }
+
+    /// Asks for a notice when the task's present delay ends, even if it is not among the worst.
+    pub fn watch(&self, tid: u32) {
+        self.watched.word((tid % WATCHED_TASKS) as usize, 0).store(tid.into(), Ordering::Relaxed);
     }
 
     /// Whether the delay that began at `ready` is still going on.
     pub fn is_waiting(&self, tid: u32, ready: u64) -> bool {
-        self.slot_of(tid).is_some_and(|slot| ready_since(&slot) == Some(ready))
+        let slot = if ready == self.at_start.time {
+            lock(&self.at_start.waiting).get(&tid).copied()
+        } else {
+            // A deadline task's delay can begin later than its wait.
+            self.slot_of(tid).filter(|slot| ready_since(slot).is_some_and(|since| since <= ready))
+        };
+        slot.is_some_and(|slot| self.measure(&slot, ready).is_some())
     }
 
     pub fn describe(&self, tid: u32) -> Option<Description> {
         let slot = self.slot_of(tid).filter(|slot| tid != 0 && slot.cgroup_id != 0)?;
-        Some(Description { cgroup: slot.cgroup_id, is_kernel: slot.class == Class::Kernel as u32 })
+        Some(Description { cgroup: slot.cgroup_id, is_kernel: slot.class == Class::Kernel as u16 })
     }
 
-    fn waiting_slots(&self) -> impl Iterator<Item = (TaskSlot, u64)> {
-        self.tasks.occupied().filter_map(|index| {
+    /// The name and process of a live task that the hooks have met, in any pid namespace.
+    pub fn task(&self, tid: u32) -> Option<Task> {
+        let slot = self.slot_of(tid).filter(|_| tid != 0)?;
+        let found = self.inspect(&slot, 0)?.delay;
+        if found.tid != tid {
+            return None;
+        }
+        Some(Subject { tid, pid: found.pid, prio: 0, comm: found.comm }.into())
+    }
+
+    /// The tasks that seem to have been ready since `time` or before, longest first.
+    fn waiting_since(&self, time: u64) -> Vec<(TaskSlot, u64)> {
+        let mut at_start = lock(&self.at_start.waiting);
+        at_start.retain(|_, slot| {
+            self.inspect(slot, 0).is_some_and(|task| {
+                (task.delay.tid, task.switch_count) == (slot.tid, slot.switch_count)
+            })
+        });
+        let mut waiting: Vec<_> =
+            at_start.values().map(|slot| (*slot, self.at_start.time)).collect();
+        for index in self.tasks.occupied() {
             let slot = self.tasks.get(index);
-            let ready = ready_since(&slot)?;
+            let Some(ready) = ready_since(&slot) else { continue };
             fence(Ordering::Acquire);
             let again = self.tasks.get(index);
-            (again.tid == slot.tid && again.switched == slot.switched).then_some((slot, ready))
-        })
+            if again.tid == slot.tid
+                && again.switched == slot.switched
+                && !at_start.contains_key(&slot.tid)
+            {
+                waiting.push((slot, ready));
+            }
+        }
+        waiting.retain(|&(_, ready)| ready <= time);
+        waiting.sort_by_key(|&(_, ready)| ready);
+        waiting
+    }
+
+    /// `None` unless the kernel's own records agree that the task has been waiting since `ready`.
+    fn measure(&self, slot: &TaskSlot, ready: u64) -> Option<TaskReport> {
+        let mut report = self.inspect(slot, ready)?;
+        if report.is_measured != 0
+            && report.delay.causes[Cause::IdleCpu as usize] >= SUSPECT_IDLE_NS
+        {
+            Inspector::new(&mut lock(&self.programs), &self.inspection).resync(report.delay.cpu);
+            report = self.inspect(slot, ready)?;
+        }
+        if report.is_measured == 0 { None } else { Some(report) }
+    }
+
+    fn inspect(&self, slot: &TaskSlot, ready: u64) -> Option<TaskReport> {
+        let report =
+            Inspector::new(&mut lock(&self.programs), &self.inspection).inspect(slot, ready);
+        report.inspect_err(|error| log::debug!("task {}: {error}", slot.tid)).ok()
     }
 
     fn slot_of(&self, tid: u32) -> Option<TaskSlot> {
         let probed = |probe| self.tasks.get(task_probe(tid, probe) as usize % self.tasks.len());
         (0..TASK_PROBES).map(probed).find(|slot| slot.tid == tid)
-    }
-
-    fn census_by_tid(&self) -> FxHashMap<u32, CensusEntry> {
-        let tasks = census::take(&mut lock(&self.programs)).unwrap_or_default();
-        tasks.into_iter().map(|task| (task.tid, task)).collect()
     }
 }

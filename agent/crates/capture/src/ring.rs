@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
-use runlag_layout::{Body, Class, Cpu, Readings, Record, Stopwatch, Subject, Totals};
+use runlag_layout::{Body, Cpu, Record, Subject, Totals};
 
 use crate::mapped::Mapped;
 
@@ -84,18 +84,27 @@ impl Rings {
         low
     }
 
-    /// A CPU's stopwatches, with `own` for the cgroup's.
-    pub fn readings(&self, cpu: usize, own: u64, now: u64) -> Readings {
-        let read = |class: Class| {
-            self.cpus
-                .part::<Stopwatch>(cpu, offset_of!(Cpu, stopwatches) + 8 * class as usize)
-                .at(now)
-        };
-        Readings { idle: read(Class::Idle), kernel: read(Class::Kernel), own }
+    /// When a CPU last switched, or was found to have.
+    pub fn last_switch(&self, cpu: usize) -> u64 {
+        let read = |offset| self.cpus.part::<u64>(cpu, offset);
+        read(offset_of!(Cpu, since)).max(read(offset_of!(Cpu, synced_at)))
+    }
+
+    /// The task that a CPU is running and since when, if it came by a switch that has no record.
+    pub fn unrecorded_task(&self, cpu: usize) -> Option<(u32, u64)> {
+        let read = |offset| self.cpus.part::<u64>(cpu, offset);
+        let (tid, synced_at) =
+            (read(offset_of!(Cpu, tid)) as u32, read(offset_of!(Cpu, synced_at)));
+        if read(offset_of!(Cpu, since)) == 0 && synced_at != 0 {
+            Some((tid, synced_at))
+        } else {
+            None
+        }
     }
 
     pub fn totals(&self) -> impl Iterator<Item = Totals> {
-        let used = (0..self.cpus.len()).filter(|&cpu| self.sequence(cpu) != 0);
+        let used = (0..self.cpus.len())
+            .filter(|&cpu| self.sequence(cpu) != 0 || self.last_switch(cpu) != 0);
         used.map(|cpu| self.cpus.part(cpu, offset_of!(Cpu, totals)))
     }
 }

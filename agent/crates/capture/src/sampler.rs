@@ -12,7 +12,7 @@ use runlag_layout::{ProgramId, SAMPLES_PER_CPU};
 
 use crate::error::During;
 use crate::isolation::IsolatedCpus;
-use crate::loader::program;
+use crate::programs::program;
 use crate::{Capture, Error, lock};
 
 /// Where a task was at one tick of the timer. Frames are innermost first.

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use runlag_layout::{BUCKETS, Bounds, Readings, Stopwatch, split};
+use runlag_layout::{BUCKETS, Bounds, Readings, TimeCounter, split};
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
@@ -33,15 +33,15 @@ proptest! {
     }
 
     #[test]
-    fn a_stopwatch_reads_the_same_running_and_stopped(boot in 0..1u64 << 58, spans: Vec<(u32, u32)>) {
-        let (mut stopwatch, mut now, mut total) = (Stopwatch::default(), boot, 0);
+    fn a_time_counter_reads_the_same_running_and_stopped(boot in 0..1u64 << 58, spans: Vec<(u32, u32)>) {
+        let (mut time_counter, mut now, mut total) = (TimeCounter::default(), boot, 0);
         for (pause, run) in spans {
-            stopwatch = stopwatch.started(now + u64::from(pause));
+            time_counter = time_counter.started(now + u64::from(pause));
             now += u64::from(pause) + u64::from(run);
             total += u64::from(run);
-            prop_assert_eq!(stopwatch.at(now), total);
-            stopwatch = stopwatch.stopped(now);
-            prop_assert_eq!(stopwatch.at(now + 5), total);
+            prop_assert_eq!(time_counter.at(now), total);
+            time_counter = time_counter.stopped(now);
+            prop_assert_eq!(time_counter.at(now + 5), total);
         }
     }
 }

@@ -196,7 +196,12 @@ mod tests {
     }
 
     fn wakeup(time: u64) -> Event {
-        let kind = Kind::Wakeup(Wakeup { task: task(9), by: Some(task(1)), is_new: false });
+        let kind = Kind::Wakeup(Wakeup {
+            task: task(9),
+            by: Some(task(1)),
+            is_new: false,
+            target_cpu: None,
+        });
         Event { time, cpu: 0, kind }
     }
 

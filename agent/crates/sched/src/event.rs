@@ -140,6 +140,8 @@ pub struct Wakeup {
     pub by: Option<Task>,
     /// The task's first, after its fork.
     pub is_new: bool,
+    /// The CPU that the task belonged to when it was woken, before any migration.
+    pub target_cpu: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

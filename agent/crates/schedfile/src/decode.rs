@@ -160,7 +160,11 @@ impl Decoder {
             }
             Fields::Wakeup { task, is_new } => {
                 let (task, by) = (task.read(raw, endian)?, self.ids.task(running, &sample.id));
-                events.push(time, cpu, Kind::Wakeup(Wakeup { task, by, is_new: *is_new }));
+                events.push(
+                    time,
+                    cpu,
+                    Kind::Wakeup(Wakeup { task, by, is_new: *is_new, target_cpu: None }),
+                );
             }
             Fields::Migration { task, from, to } => events.push(
                 time,

@@ -85,7 +85,8 @@ impl<W: Write + Seek> EventWriter<W> {
                 let kind = if wakeup.is_new { Tracepoint::WakeupNew } else { Tracepoint::Waking };
                 self.begin(kind, wakeup.by.as_ref());
                 self.put_task(event, &wakeup.task, None)?;
-                self.raw.extend(event.cpu.to_le_bytes());
+                // -1 where it is unknown.
+                self.raw.extend(wakeup.target_cpu.unwrap_or(u32::MAX).to_le_bytes());
                 self.finish_sample(event, kind, wakeup.by.as_ref())
             }
             Kind::Migration(migration) => {

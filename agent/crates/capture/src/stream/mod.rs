@@ -50,6 +50,11 @@ impl Capture {
     /// The task that had a CPU for all of a span, if one had.
     pub fn ran_throughout(&self, cpu: u32, span: std::ops::RangeInclusive<u64>) -> Option<u32> {
         let cpu = Some(cpu as usize).filter(|&cpu| cpu < self.rings.count())?;
+        if let Some((tid, since)) = self.rings.unrecorded_task(cpu)
+            && since < *span.end()
+        {
+            return (since <= *span.start()).then_some(tid);
+        }
         let stay = stay_before(&self.rings, cpu, self.rings.seek(cpu, *span.end()))?;
         (stay.since <= *span.start()).then_some(stay.arrival.tid)
     }

@@ -44,7 +44,12 @@ fn simulate(steps: &[(u64, u32, u32, u8)]) -> Schedule {
             continue;
         } else if tid != 0 && life.ready.is_none() {
             lives[tid as usize].ready = Some(time);
-            Kind::Wakeup(Wakeup { task: task(tid), by: Some(prev), is_new: life.left.is_none() })
+            Kind::Wakeup(Wakeup {
+                task: task(tid),
+                by: Some(prev),
+                is_new: life.left.is_none(),
+                target_cpu: None,
+            })
         } else if tid != 0 && choice == 0 {
             Kind::Migration(Migration { task: task(tid), by: Some(prev), from: 0, to: cpu })
         } else {

@@ -1,24 +1,24 @@
-//! Lists the tasks that are visible from this process's pid namespace.
+//! Translates ids between the host and the pid namespaces that this process can see into.
 
 use std::io::Read;
 
 use aya::Ebpf;
 use aya::programs::Iter;
-use runlag_layout::CensusEntry;
+use runlag_layout::NamespacedId;
 
 use crate::error::During;
-use crate::loader::program;
 use crate::mapped::from_bytes;
+use crate::programs::program;
 use crate::{Capture, Error, host, lock};
 
-pub(crate) fn take(programs: &mut Ebpf) -> Result<Vec<CensusEntry>, Error> {
+fn take(programs: &mut Ebpf) -> Result<Vec<NamespacedId>, Error> {
     const ACTION: &str = "list the tasks";
-    let census = program::<Iter>(programs, "census")?;
-    let link = census.attach().during(ACTION)?;
-    let mut output = census.take_link(link).during(ACTION)?.into_file().during(ACTION)?;
+    let iterator = program::<Iter>(programs, "list_ids")?;
+    let link = iterator.attach().during(ACTION)?;
+    let mut output = iterator.take_link(link).during(ACTION)?.into_file().during(ACTION)?;
     let mut bytes = Vec::new();
     output.read_to_end(&mut bytes).during(ACTION)?;
-    Ok(bytes.chunks_exact(size_of::<CensusEntry>()).filter_map(from_bytes).collect())
+    Ok(bytes.chunks_exact(size_of::<NamespacedId>()).filter_map(from_bytes).collect())
 }
 
 impl Capture {
