@@ -146,13 +146,12 @@ fn pt_branches_are_perfs() -> Result<()> {
 #[test]
 #[ignore = "needs QEMU and perf: cargo xtask test"]
 fn pt_letters_and_periods_are_perfs() -> Result<()> {
-    /// Between two branches, perf sometimes has the next packet's time already: an MTC period on,
-    /// and at times an estimate more.
-    const AHEAD_NS: u64 = 400;
+    /// Between two branches, perf sometimes has the next packet's time already: an MTC period on.
+    const AHEAD_NS: u64 = 334;
     check_each(scenarios(&["pt-threads", "pt-cycles"])?, |scenario, recording, folder| {
         // perf's search for a sync point goes astray where a CYC and a TNT look like its start.
-        let target_cache = (scenario.name == "pt-threads").then_some("qqi");
-        for letters in ["c", "r", "cr"].into_iter().chain(target_cache) {
+        let quick = (scenario.name == "pt-threads").then_some("qqi");
+        for letters in ["c", "r", "cr"].into_iter().chain(quick) {
             same_samples((recording, folder), letters, rounding_ns(scenario), |_| {})?;
         }
         for letters in ["i7i", "i1000i", "qi", "qb"] {

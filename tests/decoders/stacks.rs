@@ -132,7 +132,6 @@ fn stacks_are_those_that_the_unwinder_finds() -> Result<()> {
 #[ignore = "needs QEMU: cargo xtask test"]
 fn stacks_recover_after_gaps() -> Result<()> {
     let names = ["pt-overflow", "pt-lost", "pt-kernel-overflow", "ete-overflow", "etm4-wrapped"];
-    // Counted over all of them: one scenario can have so few checkpoints that one gap decides.
     let counts = Mutex::new([0, 0]);
     check_each(scenarios(&names)?, |_, recording, folder| {
         let (truth, stacks) = (true_stacks(recording)?, decoded_stacks(folder)?);
@@ -144,6 +143,7 @@ fn stacks_recover_after_gaps() -> Result<()> {
             })
         };
         let (right, stale): (Vec<_>, Vec<_>) = stacks.iter().partition(is_true);
+        ensure!(right.len() >= 3 * stale.len(), "only {} are right, not {stale:?}", right.len());
         let [all_right, all_stale] = &mut *counts.lock().unwrap();
         (*all_right, *all_stale) = (*all_right + right.len(), *all_stale + stale.len());
         for stack in stale {

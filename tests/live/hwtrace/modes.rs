@@ -5,6 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{named, nap_on, pin};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use super::*;
@@ -24,8 +25,11 @@ fn incident_caused_by(hog: &Workload, agent: &Agent) -> Result<Value> {
     let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     set_policy(libc::SCHED_FIFO, 5);
     hog.run_for(250_000_000)?;
-    set_policy(libc::SCHED_OTHER, 0);
+    // Running on, it would overwrite a small ring before the agent has looked.
+    hog.process.signal(Signal::STOP)?;
     let incident = crate::scene::ended_incident(agent, &victim, ms(200))?;
+    set_policy(libc::SCHED_OTHER, 0);
+    hog.process.signal(Signal::CONT)?;
     assert_eq!(incident["blockers"][0]["tid"], hog.tid, "{incident}");
     Ok(incident)
 }

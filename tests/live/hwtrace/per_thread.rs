@@ -60,10 +60,19 @@ fn guest_only_a_command_or_running_threads_get_rings_of_their_own() -> Result<()
     let agent = start(&[])?;
     let [one, other, _unchosen] =
         [Workload::usual()?, Workload::start("exec workload 2100 5000 3")?, Workload::usual()?];
-    shell(
-        &agent.folder,
-        &format!("{RECORD} --duration 1s --hw-trace-pid {},{}", one.pid, other.pid),
-    )?;
+    let mut record = agent.command("record");
+    record.args([
+        "--hw-trace",
+        "--per-thread",
+        "--hw-trace-pid",
+        &format!("{},{}", one.pid, other.pid),
+    ]);
+    let mut record = Running(record.current_dir(&agent.folder).stderr(Stdio::piped()).spawn()?);
+    let mut messages = BufReader::new(record.0.stderr.take().context("no pipe")?).lines();
+    ensure!(messages.any(|line| line.is_ok_and(|line| line.contains("until Ctrl-C"))));
+    one.run_for(200_000_000)?;
+    other.run_for(200_000_000)?;
+    ensure!(record.stop(rustix::process::Signal::INT)?.success());
     let opened = pmu.opened()?;
     assert!(opened.starts_with(if IS_X86 { "config=300e601," } else { "config=90," }), "{opened}");
     assert_decodes(agent.folder.path(), &[one.tid, other.tid])?;
