@@ -17,8 +17,8 @@ use serde_json::Value;
 
 use crate::scene::{alone, ended_incident, ms, start, stdout};
 
-/// Under half of a blocker's 400 ms, which the kernel may interrupt once to let ordinary tasks run.
-const LEAST_DELAY: Duration = Duration::from_millis(150);
+/// Of a blocker's 400 ms. Victims are real-time, or the kernel might let them run in between.
+const LEAST_DELAY: Duration = Duration::from_millis(350);
 
 /// Builds blocker.c, with `function` as the name of its busy function. It is not position-independent,
 /// so every build has that function at the same address.
@@ -40,8 +40,8 @@ fn start_agent() -> Result<Agent> {
 
 /// Runs `command` in a victim's way, and gives the agent's account of it.
 fn blocker(agent: &Agent, command: &[&dyn AsRef<std::ffi::OsStr>]) -> Result<Value> {
-    let home = Cgroup::favoured()?;
-    let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
+    let home = Cgroup::for_real_time()?;
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let mut hog = Command::new("taskset");
     hog.args(["-c", "1", "chrt", "-f", "5"]).args(command).stdin(Stdio::piped());
     let hog = Running(hog.spawn()?);
@@ -117,8 +117,8 @@ fn host_only_a_blocker_with_600_000_symbols_is_named_in_a_few_megabytes() -> Res
 
 /// The account of a forked blocker that does `work`.
 fn forked_blocker(agent: &Agent, work: impl FnOnce()) -> Result<Value> {
-    let home = Cgroup::favoured()?;
-    let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
+    let home = Cgroup::for_real_time()?;
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let _hog = named("hog").on(1).real_time(5).spawn(work)?;
     Ok(ended_incident(agent, &victim, LEAST_DELAY)?["blockers"][0].take())
 }

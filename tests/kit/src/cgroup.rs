@@ -46,6 +46,17 @@ impl Cgroup {
         Ok(cgroup)
     }
 
+    /// A new cgroup for real-time tasks that mostly sleep.
+    pub fn for_real_time() -> Result<Self> {
+        let cgroup = Self::scratch()?;
+        // Only kernels that schedule real-time tasks by group have it, and it starts at 0.
+        let allowance = cgroup.folder.join("cpu.rt_runtime_us");
+        if allowance.exists() {
+            fs::write(allowance, "50000")?;
+        }
+        Ok(cgroup)
+    }
+
     /// Allows a cgroup just below the root, and its descendants, so many percent of one CPU.
     pub fn limit(&self, percent: u32) -> Result<Quota> {
         if self.is_v1() {

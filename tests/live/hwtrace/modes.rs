@@ -91,7 +91,10 @@ fn guest_only_sample_times_calls_and_lets_go_in_between() -> Result<()> {
     let _pmu = Pmu::load(NATIVE)?;
     let _workload = Workload::usual()?;
     let flags = ["--hw-trace", "sample", "--hw-trace-budget", "20", "--incident-threshold", "1h"];
-    let agent = start(&[&flags[..], &["--hw-trace-function", "*@workload"]].concat())?;
+    // The budget covers the whole agent, and under emulation its other work would take all of it.
+    let little_else = ["--sample-rate", "0", "--max-tasks", "512"];
+    let agent =
+        start(&[&flags[..], &little_else, &["--hw-trace-function", "*@workload"]].concat())?;
     assert_sound(&wait_for_more(&agent, "compute", 20.0)?);
     let metrics = agent.scrape_until("a pause", |it| it.value("runlag_hwtrace_active") == 0.0)?;
     assert!(of(&metrics, "cut_calls_total", "serve", "") > 0.0);
