@@ -2,6 +2,7 @@
 
 mod coresight;
 mod export;
+mod layers;
 mod pt;
 mod sched;
 mod settings;

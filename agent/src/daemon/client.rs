@@ -1,50 +1,51 @@
-//! A command's connection to the socket: its place among the clients, and its limits in time.
+//! A command's connection to the socket: its slot among the clients, and its limits in time.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io;
+use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::{RecvTimeoutError, Sender};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::net::SendFlags;
 
-use super::Host;
+use super::Agent;
 
 pub const MAX_CLIENTS: u64 = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// A client that takes nothing for so long keeps its place only while another is free.
+/// A client that takes nothing for so long keeps its slot only while another is free.
 const STALL: Duration = Duration::from_secs(5);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// Is counted until it is dropped.
 pub struct Client {
     stream: UnixStream,
-    host: Arc<Host>,
+    agent: Arc<Agent>,
     /// For all of its request, however slowly that trickles in.
     deadline: Instant,
-    has_place: bool,
+    has_slot: bool,
     /// The thread that sends heartbeats until the sender is dropped.
     heartbeat: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
 impl Client {
-    pub fn new(stream: UnixStream, host: Arc<Host>) -> io::Result<Self> {
+    pub fn new(stream: UnixStream, agent: Arc<Agent>) -> io::Result<Self> {
         stream.set_nonblocking(false)?;
         stream.set_write_timeout(Some(STALL))?;
-        let has_place = host.service.clients.fetch_add(1, Relaxed) < MAX_CLIENTS;
+        let has_slot = agent.counters.clients.fetch_add(1, Relaxed) < MAX_CLIENTS;
         Ok(Self {
             stream,
-            host,
+            agent,
             deadline: Instant::now() + REQUEST_TIMEOUT,
-            has_place,
+            has_slot,
             heartbeat: None,
         })
     }
 
-    pub fn has_place(&self) -> bool {
-        self.has_place
+    pub fn has_slot(&self) -> bool {
+        self.has_slot
     }
 
     pub fn uid(&self) -> io::Result<u32> {
@@ -64,7 +65,7 @@ impl Client {
         Ok(())
     }
 
-    pub fn wait_until_it_leaves(&mut self) -> io::Result<()> {
+    pub fn wait_for_disconnect(&mut self) -> io::Result<()> {
         self.stream.set_read_timeout(None)?;
         self.stream.read(&mut [0]).map(drop)
     }
@@ -72,7 +73,7 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.host.service.clients.fetch_sub(1, Relaxed);
+        self.agent.counters.clients.fetch_sub(1, Relaxed);
     }
 }
 
@@ -92,12 +93,12 @@ impl Write for Client {
             drop(sender);
             let _ = thread.join();
         }
-        let service = &self.host.service;
+        let counters = &self.agent.counters;
         loop {
             match self.stream.write(bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    if service.clients.load(Relaxed) >= MAX_CLIENTS {
-                        service.dropped_connections.fetch_add(1, Relaxed);
+                    if counters.clients.load(Relaxed) >= MAX_CLIENTS {
+                        counters.dropped_connections.fetch_add(1, Relaxed);
                         return Err(io::Error::other("it had stalled, and its place was needed"));
                     }
                 }

@@ -21,9 +21,9 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::pages::Pages;
+use super::scrapes::Scrapes;
 use super::tls::Tls;
-use crate::metrics::Service;
+use crate::services::metrics::ServerCounters;
 
 const MAX_CONNECTIONS: usize = 128;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -42,42 +42,50 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
     Ok(TcpListener::from_std(listener)?)
 }
 
-pub async fn serve(port: TcpListener, mut tls: Option<Tls>, pages: Rc<Pages>, service: &Service) {
+pub async fn serve(
+    port: TcpListener,
+    mut tls: Option<Tls>,
+    scrapes: Rc<Scrapes>,
+    counters: &ServerCounters,
+) {
     let mut open = VecDeque::<JoinHandle<()>>::new();
     loop {
         let connection = super::accepted(async || port.accept().await).await;
         open.retain(|task| !task.is_finished());
         // A scrape takes milliseconds, so the oldest has stalled, and must not keep probes out.
-        if open.len() == MAX_CONNECTIONS {
-            open.pop_front().inspect(JoinHandle::abort);
-            service.dropped_connections.fetch_add(1, Ordering::Relaxed);
+        if open.len() == MAX_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
+
+            counters.dropped_connections.fetch_add(1, Ordering::Relaxed);
         }
         let _ = connection.set_nodelay(true);
         let tls = tls.as_mut().map(|tls| (tls.acceptor(), tls.checks_clients()));
-        let pages = pages.clone();
+        let scrapes = scrapes.clone();
         open.push_back(tokio::task::spawn_local(async move {
             match tls {
-                None => converse(connection, Some(&pages)).await,
+                None => serve_connection(connection, Some(&scrapes)).await,
                 Some((acceptor, checks_clients)) => {
-                    converse_over_tls(connection, acceptor, checks_clients, &pages).await;
+                    serve_tls_connection(connection, acceptor, checks_clients, &scrapes).await;
                 }
             }
         }));
     }
 }
 
-async fn converse_over_tls(
+async fn serve_tls_connection(
     connection: TcpStream,
     acceptor: TlsAcceptor,
     checks_clients: bool,
-    pages: &Pages,
+    scrapes: &Scrapes,
 ) {
     match timeout(REQUEST_TIMEOUT, acceptor.accept(connection)).await {
         Ok(Ok(connection)) => {
             // The handshake has verified any certificate that was shown.
             let is_trusted =
                 !checks_clients || connection.get_ref().1.peer_certificates().is_some();
-            converse(connection, is_trusted.then_some(pages)).await;
+            serve_connection(connection, is_trusted.then_some(scrapes)).await;
         }
         Ok(Err(error)) => log::debug!("a TLS handshake failed: {error}"),
         Err(_) => log::debug!("a TLS handshake took too long"),
@@ -85,13 +93,13 @@ async fn converse_over_tls(
 }
 
 /// Without pages, only health is served.
-async fn converse(
+async fn serve_connection(
     connection: impl AsyncRead + AsyncWrite + Unpin + 'static,
-    pages: Option<&Pages>,
+    scrapes: Option<&Scrapes>,
 ) {
     let answer =
-        service_fn(|request| async move { Ok::<_, Infallible>(respond(&request, pages).await) });
-    let mut conversation = std::pin::pin!(
+        service_fn(|request| async move { Ok::<_, Infallible>(respond(&request, scrapes).await) });
+    let mut connection = std::pin::pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(REQUEST_TIMEOUT)
@@ -99,23 +107,23 @@ async fn converse(
             .half_close(true)
             .serve_connection(TokioIo::new(connection), answer)
     );
-    // A client that stops reading must not keep its place, or its page, for ever.
-    if timeout(RESPONSE_TIMEOUT, conversation.as_mut()).await.is_err() {
-        conversation.as_mut().graceful_shutdown();
-        let _ = timeout(RESPONSE_TIMEOUT, conversation).await;
+    // A client that stops reading must not keep its slot, or its page, for ever.
+    if timeout(RESPONSE_TIMEOUT, connection.as_mut()).await.is_err() {
+        connection.as_mut().graceful_shutdown();
+        let _ = timeout(RESPONSE_TIMEOUT, connection).await;
     }
 }
 
-async fn respond(request: &Request<Incoming>, pages: Option<&Pages>) -> Response<String> {
+async fn respond(request: &Request<Incoming>, scrapes: Option<&Scrapes>) -> Response<String> {
     const TEXT: &str = "text/plain; charset=utf-8";
     const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
     let (status, kind, body) = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
         }
-        "/metrics" => match pages {
-            Some(pages) => match pages.next().await {
-                Ok(page) => (StatusCode::OK, METRICS, page),
+        "/metrics" => match scrapes {
+            Some(scrapes) => match scrapes.next().await {
+                Ok(text) => (StatusCode::OK, METRICS, text),
                 Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, error + "\n"),
             },
             None => (StatusCode::FORBIDDEN, TEXT, "a client certificate is needed\n".into()),

@@ -1,10 +1,13 @@
 //! The agent: attaches, then serves metrics over HTTP and events over its socket until stopped.
 
 mod client;
+mod confine;
 mod http;
-mod pages;
+mod scrapes;
+pub mod settings;
 mod socket;
 mod tls;
+mod trace_requests;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -13,29 +16,28 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use runlag_capture::{Capture, host};
+use runlag_host::tier::TierStatus;
+use settings::Settings;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
 use tokio::time::MissedTickBehavior;
 
-pub use client::Client;
-pub use tls::TlsSettings;
-
-use crate::hwtrace::Tracer;
-use crate::incidents::{Desk, Watch};
-use crate::metrics::{Exporter, Service};
-use crate::pods::Pods;
-use crate::settings::Settings;
+use crate::services::incidents::{IncidentService, IncidentThreads};
+use crate::services::metrics::{Exporter, ServerCounters, Sources};
+use crate::services::pods::Pods;
+use crate::services::tracer::{AgentMode, Tracer};
 
 /// After a failed `accept`, which is usually for want of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
 /// What the agent's servers share.
-pub struct Host {
+pub struct Agent {
     pub capture: Arc<Capture>,
-    pub desk: Arc<Desk>,
+    pub incidents: Arc<IncidentService>,
     pub tracer: Arc<Tracer>,
     pub pods: Arc<Pods>,
-    pub service: Service,
+    pub counters: Arc<ServerCounters>,
+    pub tier: TierStatus,
 }
 
 pub fn run(settings: &Settings) -> Result<()> {
@@ -53,15 +55,33 @@ async fn serve(settings: &Settings) -> Result<()> {
     let socket = socket::Socket::bind(&settings.socket)?;
 
     let capture = Arc::new(Capture::attach(&settings.capture())?);
-    crate::tier::enter(&capture, settings)?;
+    let tier = confine::enter(&capture, settings)?;
     let pods = Pods::start(&settings.kubernetes)?;
-    let tracer = Arc::new(Tracer::for_agent(&capture, settings)?);
-    let watch = Watch::start(&capture, &tracer, &pods, settings)?;
-    let (desk, service) = (watch.desk.clone(), Service::default());
-    let host = Arc::new(Host { capture, desk, tracer, pods, service });
-    let exporter = Rc::new(RefCell::new(Exporter::new(host.clone(), settings)));
+    let metrics = &settings.metrics;
+    let mode =
+        AgentMode::new(&settings.trace, &metrics.buckets.0, metrics.max_series, settings.tier);
+    let tracer = Arc::new(Tracer::for_agent(&capture, mode)?);
+    let incident_threads = IncidentThreads::start(
+        &capture,
+        &tracer,
+        &pods,
+        metrics.cgroup_level,
+        &settings.incidents,
+    )?;
+    let (incidents, counters) =
+        (incident_threads.service.clone(), Arc::new(ServerCounters::default()));
+    let sources = Sources {
+        capture: capture.clone(),
+        incidents: incidents.clone(),
+        tracer: tracer.clone(),
+        pods: pods.clone(),
+        counters: counters.clone(),
+    };
+    let agent = Arc::new(Agent { capture, incidents, tracer, pods, counters, tier });
+    let exporter = Rc::new(RefCell::new(Exporter::new(sources, metrics)));
     let source = exporter.clone();
-    let pages = pages::Pages::new(move || source.borrow_mut().page().map_err(|it| it.to_string()));
+    let scrapes =
+        scrapes::Scrapes::new(move || source.borrow_mut().render().map_err(|it| it.to_string()));
     log::info!(
         "ready: metrics on {}://{}/metrics, events on {}",
         if tls.is_some() { "https" } else { "http" },
@@ -70,9 +90,9 @@ async fn serve(settings: &Settings) -> Result<()> {
     );
     sd_notify::notify(&[sd_notify::NotifyState::Ready]).context("cannot reach systemd")?;
     tokio::select! {
-        () = http::serve(port, tls, pages.into(), &host.service) => {}
-        () = socket.serve(&host) => {}
-        () = upkeep(&host.capture, &exporter, &watch) => bail!("the incident thread has died"),
+        () = http::serve(port, tls, scrapes.into(), &agent.counters) => {}
+        () = socket.serve(&agent) => {}
+        () = upkeep(&agent.capture, &exporter, &incident_threads) => bail!("the incident thread has died"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -80,10 +100,14 @@ async fn serve(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-async fn upkeep(capture: &Capture, exporter: &RefCell<Exporter>, watch: &Watch) {
+async fn upkeep(
+    capture: &Capture,
+    exporter: &RefCell<Exporter>,
+    incident_threads: &IncidentThreads,
+) {
     let mut ticks = tokio::time::interval(Capture::UPKEEP_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while watch.is_alive() {
+    while incident_threads.is_alive() {
         ticks.tick().await;
         capture.forward_warnings();
         exporter.borrow_mut().upkeep();

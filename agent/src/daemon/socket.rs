@@ -1,25 +1,27 @@
 //! The Unix socket. Each client gets a thread and its own position in the rings.
 
-use std::fs::{self, DirBuilder};
-use std::io::{self, BufReader, ErrorKind};
+use std::fs::DirBuilder;
+use std::io::{BufReader, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
-use runlag_capture::{Event, lock};
+use runlag_api::protocol;
+use runlag_api::protocol::{Call, Request};
+use runlag_api::query::Query;
+use runlag_capture::Event;
+use runlag_sync::lock;
 use rustix::fs::Mode;
 use tokio::net::UnixListener;
 
-use super::Host;
+use super::Agent;
 use super::client::{Client, MAX_CLIENTS};
-use crate::incidents::query::Query;
-use crate::live::inventory;
-use crate::live::overview::Overview;
-use crate::live::protocol::{self, Call, Request};
-use crate::live::subscription::Subscription;
+use crate::services::events::subscription::Subscription;
+use crate::services::events::{inventory, overview};
 
 /// Held for work whose memory grows with the store or the flight recorder, so that the agent needs
 /// as much for 64 clients as for one. It is never held while writing to a client.
@@ -33,7 +35,7 @@ pub struct Socket {
 
 impl Socket {
     pub fn bind(path: &Path) -> Result<Self> {
-        let listener = clear_the_way(path)
+        let listener = prepare_path(path)
             .and_then(|()| {
                 // Through the umask, so that the socket is never open to others, even briefly.
                 let umask = rustix::process::umask(Mode::from_raw_mode(0o117));
@@ -47,11 +49,11 @@ impl Socket {
         Ok(Self { listener, path: path.into() })
     }
 
-    pub async fn serve(&self, host: &Arc<Host>) {
+    pub async fn serve(&self, agent: &Arc<Agent>) {
         loop {
             let client = super::accepted(async || self.listener.accept().await).await;
-            if let Err(error) = client.into_std().and_then(|client| admit(client, host)) {
-                host.service.dropped_connections.fetch_add(1, Relaxed);
+            if let Err(error) = client.into_std().and_then(|client| admit(client, agent)) {
+                agent.counters.dropped_connections.fetch_add(1, Relaxed);
                 log::debug!("refused a client: {error}");
             }
         }
@@ -65,7 +67,7 @@ impl Drop for Socket {
 }
 
 /// Makes the socket's folder, and removes a socket that a crash left behind.
-fn clear_the_way(path: &Path) -> Result<()> {
+fn prepare_path(path: &Path) -> Result<()> {
     let Ok(existing) = fs::symlink_metadata(path) else {
         let folder = path.parent().unwrap_or(path);
         return Ok(DirBuilder::new().recursive(true).mode(0o755).create(folder)?);
@@ -82,61 +84,63 @@ fn clear_the_way(path: &Path) -> Result<()> {
     }
 }
 
-fn admit(stream: UnixStream, host: &Arc<Host>) -> io::Result<()> {
-    let mut client = Client::new(stream, host.clone())?;
-    if !client.has_place() {
+fn admit(stream: UnixStream, agent: &Arc<Agent>) -> io::Result<()> {
+    let mut client = Client::new(stream, agent.clone())?;
+    if !client.has_slot() {
         let refusal = format!("the agent already has {MAX_CLIENTS} clients; stop one of them");
         protocol::send_reply(&mut client, &Err::<(), _>(refusal.clone()))?;
         return Err(io::Error::other(refusal));
     }
-    let host = host.clone();
+    let agent = agent.clone();
     std::thread::Builder::new().name("runlag-client".into()).spawn(move || {
-        if let Err(error) = converse(client, &host) {
+        if let Err(error) = serve_connection(client, &agent) {
             log::debug!("a client left: {error}");
         }
-        if host.service.clients.load(Relaxed) == 0 {
+        if agent.counters.clients.load(Relaxed) == 0 {
             runlag_capture::host::release_free_memory();
         }
     })?;
     Ok(())
 }
 
-fn converse(mut client: Client, host: &Host) -> io::Result<()> {
+fn serve_connection(mut client: Client, agent: &Agent) -> io::Result<()> {
     let call = protocol::receive_call(&mut BufReader::new(&mut client));
     client.start_heartbeat()?;
     match call {
         Ok(Call::Ping) => reply(&mut client, Ok(())),
         Ok(Call::Match { mut unmatched, pid_namespace }) => {
-            in_turn(|| inventory::look_in_agent(&host.capture, pid_namespace, &mut unmatched));
+            one_at_a_time(|| {
+                inventory::look_in_agent(&agent.capture, pid_namespace, &mut unmatched)
+            });
             reply(&mut client, Ok(unmatched))
         }
-        Ok(Call::Events(request)) => send_events(client, request, host),
-        Ok(Call::Trace(request)) => crate::hwtrace::serve(client, request, host),
-        Ok(Call::Stories(query)) => send_answer(client, query, host),
-        Ok(Call::Overview) => reply(&mut client, Ok(Overview::of(&host.capture, &host.pods))),
-        Ok(Call::Tier) => reply(&mut client, crate::tier::of_agent()),
-        Ok(Call::FindPods(patterns)) => reply(&mut client, host.pods.find(&patterns)),
-        Ok(Call::Keep(story)) => {
+        Ok(Call::Events(request)) => send_events(client, request, agent),
+        Ok(Call::Trace(request)) => super::trace_requests::serve(client, request, agent),
+        Ok(Call::Incidents(query)) => send_answer(client, query, agent),
+        Ok(Call::Overview) => reply(&mut client, Ok(overview(&agent.capture, &agent.pods))),
+        Ok(Call::Tier) => reply(&mut client, Ok(&agent.tier)),
+        Ok(Call::FindPods(patterns)) => reply(&mut client, agent.pods.find(&patterns)),
+        Ok(Call::Keep(incident)) => {
             let uid = client.uid()?;
-            reply(&mut client, host.desk.keep(*story, uid))
+            reply(&mut client, agent.incidents.keep(*incident, uid))
         }
-        Ok(Call::Recording(id)) => send_file(client, host.desk.recording(id)),
-        Err(error) => reply::<()>(&mut client, Err(error)),
+        Ok(Call::Recording(id)) => send_file(client, agent.incidents.recording(id)),
+        Err(error) => reply::<()>(&mut client, Err(error.into())),
     }
 }
 
-fn in_turn<T>(work: impl FnOnce() -> T) -> T {
+fn one_at_a_time<T>(work: impl FnOnce() -> T) -> T {
     let _turn = lock(&HEAVY_WORK);
     let outcome = work();
     runlag_capture::host::release_free_memory();
     outcome
 }
 
-fn send_answer(mut client: Client, query: Query, host: &Host) -> io::Result<()> {
-    let answer = in_turn(|| host.desk.answer(query));
+fn send_answer(mut client: Client, query: Query, agent: &Agent) -> io::Result<()> {
+    let answer = one_at_a_time(|| agent.incidents.answer(query));
     let listed = answer.as_ref().map(|answer| answer.listed.clone()).unwrap_or_default();
     reply(&mut client, answer)?;
-    listed.into_iter().try_for_each(|id| reply(&mut client, host.desk.incident(id)))
+    listed.into_iter().try_for_each(|id| reply(&mut client, agent.incidents.incident(id)))
 }
 
 fn send_file(mut client: Client, file: Result<fs::File>) -> io::Result<()> {
@@ -153,17 +157,17 @@ fn reply<T: serde::Serialize>(client: &mut Client, outcome: Result<T>) -> io::Re
     protocol::send_reply(client, &outcome.map_err(|error| format!("{error:#}")))
 }
 
-fn send_events(mut client: Client, request: Request, host: &Host) -> io::Result<()> {
-    let (opening, mut subscription) = match Subscription::open(&host.capture, request) {
+fn send_events(mut client: Client, request: Request, agent: &Agent) -> io::Result<()> {
+    let (info, mut subscription) = match Subscription::open(&agent.capture, request) {
         Ok(opened) => opened,
         Err(error) => return reply::<()>(&mut client, Err(error)),
     };
-    reply(&mut client, Ok(opening))?;
+    reply(&mut client, Ok(info))?;
     loop {
         let batch = subscription.next_batch();
         for event in &batch.events {
             if let Event::Lost { count, .. } = event {
-                host.service.lost_records.fetch_add(*count, Relaxed);
+                agent.counters.lost_records.fetch_add(*count, Relaxed);
             }
         }
         protocol::send_batch(&mut client, &batch)?;

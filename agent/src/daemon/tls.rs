@@ -9,8 +9,8 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{InconsistentKeys, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
-use crate::crypto;
-use crate::draft::shown;
+use crate::support::path::shown;
+use crate::support::pem;
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -76,23 +76,23 @@ impl Tls {
 
 impl Files {
     fn load(&self) -> Result<Arc<ServerConfig>> {
-        let chain = crypto::certificates(&self.certificate).context("tls-cert")?;
-        let key = crypto::private_key(&self.key).context("tls-key")?;
+        let chain = pem::certificates(&self.certificate).context("tls-cert")?;
+        let key = pem::private_key(&self.key).context("tls-key")?;
         let verifier = match &self.client_authorities {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(path) => {
                 let mut roots = RootCertStore::empty();
-                for authority in crypto::certificates(path).context("tls-client-ca")? {
+                for authority in pem::certificates(path).context("tls-client-ca")? {
                     roots.add(authority).with_context(|| shown(path)).context("tls-client-ca")?;
                 }
                 // Probes have no certificate, so `/metrics` asks for one and the handshake does not.
-                WebPkiClientVerifier::builder_with_provider(roots.into(), crypto::provider())
+                WebPkiClientVerifier::builder_with_provider(roots.into(), pem::provider())
                     .allow_unauthenticated()
                     .build()?
             }
         };
         let (certificate, key_file) = (shown(&self.certificate), shown(&self.key));
-        let builder = ServerConfig::builder_with_provider(crypto::provider())
+        let builder = ServerConfig::builder_with_provider(pem::provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier);
         match builder.with_single_cert(chain, key) {

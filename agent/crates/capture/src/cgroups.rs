@@ -11,6 +11,7 @@ use aya::maps::{HashMap, MapData, Queue, RingBuf};
 use runlag_layout::{
     CGROUP_BUCKETS, CgroupCounters, CgroupState, Control, OTHER_CGROUP, RENAMED_CGROUP,
 };
+use runlag_sync::lock;
 use rustc_hash::FxHashMap;
 
 use crate::cgroup_names::{Levels, Names};
@@ -18,7 +19,7 @@ use crate::error::During;
 use crate::mapped::Mapped;
 use crate::programs::take_map;
 use crate::totals::add_each;
-use crate::{Capture, Causes, Distribution, Error, lock};
+use crate::{Capture, Causes, Distribution, Error};
 
 /// Exiting tasks can still run in a cgroup just after its removal.
 const REMOVAL_GRACE_NS: u64 = 200_000_000;
@@ -150,7 +151,7 @@ impl Cgroups {
         due.collect()
     }
 
-    /// Stays in progress are included, because a CPU hog may not switch for minutes.
+    /// Time slices in progress are included, because a CPU hog may not switch for minutes.
     fn sum_over_cpus(&self, slots: &[(u32, bool)], until: impl Fn(usize) -> u64) -> Vec<Sums> {
         let mut sums = vec![Sums::default(); slots.len()];
         for (cpu, first) in (0..self.counters.len()).step_by(self.states.len()).enumerate() {
@@ -171,7 +172,7 @@ impl Cgroups {
             self.collected.resize(index + 1, Sums::default());
         }
         let before = self.collected[index];
-        // A task that moves takes its stay in progress along, which must not turn a counter back.
+        // A task that moves takes its time slice in progress along, which must not turn a counter back.
         let run_ns = (sum.run.wrapping_sub(before.run) as i64).max(0) as u64;
         if !is_removed {
             sum.run = before.run.wrapping_add(run_ns);

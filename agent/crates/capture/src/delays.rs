@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use runlag_layout::{
     BUSY_TAG, BusyNotice, CAUSES, Cause, DELAY_TAG, DelayNotice, Readings, Subject,
 };
+use runlag_sync::lock;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::mapped::from_bytes;
-use crate::{Capture, Task, lock};
+use crate::{Capture, Task};
 
 /// Nanoseconds of a delay by cause, in the order of [`Causes::NAMES`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

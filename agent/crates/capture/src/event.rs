@@ -35,13 +35,13 @@ pub struct Switch {
     pub state: TaskState,
     /// For [`crate::Capture::cgroup_path`]. 0 for the idle task.
     pub cgroup: u32,
-    /// How `task` came to the CPU, unless that switch is not on record.
-    pub stay: Option<Stay>,
+    /// How `task` came to the CPU, unless that switch was not recorded.
+    pub slice: Option<TimeSlice>,
     pub next: Arrival,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stay {
+pub struct TimeSlice {
     pub since: u64,
     pub arrival: Arrival,
 }

@@ -28,16 +28,17 @@ mod settings;
 mod stream;
 mod totals;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use aya::Ebpf;
 use aya_log::EbpfLogger;
 use runlag_layout::TaskSlot;
+use runlag_sync::lock;
 
 pub use cgroups::{CgroupUsage, Collect, GroupOf};
 pub use delays::{Causes, NotableDelay, Notice, Quota};
 pub use error::Error;
-pub use event::{Arrival, Event, Migration, Stay, Switch, Task, TaskState, Waker};
+pub use event::{Arrival, Event, Migration, Switch, Task, TaskState, TimeSlice, Waker};
 pub use pending::{Description, LongestWaits};
 pub use runlag_layout::Cause;
 pub use runlag_layout::ProgramId;
@@ -95,9 +96,4 @@ impl Capture {
     pub fn map_bytes(&self) -> u64 {
         self.map_bytes
     }
-}
-
-/// Locks a mutex whose contents stay usable after a panic elsewhere.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

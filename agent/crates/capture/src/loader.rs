@@ -8,6 +8,7 @@ use aya::programs::{BtfTracePoint, Iter, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use runlag_layout::{Bounds, Config, Control};
+use runlag_sync::lock;
 use rustc_hash::FxHashMap;
 
 use crate::btf::KernelTypes;
@@ -21,7 +22,7 @@ use crate::programs::{program, shortened, take_map};
 use crate::relocate::relocate;
 use crate::ring::Rings;
 use crate::settings::Sizes;
-use crate::{Capture, Error, Settings, host, lock};
+use crate::{Capture, Error, Settings, host};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/runlag.o");
 

@@ -5,11 +5,12 @@ use std::io::Read;
 use aya::Ebpf;
 use aya::programs::Iter;
 use runlag_layout::NamespacedId;
+use runlag_sync::lock;
 
 use crate::error::During;
 use crate::mapped::from_bytes;
 use crate::programs::program;
-use crate::{Capture, Error, host, lock};
+use crate::{Capture, Error, host};
 
 fn take(programs: &mut Ebpf) -> Result<Vec<NamespacedId>, Error> {
     const ACTION: &str = "list the tasks";

@@ -7,10 +7,11 @@ use runlag_layout::{
     Cause, Class, Stamp, State, Subject, TASK_PROBES, TaskReport, TaskSlot, WATCHED_TASKS,
     WORST_TASKS, task_probe,
 };
+use runlag_sync::lock;
 use rustc_hash::FxHashMap;
 
 use crate::inspector::Inspector;
-use crate::{Capture, NotableDelay, Task, lock};
+use crate::{Capture, NotableDelay, Task};
 
 /// A CPU that seems idle for this long while a task waits is asked what it is really running.
 const SUSPECT_IDLE_NS: u64 = 10_000_000;

@@ -9,11 +9,12 @@ use aya::programs::perf_event::{
     PerfEventConfig, PerfEventLink, PerfEventScope, SamplePolicy, SoftwareEvent,
 };
 use runlag_layout::{ProgramId, SAMPLES_PER_CPU};
+use runlag_sync::lock;
 
 use crate::error::During;
 use crate::isolation::IsolatedCpus;
 use crate::programs::program;
-use crate::{Capture, Error, lock};
+use crate::{Capture, Error};
 
 /// Where a task was at one tick of the timer. Frames are innermost first.
 #[derive(Clone, Debug, PartialEq, Eq)]

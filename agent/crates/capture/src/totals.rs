@@ -1,8 +1,9 @@
 //! Host-wide histograms and counters, summed over the CPUs.
 
 use runlag_layout::{Histogram, Loss, State};
+use runlag_sync::lock;
 
-use crate::{Capture, TaskState, lock};
+use crate::{Capture, TaskState};
 
 /// Observations per bucket, and their sum.
 #[derive(Clone, Debug, Default, PartialEq)]

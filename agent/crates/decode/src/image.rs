@@ -3,9 +3,8 @@
 use std::borrow::Cow;
 use std::sync::{Mutex, OnceLock};
 
+use runlag_sync::lock;
 use rustc_hash::FxHashMap;
-
-use crate::mutex::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ImageId(pub(crate) u32);

@@ -16,7 +16,6 @@ pub mod coresight;
 mod event;
 mod image;
 mod isa;
-mod mutex;
 mod pipeline;
 mod process;
 mod profile;

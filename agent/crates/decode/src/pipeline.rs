@@ -2,6 +2,7 @@
 //!
 //! Where streams are cut does not depend on the number of threads, so neither does the output.
 
+use runlag_sync::lock;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::io;
@@ -9,7 +10,6 @@ use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::mutex::lock;
 use crate::{Batch, Detail, Profile, Replay, Sideband, Sink, Source, Stream, Totals, Walker};
 
 /// For output that is many times the size of its trace.

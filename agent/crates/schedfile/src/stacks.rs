@@ -1,6 +1,6 @@
 //! The call chains of switches, each kept once, and the mappings that place their addresses.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use runlag_perfdata::constants::{PERF_CONTEXT_KERNEL, PERF_CONTEXT_MAX, PERF_CONTEXT_USER};
 use runlag_perfdata::{Body, Cursor, Endianness};
@@ -21,7 +21,7 @@ impl SharedStacks {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Stacks> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        runlag_sync::lock(&self.0)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::RangeInclusive;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use runlag_decode::{CodeCache, Gap, Replay, Sink, Source};
@@ -230,7 +230,7 @@ impl LiveDecoder {
         jobs.sort_by_key(|(_, work)| Reverse(work.bytes()));
         let threads = self.threads.min(jobs.len()).min((round.bytes / BYTES_PER_THREAD) as usize);
         let (jobs, sideband) = (Mutex::new(jobs), &self.host_state.sideband);
-        let next = || jobs.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let next = || runlag_sync::lock(&jobs).pop();
         let decode_jobs = |cache: Option<CodeCache>| {
             let (mut budget, mut cache) = (RoundBudget::new(time), cache.unwrap_or_default());
             while let Some((decoder, work)) = next() {

@@ -11,12 +11,12 @@ use std::collections::binary_heap::PeekMut;
 use runlag_layout::Body;
 
 use crate::ring::{Entry, Rings};
-use crate::{Arrival, Capture, Event, Migration, Stay, Switch, TaskState};
+use crate::{Arrival, Capture, Event, Migration, Switch, TaskState, TimeSlice};
 
 /// Covers a hook's mark that is still in its CPU's store buffer, and skew between CPUs' clocks.
 const SETTLE_NS: u64 = 200_000;
 
-/// How far back to look, past migrations, for the switch that began a CPU's first stay.
+/// How far back to look, past migrations, for the switch that began a CPU's first time slice.
 const LOOK_BACK: u64 = 256;
 
 pub struct Stream<'a> {
@@ -32,7 +32,7 @@ struct Cursor {
     /// The record before `position`, read and not yet delivered.
     ahead: Option<Entry>,
     lost: u64,
-    stay: Option<Stay>,
+    slice: Option<TimeSlice>,
 }
 
 impl Capture {
@@ -55,8 +55,8 @@ impl Capture {
         {
             return (since <= *span.start()).then_some(tid);
         }
-        let stay = stay_before(&self.rings, cpu, self.rings.seek(cpu, *span.end()))?;
-        (stay.since <= *span.start()).then_some(stay.arrival.tid)
+        let slice = slice_before(&self.rings, cpu, self.rings.seek(cpu, *span.end()))?;
+        (slice.since <= *span.start()).then_some(slice.arrival.tid)
     }
 
     /// The events from `time` on.
@@ -65,12 +65,12 @@ impl Capture {
     }
 }
 
-/// The stay that was in progress on a CPU just before the record at `position`.
-fn stay_before(rings: &Rings, cpu: usize, position: u64) -> Option<Stay> {
+/// The time slice that was in progress on a CPU just before the record at `position`.
+fn slice_before(rings: &Rings, cpu: usize, position: u64) -> Option<TimeSlice> {
     let earlier = (position.saturating_sub(LOOK_BACK)..position).rev();
     earlier.map_while(|at| rings.read(cpu, at)).find_map(|entry| match entry {
         (since, _, Body::Switch { next, .. }) => {
-            Some(Stay { since, arrival: Arrival::new(since, next) })
+            Some(TimeSlice { since, arrival: Arrival::new(since, next) })
         }
         _ => None,
     })
@@ -80,8 +80,8 @@ impl<'a> Stream<'a> {
     fn new(rings: &'a Rings, time: u64) -> Self {
         let cursor = |cpu| {
             let position = rings.seek(cpu, time);
-            let stay = stay_before(rings, cpu, position);
-            Cursor { cpu, position, stay, ..Cursor::default() }
+            let slice = slice_before(rings, cpu, position);
+            Cursor { cpu, position, slice, ..Cursor::default() }
         };
         Self { rings, cursors: (0..rings.count()).map(cursor).collect() }
     }
@@ -147,7 +147,7 @@ impl Cursor {
 
     fn report_loss(&mut self, time: u64, deliver: &mut impl FnMut(Event)) {
         if self.lost > 0 {
-            self.stay = None;
+            self.slice = None;
             let count = std::mem::take(&mut self.lost);
             deliver(Event::Lost { time, cpu: self.cpu as u32, count });
         }
@@ -164,11 +164,11 @@ impl Cursor {
             }
             Body::Switch { state, cgroup_id, next } => {
                 let next = Arrival::new(time, next);
-                let stay = self.stay.replace(Stay { since: time, arrival: next });
+                let slice = self.slice.replace(TimeSlice { since: time, arrival: next });
                 // They differ if the kernel skipped the hook for a switch in between.
-                let stay = stay.filter(|stay| stay.arrival.tid == subject.tid);
+                let slice = slice.filter(|slice| slice.arrival.tid == subject.tid);
                 let state = TaskState::of(state).unwrap_or(TaskState::Runnable);
-                Event::Switch(Switch { time, cpu, task, state, cgroup: cgroup_id, stay, next })
+                Event::Switch(Switch { time, cpu, task, state, cgroup: cgroup_id, slice, next })
             }
         });
     }

@@ -45,13 +45,13 @@ fn an_unfinished_hook_holds_back_later_events_of_other_cpus() {
 }
 
 #[test]
-fn a_stream_from_the_middle_knows_the_stay_in_progress() {
+fn a_stream_from_the_middle_knows_the_slice_in_progress() {
     let rings = rings();
     (1..=200).for_each(|time| write(&rings, 0, time * 10));
     let mut events = Vec::new();
     Stream::new(&rings, 1985).read(LATER, 1995, 9, |event| events.push(event));
     let [Event::Switch(switch)] = events[..] else { panic!("{events:?}") };
-    assert_eq!((switch.time, switch.stay.unwrap().since), (1990, 1980));
+    assert_eq!((switch.time, switch.slice.unwrap().since), (1990, 1980));
 }
 
 #[test]
@@ -146,7 +146,7 @@ proptest! {
                 Event::Switch(switch) => {
                     let cpu = switch.cpu as usize;
                     prop_assert_eq!(u64::from(switch.task.tid), positions[cpu]);
-                    let arrived = switch.stay.map(|stay| stay.arrival.tid);
+                    let arrived = switch.slice.map(|slice| slice.arrival.tid);
                     prop_assert_eq!(arrived, (!is_after_gap[cpu]).then_some(switch.task.tid));
                     positions[cpu] += 1;
                     is_after_gap[cpu] = false;

@@ -3,6 +3,7 @@
 //! Many units can share one framed buffer, and each has its own reader. So that they do not all
 //! take the same frames apart, the latest chunks are kept, and for every chunk which ids it holds.
 
+use runlag_sync::lock;
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
@@ -10,7 +11,6 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::frames::{BytesById, Deformatter, FrameSummary, Framing, IdBytes};
 use crate::Storage;
-use crate::mutex::lock;
 
 const CHUNK: u64 = 64 << 10;
 const KEPT_CHUNKS: usize = 64;

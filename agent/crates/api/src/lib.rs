@@ -1,0 +1,15 @@
+//! The requests and replies of the agent's socket, the selectors in them, and the client.
+
+pub mod client;
+mod connection;
+pub mod hardware_trace;
+pub mod overview;
+pub mod protocol;
+pub mod query;
+mod selection;
+mod unmatched;
+
+pub use client::{DEFAULT_SOCKET, Error};
+pub use connection::{Connection, NoAnswer};
+pub use selection::Selection;
+pub use unmatched::Unmatched;

@@ -1,0 +1,131 @@
+//! `runlag explain`: who waited, for whom, running what.
+
+use std::io;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use runlag_api::query::Wanted;
+use runlag_api::{Selection, Unmatched};
+use runlag_incident::{DelayDetails, Incident, TaskInfo, attribution};
+use runlag_sched::blame::Timeline;
+use runlag_schedfile::Options;
+
+use super::exit::Usage;
+use super::input::file::FileInput;
+use super::lookup::{Found, Lookup, no_incident};
+use super::selection::SelectionArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An incident, as `runlag incidents` lists it [default: the selected tasks' worst delay]
+    #[arg(conflicts_with_all = ["since", "input", "SelectionArgs"])]
+    id: Option<u64>,
+    /// How far back to look for the worst delay
+    #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration, default_value = "1h")]
+    since: Duration,
+    /// Look in a recording by `runlag record` or `perf sched record`; - is standard input
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["since", "state_dir", "socket"])]
+    input: Option<PathBuf>,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    #[command(flatten)]
+    lookup: Lookup,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let selection = Selection::from(args.selection);
+    if let Some(path) = &args.input {
+        let mut unmatched = Unmatched::new(&selection);
+        let (worst, ending) = worst_in(path, &selection, &mut unmatched)?;
+        if let Some(worst) = &worst {
+            print(worst, &[], args.json)?;
+        }
+        ending?;
+        report_unmatched(&unmatched.messages("in the recording"), worst.is_some())?;
+        return worst.map(drop).context("the recording holds no delay of the selected tasks");
+    }
+    let wanted = args.id.map_or(Wanted::Worst, Wanted::Incident);
+    let Found { incidents, coverage, unmatched, .. } =
+        args.lookup.find(wanted, Some(args.since), selection)?;
+    if let Some(incident) = incidents.first() {
+        report_unmatched(&unmatched, true)?;
+        return print(incident, &coverage, args.json);
+    }
+    coverage.iter().for_each(|note| log::info!("note: {note}"));
+    report_unmatched(&unmatched, false)?;
+    match args.id {
+        Some(id) => bail!(no_incident(id)),
+        None => bail!(
+            "the selected tasks have no known delay in the last {}; try a longer --since",
+            humantime::format_duration(args.since)
+        ),
+    }
+}
+
+/// Selectors that match nothing are an error, unless others have given an answer.
+fn report_unmatched(messages: &[String], has_answer: bool) -> Result<()> {
+    let mut messages = messages.iter();
+    let error = if has_answer { None } else { messages.next_back() };
+    messages.for_each(|message| log::warn!("{message}"));
+    if let Some(message) = error {
+        bail!("{message}");
+    }
+    Ok(())
+}
+
+fn print(incident: &Incident, coverage: &[String], is_json: bool) -> Result<()> {
+    #[derive(serde::Serialize)]
+    struct Json<'a> {
+        #[serde(flatten)]
+        incident: &'a Incident,
+        #[serde(skip_serializing_if = "<[_]>::is_empty")]
+        coverage: &'a [String],
+    }
+    let mut out = io::stdout().lock();
+    if is_json {
+        return Ok(writeln!(out, "{}", serde_json::to_string(&Json { incident, coverage })?)?);
+    }
+    write!(out, "{incident}")?;
+    if !coverage.is_empty() {
+        writeln!(out, "\nWhat this answer covers:")?;
+    }
+    Ok(coverage.iter().try_for_each(|note| writeln!(out, "  - {note}"))?)
+}
+
+/// The worst delay before the end or a fault, and which of those it was.
+fn worst_in(
+    path: &Path,
+    selection: &Selection,
+    unmatched: &mut Unmatched,
+) -> Result<(Option<Incident>, Result<()>)> {
+    if selection.needs_cgroups() {
+        bail!(Usage("--cgroup and --pod cannot go with -i: a recording names neither".into()));
+    }
+    let mut file = FileInput::open(Some(path), Options::default(), false)?;
+    let (mut timeline, mut events, mut worst) = (Timeline::default(), Vec::new(), None::<Incident>);
+    loop {
+        match file.read(&mut events) {
+            Ok(true) => {}
+            end => return Ok((worst, end.map(drop))),
+        }
+        unmatched.see_events(&events);
+        for event in &events {
+            if let Some(delay) = timeline.observe(event)
+                && worst.as_ref().is_none_or(|worst| delay.length() > worst.duration_ns)
+                && selection.picks_task(&delay.task, delay.cpu, Some(delay.length()))
+            {
+                let blame = timeline.blame(&delay);
+                let cause = attribution::main_cause_without_cgroups(delay.length(), &blame);
+                let details = DelayDetails { cause, ..DelayDetails::default() };
+                worst = Some(Incident::of_delay(&delay, &blame, details, |task, _| {
+                    TaskInfo::new(task, None)
+                }));
+            }
+        }
+    }
+}

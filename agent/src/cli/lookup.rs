@@ -1,0 +1,103 @@
+//! Where `incidents` and `explain` get their answers: the agent, or its state directory.
+
+use std::fs::File;
+use std::io;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use runlag_api::query::{Answer, Query, Wanted};
+use runlag_api::{Connection, Selection, client, protocol};
+use runlag_capture::host;
+use runlag_incident::{DEFAULT_STATE_DIR, Incident, store};
+
+use super::source::Source;
+use crate::services::events::inventory;
+use crate::services::incidents::search;
+
+#[derive(clap::Args)]
+pub struct Lookup {
+    #[command(flatten)]
+    source: Source,
+    /// Read an agent's state directory, or a copy of it, instead of asking the agent
+    #[arg(long, value_name = "DIR", conflicts_with = "socket")]
+    state_dir: Option<PathBuf>,
+}
+
+pub struct Found {
+    pub incidents: Vec<Incident>,
+    /// What the evidence covers, where that is less than was asked about.
+    pub coverage: Vec<String>,
+    /// A message for each selector that matches nothing.
+    pub unmatched: Vec<String>,
+    pub threshold_ns: Option<u64>,
+}
+
+impl Lookup {
+    pub fn find(
+        &self,
+        wanted: Wanted,
+        since: Option<Duration>,
+        selection: Selection,
+    ) -> Result<Found> {
+        let query =
+            Query { wanted, since, selection, group: None, pid_namespace: host::pid_namespace() };
+        let mut answer = match (self.agent()?, &self.state_dir) {
+            (Some(agent), _) => client::query(agent, query)?,
+            (None, Some(state_dir)) => {
+                let shown = state_dir.display();
+                std::fs::read_dir(state_dir).map_err(|it| anyhow!("cannot read {shown}: {it}"))?;
+                ensure!(
+                    store::folder(state_dir).exists(),
+                    "{shown} has no incidents folder; pass the agent's --state-dir"
+                );
+                search::answer_from(&query, state_dir)?
+            }
+            (None, None) => {
+                let no_agent = format!("no agent is listening on {}", self.source.socket.display());
+                let state_dir = Path::new(DEFAULT_STATE_DIR);
+                ensure!(
+                    state_dir.exists(),
+                    "{no_agent}; start `runlag agent`, or give --socket or --state-dir"
+                );
+                log::info!("{no_agent}; reading {DEFAULT_STATE_DIR}");
+                search::answer_from(&query, state_dir)?
+            }
+        };
+        answer.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        // A directory that is named may be another host's.
+        let unmatched = match &self.state_dir {
+            Some(_) => answer.unmatched.messages("among the delayed ones that were searched"),
+            None => {
+                inventory::look_locally(&mut answer.unmatched);
+                answer.unmatched.messages("on this host, or in the evidence that was searched")
+            }
+        };
+        let Answer { incidents, coverage, threshold_ns, .. } = answer;
+        Ok(Found { incidents, coverage, threshold_ns, unmatched })
+    }
+
+    /// An incident's incident and its recording.
+    pub fn incident(&self, id: u64) -> Result<(Incident, File)> {
+        let found = self.find(Wanted::Incident(id), None, Selection::default())?.incidents.pop();
+        let incident = found.with_context(|| no_incident(id))?;
+        let Some(agent) = self.agent()? else {
+            let state_dir = self.state_dir.as_deref().unwrap_or(DEFAULT_STATE_DIR.as_ref());
+            return Ok((incident, store::open_recording(state_dir, id)?));
+        };
+        let (length, agent) = client::call(agent, &protocol::Call::Recording(id))?;
+        let mut copy = tempfile::tempfile().context("cannot create a temporary file")?;
+        let copied = io::copy(&mut agent.take(length), &mut copy);
+        ensure!(copied.context("cannot copy the recording")? == length, "the agent stopped");
+        Ok((incident, copy))
+    }
+
+    fn agent(&self) -> Result<Option<Connection>> {
+        if self.state_dir.is_none() { Ok(client::connect(&self.source.socket)?) } else { Ok(None) }
+    }
+}
+
+pub fn no_incident(id: u64) -> String {
+    format!("there is no incident {id}; `runlag incidents` lists those that are kept")
+}

@@ -1,0 +1,61 @@
+//! Holds the making of metrics pages to a share of a core, however often they are asked for.
+//!
+//! Past that share a request waits, and shares a page with those that wait beside it. No request
+//! gets a page that was begun before it came.
+
+use std::cell::RefCell;
+use std::time::Instant;
+
+use crate::support::token_bucket::TokenBucket;
+
+const SHARE_OF_A_CORE: f64 = 0.1;
+const BURST_SECONDS: f64 = 2.0;
+
+type Rendered = Result<String, String>;
+
+pub struct Scrapes(RefCell<State>);
+
+struct State {
+    render: Box<dyn FnMut() -> Rendered>,
+    bucket: TokenBucket,
+    /// With the time at which it was begun.
+    latest: Option<(Instant, Rendered)>,
+}
+
+impl Scrapes {
+    pub fn new(render: impl FnMut() -> Rendered + 'static) -> Self {
+        let bucket = TokenBucket::new(BURST_SECONDS, SHARE_OF_A_CORE, Instant::now());
+        Self(RefCell::new(State { render: Box::new(render), bucket, latest: None }))
+    }
+
+    pub async fn next(&self) -> Rendered {
+        let asked = Instant::now();
+        let wait = self.0.borrow_mut().bucket.time_until_available(asked);
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+        let State { render, bucket, latest } = &mut *self.0.borrow_mut();
+        latest.take_if(|(begun, _)| *begun <= asked);
+        latest.get_or_insert_with(|| (Instant::now(), bucket.charge(render))).1.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn requests_past_the_budget_share_one_fresh_page() {
+        let mut made = 0;
+        let scrapes = Scrapes::new(move || {
+            made += 1;
+            Ok(made.to_string())
+        });
+        let two = async || {
+            <[_; 2]>::from(tokio::join!(scrapes.next(), scrapes.next())).map(Result::unwrap)
+        };
+        assert_eq!(two().await, ["1", "2"]);
+        scrapes.0.borrow_mut().bucket.spend(BURST_SECONDS + 0.05);
+        assert_eq!(two().await, ["3", "3"]);
+    }
+}

@@ -1,0 +1,7 @@
+//! The parts of the agent. Each owns its settings, threads and counters, and is handed what it needs.
+
+pub mod events;
+pub mod incidents;
+pub mod metrics;
+pub mod pods;
+pub mod tracer;

@@ -1,0 +1,7 @@
+//! Small things that the commands, the daemon and the services all use.
+
+pub mod logging;
+pub mod path;
+pub mod pem;
+pub mod token_bucket;
+pub mod values;
