@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use runlag_testkit::agent::{Agent, eventually};
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{ENDLESS, Process, monotonic_ns, named, nap_on, rally, spin_on};
+use runlag_testkit::workload::{ENDLESS, Process, monotonic_ns, named, nap_on, ping_pong, spin_on};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -202,7 +202,7 @@ fn a_delay_below_the_threshold_is_explained_after_a_wrap_and_a_restart() -> Resu
         Ok(worsts.find(|&worst| worst > Some(200_000_000)))
     })?;
     drop(victim);
-    let wrap = || rally(named("partner"), |paddle| (0..5000).for_each(|_| paddle.serve()));
+    let wrap = || ping_pong(named("partner"), |pipes| (0..5000).for_each(|_| pipes.ping()));
     named("player").on(1).spawn(wrap)?.finish()?;
     assert!(agent.process.stop(Signal::TERM)?.success());
 

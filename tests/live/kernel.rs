@@ -8,7 +8,7 @@ use std::thread::sleep;
 use anyhow::Result;
 use runlag_testkit::agent::eventually;
 use runlag_testkit::metrics::Metrics;
-use runlag_testkit::workload::{self, ENDLESS, Process, keep_on, named, rally, spin, spin_on};
+use runlag_testkit::workload::{self, ENDLESS, Process, keep_on, named, ping_pong, spin, spin_on};
 use rustix::process::Signal;
 use rustix::thread::futex;
 
@@ -65,7 +65,7 @@ fn switches_add_up_to_proc_stat() -> Result<()> {
     let outer_start = workload::kernel_switches()?;
     let before = counted()?;
     let inner_start = workload::kernel_switches()?;
-    let play = || rally(named("far").on(0), |paddle| (0..8000).for_each(|_| paddle.serve()));
+    let play = || ping_pong(named("far").on(0), |pipes| (0..8000).for_each(|_| pipes.ping()));
     named("near").on(1).spawn(play)?.finish()?;
     let inner = (workload::kernel_switches()? - inner_start) as f64;
     let switches = counted()? - before;
@@ -187,10 +187,10 @@ fn names_follow_renames_and_exec_and_a_life_ends_in_a_row() -> Result<()> {
     let (_alone, agent) = (alone(), usual()?);
     let watch = Watch::start(&agent)?;
     let process = named("first").on(1).spawn(|| {
-        rally(named("partner"), |paddle| {
+        ping_pong(named("partner"), |pipes| {
             for name in ["first", "second"] {
                 named(name).take().unwrap();
-                (0..20).for_each(|_| paddle.serve());
+                (0..20).for_each(|_| pipes.ping());
             }
         });
         // Run from a thread, which thereby takes over the leader's tid.

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use runlag_testkit::agent::{Agent, Running, eventually, http_get};
-use runlag_testkit::workload::{named, nap_on, rally};
+use runlag_testkit::workload::{named, nap_on, ping_pong};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::process::Signal;
 
@@ -77,7 +77,7 @@ fn host_only_a_full_socket_refuses_newcomers_until_a_stalled_client_gives_way() 
     assert_eq!(agent.scrape()?.lost("connection"), 1.0);
 
     // Their pipes and sockets fill up.
-    let play = || rally(named("partner"), |paddle| (0..20_000).for_each(|_| paddle.serve()));
+    let play = || ping_pong(named("partner"), |pipes| (0..20_000).for_each(|_| pipes.ping()));
     named("player").on(1).spawn(play)?.finish()?;
     agent.scrape_until("a free place", |it| it.value("runlag_clients") < 64.0)?;
     assert!(!glance(&agent, &["--comm", "napper"])?.all.is_empty());

@@ -5,7 +5,7 @@ use std::thread::sleep;
 
 use anyhow::Result;
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{Process, kernel_switches, named, pin, rally};
+use runlag_testkit::workload::{Process, kernel_switches, named, pin, ping_pong};
 
 use crate::scene::{Rows, Watch, alone, assert_near, ms, start, stdout};
 
@@ -17,7 +17,7 @@ fn occupy_every_cpu(callers: &Cgroup, nappers: &Cgroup) -> Result<Vec<(usize, Pr
     let mut tasks = Vec::new();
     for cpu in 0..CPUS {
         let partner = named("partner").on((cpu + 1) % CPUS);
-        let call = || rally(partner, |paddle| (0..ROUNDS).for_each(|_| paddle.serve()));
+        let call = || ping_pong(partner, |pipes| (0..ROUNDS).for_each(|_| pipes.ping()));
         let nap = || (0..ROUNDS).for_each(|_| sleep(ms(1)));
         tasks.push((cpu, named("napper").on(cpu).within(nappers).spawn(nap)?));
         tasks.push((cpu, named("caller").on(cpu).within(callers).spawn(call)?));

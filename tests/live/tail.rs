@@ -7,7 +7,7 @@ use std::thread::sleep;
 
 use anyhow::Result;
 use runlag_testkit::agent::Running;
-use runlag_testkit::workload::{named, nap_on, rally, spin_on};
+use runlag_testkit::workload::{named, nap_on, ping_pong, spin_on};
 use rustix::process::Signal;
 
 use crate::scene::{RUNLAG, Rows, Watch, alone, glance, ms, start, stdout, usual};
@@ -79,9 +79,9 @@ fn a_stalled_client_is_told_what_it_lost_and_holds_nobody_up() -> Result<()> {
     backlog.fill_buf()?;
     let watch = Watch::start(&agent)?;
     let mut player = named("player").on(1).spawn(|| {
-        rally(named("partner"), |paddle| {
+        ping_pong(named("partner"), |pipes| {
             for _ in 0..BURSTS {
-                (0..ROUND_TRIPS).for_each(|_| paddle.serve());
+                (0..ROUND_TRIPS).for_each(|_| pipes.ping());
                 sleep(ms(50));
             }
         });

@@ -1,7 +1,6 @@
 //! Exit statuses: 0 success, 1 failure, 2 wrong usage.
 
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 /// A mistake in the command line that clap cannot see.

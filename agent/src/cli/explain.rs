@@ -1,7 +1,6 @@
 //! `runlag explain`: who waited, for whom, running what.
 
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 

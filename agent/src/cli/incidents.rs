@@ -1,7 +1,6 @@
 //! `runlag incidents`: the long delays that were kept.
 
-use std::io;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,7 +12,7 @@ use super::selection::SelectionArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only those of the time just past, such as 30m
+    /// Only incidents of the last DUR, such as 30m
     #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration)]
     since: Option<Duration>,
     #[command(flatten)]

@@ -1,8 +1,7 @@
 //! Where `incidents` and `explain` get their answers: the agent, or its state directory.
 
 use std::fs::File;
-use std::io;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -89,7 +88,10 @@ impl Lookup {
         let (length, agent) = client::call(agent, &protocol::Call::Recording(id))?;
         let mut copy = tempfile::tempfile().context("cannot create a temporary file")?;
         let copied = io::copy(&mut agent.take(length), &mut copy);
-        ensure!(copied.context("cannot copy the recording")? == length, "the agent stopped");
+        ensure!(
+            copied.context("cannot copy the recording")? == length,
+            "the agent stopped before it had sent the whole recording"
+        );
         Ok((incident, copy))
     }
 

@@ -1,7 +1,6 @@
 //! `runlag completions` and `runlag manual`, both made from the flags' own definitions.
 
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};

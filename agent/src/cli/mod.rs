@@ -48,15 +48,15 @@ enum Command {
     Agent(crate::daemon::settings::Layered),
     /// Show each task's wait, delay and run time as it leaves a CPU
     Tail(tail::Args),
-    /// Watch who waits for a CPU, and who causes it
+    /// Watch which tasks wait for a CPU, and which tasks delay them
     Top(top::Args),
-    /// List the long delays that were kept
+    /// List the long delays and slow calls that were saved as incidents
     Incidents(incidents::Args),
-    /// Say why a task waited: for whom, and what that was running
+    /// Show why a task waited: which tasks had the CPU, and what they were running
     Explain(explain::Args),
     /// Wait for one slow call of a function, and show where its time went
     Catch(catch::Args),
-    /// Show each stay on a CPU with the wait before it, as `perf sched timehist` does
+    /// Show each time slice with the wait before it, as `perf sched timehist` does
     Timehist(timehist::Args),
     /// Show each task's scheduling delays, as `perf sched latency` does, with percentiles
     Latency(latency::Args),

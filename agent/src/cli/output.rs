@@ -1,8 +1,7 @@
 //! Standard output, written in large pieces.
 
 use std::fs::File;
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};

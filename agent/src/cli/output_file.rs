@@ -14,7 +14,7 @@ pub fn temporary_for(path: &Path) -> Result<NamedTempFile> {
         bail!(Usage("--output takes the name of a file".into()));
     };
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-        bail!("it is a folder, a link or a device, not a regular file");
+        bail!("it is a folder, a link or a device, not a regular file; choose another --output");
     }
     let prefix =
         String::from_utf8_lossy(name.as_bytes()).chars().take(48).collect::<String>() + ".";

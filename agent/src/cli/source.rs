@@ -77,7 +77,7 @@ impl Source {
         let no_agent = format!("no agent is listening on {}", self.socket.display());
         if let Span::Past(_) = request.span {
             bail!(
-                "{no_agent}, so the past was not recorded; start `runlag agent`, or give --socket"
+                "{no_agent}, so there are no past events; start `runlag agent`, or give --socket"
             );
         }
         let capture = Capture::attach(&standalone_settings()).context(no_agent.clone())?;

@@ -1,8 +1,7 @@
 //! Gets hardware trace from the agent or, with no agent, from a tracer of the command's own.
 
 use std::fs::File;
-use std::io;
-use std::io::{BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
@@ -14,8 +13,7 @@ use runlag_api::{Connection, client, protocol};
 use runlag_capture::{Capture, Settings, host};
 
 use super::source::Source;
-use crate::services::tracer;
-use crate::services::tracer::{Tracer, plan};
+use crate::services::tracer::{self, Tracer, plan};
 
 pub enum Calls {
     Agent(BufReader<Connection>),

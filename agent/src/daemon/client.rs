@@ -1,7 +1,6 @@
 //! A command's connection to the socket: its slot among the clients, and its limits in time.
 
-use std::io;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{RecvTimeoutError, Sender};
@@ -99,7 +98,9 @@ impl Write for Client {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     if counters.clients.load(Relaxed) >= MAX_CLIENTS {
                         counters.dropped_connections.fetch_add(1, Relaxed);
-                        return Err(io::Error::other("it had stalled, and its place was needed"));
+                        return Err(io::Error::other(
+                            "it had stopped reading, and all client slots were taken",
+                        ));
                     }
                 }
                 outcome => return outcome,

@@ -92,7 +92,7 @@ async fn serve_tls_connection(
     }
 }
 
-/// Without pages, only health is served.
+/// Without `scrapes`, only health is served.
 async fn serve_connection(
     connection: impl AsyncRead + AsyncWrite + Unpin + 'static,
     scrapes: Option<&Scrapes>,
@@ -107,7 +107,7 @@ async fn serve_connection(
             .half_close(true)
             .serve_connection(TokioIo::new(connection), answer)
     );
-    // A client that stops reading must not keep its slot, or its page, for ever.
+    // A client that stops reading must not keep its slot, or its response, for ever.
     if timeout(RESPONSE_TIMEOUT, connection.as_mut()).await.is_err() {
         connection.as_mut().graceful_shutdown();
         let _ = timeout(RESPONSE_TIMEOUT, connection).await;

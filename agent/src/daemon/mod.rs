@@ -17,11 +17,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use runlag_capture::{Capture, host};
 use runlag_host::tier::TierStatus;
-use settings::Settings;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
 use tokio::time::MissedTickBehavior;
 
+use self::settings::Settings;
 use crate::services::incidents::{IncidentService, IncidentThreads};
 use crate::services::metrics::{Exporter, ServerCounters, Sources};
 use crate::services::pods::Pods;

@@ -1,7 +1,7 @@
-//! Holds the making of metrics pages to a share of a core, however often they are asked for.
+//! Limits rendering `/metrics` to a share of a core, however often it is scraped.
 //!
-//! Past that share a request waits, and shares a page with those that wait beside it. No request
-//! gets a page that was begun before it came.
+//! Past that share a scrape waits, and shares one rendering with those that wait beside it. No
+//! scrape gets text whose rendering began before it came.
 
 use std::cell::RefCell;
 use std::time::Instant;
@@ -45,7 +45,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn requests_past_the_budget_share_one_fresh_page() {
+    async fn requests_past_the_budget_share_one_fresh_rendering() {
         let mut made = 0;
         let scrapes = Scrapes::new(move || {
             made += 1;

@@ -10,8 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
-use runlag_api::protocol;
-use runlag_api::protocol::{Call, Request};
+use runlag_api::protocol::{self, Call, Request};
 use runlag_api::query::Query;
 use runlag_capture::Event;
 use runlag_sync::lock;

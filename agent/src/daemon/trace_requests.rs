@@ -1,7 +1,6 @@
 //! Answers clients' requests for hardware trace.
 
-use std::io;
-use std::io::{Cursor, Write};
+use std::io::{self, Cursor, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,8 +11,7 @@ use super::Agent;
 use super::client::Client;
 use crate::services::events::EventConverter;
 use crate::services::events::subscription::translate_ids;
-use crate::services::tracer;
-use crate::services::tracer::begin_file;
+use crate::services::tracer::{self, begin_file};
 
 const MAX_PATTERNS: usize = 256;
 

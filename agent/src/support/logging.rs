@@ -1,7 +1,6 @@
 //! Messages, ours and the eBPF programs', on standard error.
 
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 

@@ -42,6 +42,6 @@ impl TokenBucket {
 
     /// The same, if any is left.
     pub fn attempt<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
-        (self.left(Instant::now()) > 0.0).then(|| self.charge(work))
+        if self.left(Instant::now()) > 0.0 { Some(self.charge(work)) } else { None }
     }
 }

@@ -1,15 +1,15 @@
-//! Reads a Prometheus page.
+//! Reads Prometheus's text format.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-/// Each series, written as on the page, with its value.
+/// Each series, written as in the text, with its value.
 pub struct Metrics(pub BTreeMap<String, f64>);
 
 impl Metrics {
-    pub fn parse(page: &str) -> Result<Self> {
-        let samples = page.lines().filter(|line| !line.starts_with('#')).map(|line| {
+    pub fn parse(text: &str) -> Result<Self> {
+        let samples = text.lines().filter(|line| !line.starts_with('#')).map(|line| {
             let (series, value) = line.rsplit_once(' ').with_context(|| line.to_owned())?;
             Ok((series.to_owned(), value.parse()?))
         });

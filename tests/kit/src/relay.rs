@@ -13,8 +13,8 @@ use crate::cgroup::Cgroup;
 use crate::workload::{Process, named};
 
 pub struct Relay {
-    /// One per thread, and a last one for whoever starts a lap.
-    batons: &'static [AtomicU32],
+    /// One per thread, and a last one for whoever starts a round.
+    wakeups: &'static [AtomicU32],
     _teams: Vec<(Process, Cgroup)>,
 }
 
@@ -23,7 +23,7 @@ impl Relay {
         let count = cgroups * threads_each + 1;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new, zeroed mapping of that many words, which is never unmapped.
-        let batons: &[AtomicU32] = unsafe {
+        let wakeups: &[AtomicU32] = unsafe {
             let memory = mmap_anonymous(std::ptr::null_mut(), count * 4, access, MapFlags::SHARED)?;
             std::slice::from_raw_parts(memory.cast(), count)
         };
@@ -31,10 +31,10 @@ impl Relay {
             let home = parent.child(format!("team-{number}"))?;
             let mut team = named("runner").on(1).within(&home).spawn(|| {
                 // Neighbours in the ring are in different cgroups.
-                for place in (number..count - 1).step_by(cgroups) {
+                for index in (number..count - 1).step_by(cgroups) {
                     let run = move || loop {
-                        receive(&batons[place]);
-                        pass(&batons[place + 1]);
+                        receive(&wakeups[index]);
+                        pass(&wakeups[index + 1]);
                     };
                     std::thread::Builder::new().stack_size(32 << 10).spawn(run).expect("no thread");
                 }
@@ -42,28 +42,28 @@ impl Relay {
             team.wait_for_work()?;
             Ok((team, home))
         };
-        Ok(Self { batons, _teams: (0..cgroups).map(team).collect::<Result<_>>()? })
+        Ok(Self { wakeups, _teams: (0..cgroups).map(team).collect::<Result<_>>()? })
     }
 
-    /// Nanoseconds per wakeup and switch, in each lap after one to warm up.
-    pub fn laps(&self, count: usize) -> Result<Vec<f64>> {
-        let lap = |_| {
+    /// Nanoseconds per wakeup and switch, in each round after one to warm up.
+    pub fn rounds(&self, count: usize) -> Result<Vec<f64>> {
+        let round = |_| {
             let start = Instant::now();
-            pass(&self.batons[0]);
-            receive(&self.batons[self.batons.len() - 1]);
-            start.elapsed().as_nanos() as f64 / self.batons.len() as f64
+            pass(&self.wakeups[0]);
+            receive(&self.wakeups[self.wakeups.len() - 1]);
+            start.elapsed().as_nanos() as f64 / self.wakeups.len() as f64
         };
-        Ok((0..=count).map(lap).skip(1).collect())
+        Ok((0..=count).map(round).skip(1).collect())
     }
 }
 
-fn pass(baton: &AtomicU32) {
-    baton.store(1, Ordering::Release);
-    let _ = futex::wake(baton, futex::Flags::empty(), 1);
+fn pass(wakeup: &AtomicU32) {
+    wakeup.store(1, Ordering::Release);
+    let _ = futex::wake(wakeup, futex::Flags::empty(), 1);
 }
 
-fn receive(baton: &AtomicU32) {
-    while baton.swap(0, Ordering::Acquire) == 0 {
-        let _ = futex::wait(baton, futex::Flags::empty(), 0, None);
+fn receive(wakeup: &AtomicU32) {
+    while wakeup.swap(0, Ordering::Acquire) == 0 {
+        let _ = futex::wait(wakeup, futex::Flags::empty(), 0, None);
     }
 }

@@ -54,7 +54,7 @@ impl<'a> Placement<'a> {
         self.cpu.map_or(Ok(()), pin)
     }
 
-    /// Forks a process that takes this place, does `work`, and then sleeps until it is dropped.
+    /// Forks a process that takes this placement, does `work`, and then sleeps until it is dropped.
     pub fn spawn(self, work: impl FnOnce()) -> Result<Process> {
         let (mut progress, mut report) = io::pipe()?;
         // SAFETY: glibc keeps its allocator usable in the child, which takes no other lock of the
@@ -76,11 +76,11 @@ impl<'a> Placement<'a> {
             unsafe { libc::_exit(1) }
         };
         drop(report);
-        progress.read_exact(&mut [0; 6]).context("the workload could not take its place")?;
+        progress.read_exact(&mut [0; 6]).context("the workload could not take its placement")?;
         Ok(Process { pid, progress })
     }
 
-    /// The figure that `work` gives when a process of its own does it in this place.
+    /// The figure that `work` gives when a process of its own does it with this placement.
     pub fn measure(self, work: impl FnOnce() -> f64) -> Result<f64> {
         let (mut result, mut report) = io::pipe()?;
         let mut process =
@@ -190,16 +190,16 @@ pub fn nap_on() {
 }
 
 /// One end of a pair of pipes over which two tasks wake each other in turn.
-pub struct Paddle(PipeReader, PipeWriter);
+pub struct PingPong(PipeReader, PipeWriter);
 
-impl Paddle {
+impl PingPong {
     pub fn pair() -> io::Result<(Self, Self)> {
         let (there, back) = (io::pipe()?, io::pipe()?);
         Ok((Self(back.0, there.1), Self(there.0, back.1)))
     }
 
     /// Wakes the other end, and sleeps until it answers.
-    pub fn serve(&mut self) {
+    pub fn ping(&mut self) {
         self.1.write_all(&[0]).and_then(|()| self.0.read_exact(&mut [0])).expect("no answer");
     }
 
@@ -209,12 +209,12 @@ impl Paddle {
     }
 }
 
-/// Plays against a new thread, which shares the caller's place until it takes `partner`.
-pub fn rally<T>(partner: Placement, play: impl FnOnce(&mut Paddle) -> T) -> T {
-    let (mut near, mut far) = Paddle::pair().expect("no pipes");
+/// Runs `work` with a new thread that answers its pings, and that is placed as `partner` says.
+pub fn ping_pong<T>(partner: Placement, work: impl FnOnce(&mut PingPong) -> T) -> T {
+    let (mut near, mut far) = PingPong::pair().expect("no pipes");
     std::thread::scope(|scope| {
         scope.spawn(move || partner.take().map(|()| far.answer()));
-        let outcome = play(&mut near);
+        let outcome = work(&mut near);
         drop(near);
         outcome
     })

@@ -83,7 +83,7 @@ fn scrapes(runlag: &Path) -> Result<()> {
     let agent = Agent::start(runlag, &["--max-series", "10000"])?;
     let top = Cgroup::scratch()?;
     let relay = Relay::start(&top, 500, 20)?;
-    relay.laps(1)?;
+    relay.rounds(1)?;
     let metrics = agent.scrape()?;
     let times = timings(101, || http_get(&agent.address, "/metrics"))?;
     println!(

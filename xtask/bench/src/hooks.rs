@@ -13,7 +13,7 @@ use runlag_testkit::agent::{Agent, Running};
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::relay::Relay;
 use runlag_testkit::tools;
-use runlag_testkit::workload::{Placement, named, rally};
+use runlag_testkit::workload::{Placement, named, ping_pong};
 
 const RUNS: usize = 36;
 const BATCHES: usize = 200;
@@ -29,10 +29,12 @@ pub fn run(runlag: &Path) -> Result<()> {
     let relay = Relay::start(&top, 500, 20)?;
     let (near, far) = (named("near").on(1), named("far"));
     let scenarios: [Scenario; 4] = [
-        ("real-time, one CPU", &|| ping_pong(near.real_time(1), far, BATCHES)),
-        ("ordinary tasks in a nested cgroup", &|| ping_pong(near.within(&nested), far, BATCHES)),
-        ("across CPUs", &|| ping_pong(near.real_time(1), far.on(0), BATCHES / 10)),
-        ("10,000 threads in 500 cgroups", &|| Ok(lower_quartile(relay.laps(4)?))),
+        ("real-time, one CPU", &|| time_ping_pong(near.real_time(1), far, BATCHES)),
+        ("ordinary tasks in a nested cgroup", &|| {
+            time_ping_pong(near.within(&nested), far, BATCHES)
+        }),
+        ("across CPUs", &|| time_ping_pong(near.real_time(1), far.on(0), BATCHES / 10)),
+        ("10,000 threads in 500 cgroups", &|| Ok(lower_quartile(relay.rounds(4)?))),
     ];
 
     let mut runs = scenarios.map(|_| [const { Vec::new() }; 3]);
@@ -59,12 +61,12 @@ pub fn run(runlag: &Path) -> Result<()> {
 }
 
 /// Nanoseconds per wakeup and switch.
-fn ping_pong(near: Placement, far: Placement, batches: usize) -> Result<f64> {
+fn time_ping_pong(near: Placement, far: Placement, batches: usize) -> Result<f64> {
     near.measure(|| {
-        rally(far, |paddle| {
+        ping_pong(far, |pipes| {
             let batch = |_| {
                 let start = Instant::now();
-                (0..ROUND_TRIPS).for_each(|_| paddle.serve());
+                (0..ROUND_TRIPS).for_each(|_| pipes.ping());
                 start.elapsed().as_nanos() as f64 / (2 * ROUND_TRIPS) as f64
             };
             lower_quartile((0..batches).map(batch).collect())

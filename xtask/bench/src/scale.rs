@@ -25,7 +25,7 @@ pub fn run(runlag: &Path) -> Result<()> {
         std::thread::sleep(Duration::from_secs(3));
         let (before, start) = (agent.scrape()?, Instant::now());
         for second in 1..=SECONDS {
-            relay.laps(0)?;
+            relay.rounds(0)?;
             std::thread::sleep((second * Duration::from_secs(1)).saturating_sub(start.elapsed()));
         }
         let after = agent.scrape()?;

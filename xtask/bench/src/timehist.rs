@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use runlag_perfdata::{Reader, Writer, kind};
 use runlag_testkit::agent::Agent;
-use runlag_testkit::workload::{named, rally};
+use runlag_testkit::workload::{named, ping_pong};
 use runlag_testkit::{paths, perf, tools};
 use wait4::Wait4;
 
@@ -141,10 +141,10 @@ pub fn last_second(runlag: &Path) -> Result<()> {
     let is_done = AtomicBool::new(false);
     let load = || -> Result<()> {
         named("ping").on(0).take()?;
-        rally(named("pong"), |paddle| {
+        ping_pong(named("pong"), |pipes| {
             let start = Instant::now();
             for serves in (1..).take_while(|_| !is_done.load(Ordering::Relaxed)) {
-                paddle.serve();
+                pipes.ping();
                 if serves % 100 == 0 {
                     let due = Duration::from_secs(1) * serves / SERVES_PER_SECOND;
                     thread::sleep(due.saturating_sub(start.elapsed()));

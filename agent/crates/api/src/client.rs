@@ -1,15 +1,13 @@
 //! Makes requests of a running agent.
 
-use std::io;
-use std::io::{BufReader, ErrorKind};
+use std::io::{self, BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use runlag_incident::Incident;
 use serde::de::DeserializeOwned;
 
 use crate::connection::{Connection, NoAnswer};
-use crate::protocol;
-use crate::protocol::Call;
+use crate::protocol::{self, Call};
 use crate::query::{Answer, Query};
 
 pub const DEFAULT_SOCKET: &str = "/run/runlag/runlag.sock";

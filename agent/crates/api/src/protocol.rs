@@ -4,8 +4,7 @@
 //! exchange. Until the reply is ready, the agent sends a space every second, to show that it is
 //! alive. Batches of events may follow, each a little-endian `u32` length and that much postcard.
 
-use std::io;
-use std::io::{BufRead, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::time::Duration;
 
 use runlag_capture::{Event, host};

@@ -142,8 +142,8 @@ impl Unmatched {
         self.compared.insert(std::hash::BuildHasher::hash_one(&hasher, name))
     }
 
-    /// One for each. `place` is where they were sought, such as "on this host".
-    pub fn messages(&self, place: &str) -> Vec<String> {
+    /// One for each. `searched` is where they were sought, such as "on this host".
+    pub fn messages(&self, searched: &str) -> Vec<String> {
         let message = |(selector, similar): &(Selector, Similar)| {
             let (flag, thing) = match selector {
                 Selector::Pid(pid, _) => (format!("--pid {pid}"), "process"),
@@ -159,7 +159,7 @@ impl Unmatched {
                 _ => similar.question(),
             };
             let hint = hint.map(|hint| format!("; {hint}")).unwrap_or_default();
-            format!("nothing matched {flag}: there is no such {thing} {place}{hint}")
+            format!("nothing matched {flag}: there is no such {thing} {searched}{hint}")
         };
         self.selectors.iter().map(message).collect()
     }

@@ -151,7 +151,7 @@ impl Cgroups {
         due.collect()
     }
 
-    /// Time slices in progress are included, because a CPU hog may not switch for minutes.
+    /// Time slices in progress are included, because a busy task may not switch for minutes.
     fn sum_over_cpus(&self, slots: &[(u32, bool)], until: impl Fn(usize) -> u64) -> Vec<Sums> {
         let mut sums = vec![Sums::default(); slots.len()];
         for (cpu, first) in (0..self.counters.len()).step_by(self.states.len()).enumerate() {

@@ -35,7 +35,7 @@ pub fn check_privileges() -> Result<(), Error> {
 /// Fails if perf events are banned for this process.
 ///
 /// It asks for one on no task and no CPU, which the kernel rejects only after the bans. Closing a
-/// real one waits for RCU on PREEMPT_RT, which a hog can hold up for ever.
+/// real one waits for RCU on PREEMPT_RT, which a busy task can hold up for ever.
 pub fn try_perf_event() -> io::Result<()> {
     let mut attr = bindings::perf_event_attr {
         type_: bindings::PERF_TYPE_SOFTWARE,
@@ -113,10 +113,16 @@ pub struct Peer {
 /// rustix has this too, but with a type that cannot hold the pid 0 of another namespace's process.
 pub fn peer_of(socket: &impl AsRawFd) -> io::Result<Peer> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let (place, mut size) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
+    let (pointer, mut size) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
     // SAFETY: the kernel writes at most `size` bytes to `peer`.
     let status = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut size)
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            pointer,
+            &mut size,
+        )
     };
     if status != 0 {
         return Err(io::Error::last_os_error());

@@ -16,7 +16,7 @@ use crate::{Capture, NotableDelay, Task};
 /// A CPU that seems idle for this long while a task waits is asked what it is really running.
 const SUSPECT_IDLE_NS: u64 = 10_000_000;
 
-/// The tasks that were waiting when the hooks were attached, and so have no wakeup on record.
+/// The tasks that were waiting when the hooks were attached, and so have no recorded wakeup.
 pub(crate) struct AtStart {
     time: u64,
     /// What their slots would hold. A task leaves once it is known to have run.

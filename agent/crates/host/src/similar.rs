@@ -8,15 +8,15 @@ const MOST: usize = 3;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Similar(Vec<(usize, String)>);
 
-/// `None` unless they differ by a slip of the finger, or one's last part holds the other's.
+/// `None` unless they differ by a typo, or one's last part holds the other's.
 fn distance(typed: &str, name: &str) -> Option<usize> {
     let (typed, name) =
         (typed.trim_matches('/').to_lowercase(), name.trim_matches('/').to_lowercase());
-    let slips = if typed.len() < 6 { 1 } else { 2 };
+    let max_typos = if typed.len() < 6 { 1 } else { 2 };
     let difference = typed.len().abs_diff(name.len());
-    if difference <= slips
+    if difference <= max_typos
         && let edits = strsim::osa_distance(&typed, &name)
-        && edits <= slips
+        && edits <= max_typos
     {
         return Some(edits);
     }
@@ -25,7 +25,7 @@ fn distance(typed: &str, name: &str) -> Option<usize> {
     let is_related = holds(name, typed)
         || holds(typed, name)
         || (typed.len() >= 3 && strsim::osa_distance(typed, name) <= 1);
-    is_related.then(|| slips + 1 + typed.len().abs_diff(name.len()))
+    is_related.then(|| max_typos + 1 + typed.len().abs_diff(name.len()))
 }
 
 impl Similar {
@@ -40,7 +40,7 @@ impl Similar {
 
     /// Such as "did you mean a or b?".
     pub fn question(&self) -> Option<String> {
-        // Once a slip explains it, names that are only related are noise.
+        // Once a typo explains it, names that are only related are noise.
         let nearest = self.0.first()?.0;
         let names = self.0.iter().filter(|it| nearest > 2 || it.0 <= 2).map(|it| &*it.1);
         Some(format!("did you mean {}?", names.collect::<Vec<_>>().join(" or ")))
@@ -58,7 +58,7 @@ mod tests {
     }
 
     #[test]
-    fn slips_and_parts_are_offered_and_strangers_are_not() {
+    fn typos_and_parts_are_offered_and_unrelated_names_are_not() {
         let tasks = ["redis-server", "nginx", "api", "sh", "Xorg"];
         for (typed, meant) in [("ngnix", "nginx"), ("redis", "redis-server"), ("xorg", "Xorg")] {
             assert_eq!(question(typed, &tasks), Some(format!("did you mean {meant}?")));

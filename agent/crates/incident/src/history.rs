@@ -3,8 +3,7 @@
 //! Each minute in which an agent ran has a file, so the files also say what the history covers.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::fs::FileType;
+use std::fs::{self, FileType};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};

@@ -3,8 +3,7 @@
 //! The empty file `last-incident-ID` names the highest id that was ever given, so that none is
 //! given twice. It is moved on by renaming, which works on a full disk too.
 
-use std::fs;
-use std::fs::{File, FileType};
+use std::fs::{self, File, FileType};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};

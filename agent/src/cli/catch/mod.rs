@@ -14,8 +14,7 @@ mod summary;
 mod target;
 mod tree;
 
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,19 +22,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use clap::builder::NonEmptyStringValueParser;
-use monitor::CallMonitor;
 use runlag_api::client;
 use runlag_api::protocol::Call;
 use runlag_capture::{Capture, Collect, host};
 use runlag_host::CgroupLevel;
 use runlag_incident::{DEFAULT_STATE_DIR, Incident, IncidentKind};
 use signal_hook::consts::SIGTSTP;
-use target::Target;
-use tree::TreeRecorder;
 
+use self::monitor::CallMonitor;
+use self::target::Target;
+use self::tree::TreeRecorder;
 use super::interrupt::Interrupt;
-use super::source;
-use super::source::Source;
+use super::source::{self, Source};
 use crate::services::incidents::{Analyzer, LocalStore, Processes};
 
 #[derive(clap::Args)]

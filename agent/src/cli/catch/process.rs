@@ -1,7 +1,6 @@
 //! The process to be probed: its memory, and the files that its code comes from.
 
-use std::fs;
-use std::fs::File;
+use std::fs::{self, File};
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};

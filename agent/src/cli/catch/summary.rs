@@ -1,7 +1,6 @@
 //! What `catch` says when it ends without a slow call.
 
-use std::fmt;
-use std::fmt::{Display, Formatter};
+use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
 use runlag_capture::calls::CallCounts;

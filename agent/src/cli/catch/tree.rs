@@ -3,8 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
-use std::thread;
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -14,8 +13,7 @@ use runlag_incident::{Branch, Tree};
 use rustc_hash::FxHashSet;
 
 use crate::cli::source::Source;
-use crate::cli::traced_calls;
-use crate::cli::traced_calls::Calls;
+use crate::cli::traced_calls::{self, Calls};
 
 /// Of all threads together. Older calls are dropped.
 const MAX_CALLS: usize = 1 << 20;

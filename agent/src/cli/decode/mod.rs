@@ -15,12 +15,12 @@ mod samples;
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, bail};
-use input::{ImageArgs, InputArgs};
-use itrace::{Itrace, Period};
-use printer::{Log, Printer, Request, View};
 use runlag_decode::{Clock, Totals};
 use runlag_sched::Window;
 
+use self::input::{ImageArgs, InputArgs};
+use self::itrace::{Itrace, Period};
+use self::printer::{Log, Printer, Request, View};
 use super::exit::Usage;
 
 /// Each thread learns the code for itself, and one of them has to put the results in order.

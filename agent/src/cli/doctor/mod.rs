@@ -26,7 +26,7 @@ pub struct Args {
     /// Also trace a known workload with the trace hardware, and check the decoded calls
     #[arg(long)]
     self_test: bool,
-    /// Be that workload
+    /// Run as the self-test's workload
     #[arg(long, hide = true)]
     self_test_workload: bool,
     /// The trace event to check, in perf's syntax [default: intel_pt//u or cs_etm//u]
@@ -218,6 +218,6 @@ fn agent(source: &Source) -> Result<Finding> {
     let version = info.agent_version;
     Ok((
         Status::Ok,
-        format!("runlag {version} on {socket}; its flight record goes back {reach:.1} s"),
+        format!("runlag {version} on {socket}; its flight recorder goes back {reach:.1} s"),
     ))
 }

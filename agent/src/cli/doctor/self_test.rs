@@ -1,8 +1,7 @@
 //! `doctor --self-test`: traces a child whose calls are known, and compares.
 
 use std::hint::black_box;
-use std::io;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 

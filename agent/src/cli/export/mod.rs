@@ -3,23 +3,22 @@
 mod perfetto;
 
 use std::fs::File;
-use std::io;
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use perfetto::calls::Calls;
-use perfetto::scheduling::Scheduling;
-use perfetto::writer::Writer;
 use runlag_decode::{Clock, Detail};
 use runlag_incident::Incident;
 use runlag_perfdata::Reader;
 use runlag_sched::Window;
 use runlag_schedfile::Recording;
 
+use self::perfetto::calls::Calls;
+use self::perfetto::scheduling::Scheduling;
+use self::perfetto::writer::Writer;
 use super::decode::input::ImageArgs;
 use super::decode::report;
 use super::exit::Usage;

@@ -1,7 +1,6 @@
 //! A recording as the input of `timehist` and `latency`.
 
-use std::io;
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 

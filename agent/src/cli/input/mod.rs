@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use file::FileInput;
 use runlag_api::protocol::{Request, Span};
 use runlag_api::{Selection, Unmatched};
 use runlag_capture::host;
@@ -16,10 +15,10 @@ use runlag_schedfile::{Options, Recording};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
+use self::file::FileInput;
 use super::exit::Usage;
 use super::selection::SelectionArgs;
-use super::source;
-use super::source::Source;
+use super::source::{self, Source};
 use crate::services::events::EventConverter;
 use crate::support::values;
 

@@ -4,8 +4,7 @@
 //! scheduler's events of the same time. The file's clock starts as theirs and runs with the trace's.
 
 use std::collections::VecDeque;
-use std::io;
-use std::io::{Seek, Write};
+use std::io::{self, Seek, Write};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender};
@@ -23,8 +22,7 @@ use runlag_pmu::{
 use super::workload::Workload;
 use crate::cli::source::Source;
 use crate::cli::traced_calls;
-use crate::services::tracer;
-use crate::services::tracer::{Target, plan_with};
+use crate::services::tracer::{self, Target, plan_with};
 
 /// When the disk is slower than the trace, the rings fill and the file says where.
 const BACKLOG: usize = 16;

@@ -10,14 +10,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use hardware::Recording;
 use runlag_api::protocol::{Request, Span};
 use runlag_capture::host;
 use runlag_sched::Kind;
 use runlag_schedfile::EventWriter;
 use tempfile::NamedTempFile;
-use workload::Workload;
 
+use self::hardware::Recording;
+use self::workload::Workload;
 use super::exit::Usage;
 use super::interrupt::Interrupt;
 use super::output_file::temporary_for;
@@ -42,7 +42,7 @@ pub struct Args {
     /// Stop after this long, such as 10s [default: at Ctrl-C, or when the command ends]
     #[arg(long, value_name = "DUR", value_parser = values::span)]
     duration: Option<Duration>,
-    /// Save the time just past, such as 5s, from the agent's flight recorder
+    /// Save the last DUR, such as 5s, from the agent's flight recorder
     #[arg(long, value_name = "DUR", value_parser = values::span)]
     #[arg(conflicts_with_all = ["duration", "command"])]
     last: Option<Duration>,
@@ -102,7 +102,10 @@ pub fn run(args: &Args) -> Result<()> {
     let switches = recorder.finish()?;
     if let Some(fault) = fault {
         let (_, kept) = draft.keep()?;
-        return Err(fault.context(format!("recording broke off; {} holds it so far", shown(&kept))));
+        return Err(fault.context(format!(
+            "recording stopped early; what was recorded is in {}",
+            shown(&kept)
+        )));
     }
     draft.persist(&args.output).with_context(|| format!("cannot write {name}"))?;
     log::info!("wrote {switches} switches to {name}");

@@ -1,7 +1,6 @@
 //! `runlag tail --calls`: slow function calls as they return, from hardware trace.
 
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Result, bail};

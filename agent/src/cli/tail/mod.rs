@@ -2,8 +2,7 @@
 
 mod calls;
 
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;

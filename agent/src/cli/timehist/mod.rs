@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use runlag_sched::print::{Labels, Layout};
 use runlag_sched::{Filter, Line, NumberList, Timehist, TimehistOptions};
 use runlag_schedfile::Options;
-use stacks::{StackArgs, StackNames};
 
+use self::stacks::{StackArgs, StackNames};
 use super::exit::Usage;
 use super::input::InputArgs;
 use super::output::Output;

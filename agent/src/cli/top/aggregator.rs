@@ -12,8 +12,7 @@ use runlag_sched::{Distribution, Task};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
 
-use super::heat;
-use super::heat::Bands;
+use super::heat::{self, Bands};
 use super::occupancy::{Occupancy, WaitReason};
 
 /// The seconds that the figures cover, and those that the history does.

@@ -95,7 +95,7 @@ impl App {
             _ if number != self.asked => return,
             (_, Err(error)) => text(format!("No answer: {error:#}.")),
             (Wanted::Worst, Ok(incidents)) => text(incidents.first().map_or_else(
-                || format!("No delay of the last {HISTORY} seconds is still on record."),
+                || format!("This row has no recorded delay in the last {HISTORY} seconds."),
                 Incident::to_string,
             )),
             (_, Ok(incidents)) if incidents.is_empty() => text("There are no incidents.".into()),
@@ -105,7 +105,7 @@ impl App {
         };
     }
 
-    /// The rows that are listed, and the place of the selected one.
+    /// The rows that are listed, and the index of the selected one.
     pub fn rows(&self) -> (Vec<&Row>, usize) {
         let wanted = self.filter.to_lowercase();
         let has_text = |text: &str| wanted.is_empty() || text.to_lowercase().contains(&wanted);
@@ -178,7 +178,8 @@ impl App {
             (KeyCode::Char('<'), _) => self.shift_order(ORDERS.len() - 1),
             (KeyCode::Char('/'), _) => self.is_typing = true,
             (KeyCode::Char(' ' | 'p'), _) => match self.held.take() {
-                Some(newest) => newest.into_iter().for_each(|snapshot| self.update(snapshot)),
+                Some(Some(newest)) => self.update(newest),
+                Some(None) => {}
                 None => self.held = Some(None),
             },
             (KeyCode::Enter, key @ Some(_)) => self.send_question(Wanted::Worst, key),

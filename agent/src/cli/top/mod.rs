@@ -12,8 +12,7 @@ mod terminal;
 #[cfg(test)]
 mod tests;
 
-use std::io;
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};

@@ -109,7 +109,10 @@ fn answer(
         let agent = client::connect(&source.socket)?.context("the agent stopped")?;
         return Ok(client::query(agent, query)?.incidents);
     };
-    anyhow::ensure!(query.wanted == Wanted::Worst, "only an agent keeps incidents, and none runs");
+    anyhow::ensure!(
+        query.wanted == Wanted::Worst,
+        "incidents are kept by the agent, which is not running; start `runlag agent`"
+    );
     let analyzer = Analyzer { capture, level: CgroupLevel::Workload };
     let mut worst = Worst::default();
     analyzer.add_worst(&query, &mut worst, || processes)?;

@@ -1,11 +1,9 @@
 //! The table of cgroups or tasks, and the lines about its selected row.
 
-use ratatui::layout::Constraint;
-use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::Constraint::{self, Fill, Length};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
-use ratatui::widgets;
-use ratatui::widgets::Table;
+use ratatui::widgets::{self, Table};
 use runlag_capture::Cause;
 
 use super::aggregator::{HISTORY, Key, Row};

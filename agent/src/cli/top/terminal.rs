@@ -6,15 +6,13 @@
 //!   └───────── Question ────────┘
 //! ```
 
-use std::sync::mpsc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ratatui::DefaultTerminal;
-use ratatui::crossterm::event;
-use ratatui::crossterm::event::Event;
+use ratatui::crossterm::event::{self, Event};
 use runlag_api::Selection;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -39,7 +37,9 @@ pub fn run(
     thread::Builder::new().spawn(move || {
         let watch = || source::run(&source, selection, duration, &from_source, &questions);
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(watch));
-        let outcome = outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("an internal error")));
+        let outcome = outcome.unwrap_or_else(|_| {
+            Err(anyhow::anyhow!("the thread that reads events has panicked; this is a bug"))
+        });
         from_source.send(Message::End(outcome)).ok()
     })?;
     // A failure to start is told without touching the terminal.

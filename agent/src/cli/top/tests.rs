@@ -21,7 +21,7 @@ fn task(tid: u32, name: &[u8]) -> Task {
     Task { tid, pid: tid, prio: 120, comm: *Name::new(name).padded() }
 }
 
-/// A stay from `start` to `end` milliseconds, after a delay. Its cgroup has the task's number.
+/// A time slice from `start` to `end` milliseconds, after a delay. Its cgroup has the task's number.
 fn slice(task: Task, cpu: u32, delay: u64, start: u64, end: u64) -> Event {
     let arrival = Arrival {
         tid: task.tid,

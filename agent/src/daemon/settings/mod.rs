@@ -5,10 +5,10 @@ mod file;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-pub use file::Layered;
 use runlag_api::DEFAULT_SOCKET;
 use runlag_host::tier::Tier;
 
+pub use self::file::Layered;
 use super::tls::TlsSettings;
 use crate::services::events::RecorderSettings;
 use crate::services::incidents::IncidentSettings;

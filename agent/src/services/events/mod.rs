@@ -7,7 +7,7 @@ mod overview;
 mod settings;
 pub mod subscription;
 
-pub use converter::EventConverter;
-pub use header::host_header;
-pub use overview::overview;
-pub use settings::RecorderSettings;
+pub use self::converter::EventConverter;
+pub use self::header::host_header;
+pub use self::overview::overview;
+pub use self::settings::RecorderSettings;

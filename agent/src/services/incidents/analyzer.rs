@@ -1,4 +1,4 @@
-//! Tells a delay's incident from the flight recorder.
+//! Makes a delay's incident from the flight recorder's events.
 
 use anyhow::Result;
 use runlag_capture::{Capture, Cause, Causes, NotableDelay, Quota};

@@ -150,7 +150,11 @@ impl Analyzer<'_> {
             .for_each(&mut consider);
         let mut stream = self.capture.stream(start);
         while stream
-            .read(now, now, 4096, |event| ended_delay(&event).into_iter().for_each(&mut consider))
+            .read(now, now, 4096, |event| {
+                if let Some(delay) = ended_delay(&event) {
+                    consider(delay);
+                }
+            })
             .is_none()
         {}
         worst

@@ -7,7 +7,7 @@ use crate::support::token_bucket::TokenBucket;
 const BURST_SECONDS: f64 = 0.3;
 
 /// CPU time for the work that admission does not limit: 1% of a core in all. Each kind has its own,
-/// so that one dear symbol table does not stop the others.
+/// so that one large symbol table does not stop the others.
 pub struct Budgets {
     pub scans: TokenBucket,
     pub history: TokenBucket,

@@ -30,7 +30,7 @@ pub fn of_history(minutes: &[u64], start: SystemTime, now: SystemTime) -> Option
     })
 }
 
-/// For a worst delay that the kept evidence cannot vouch for.
+/// For a worst delay where a longer one may not have been kept.
 /// `reach_ns` is how far back the flight recorder goes, if one was asked.
 pub fn of_worst(reach_ns: Option<u64>) -> String {
     let (least, extra) = (HISTORY_NS / 1_000_000, EXTRA_NS / 1_000_000);

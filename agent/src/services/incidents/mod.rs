@@ -27,19 +27,19 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
-pub use analyzer::Analyzer;
 use anyhow::{Context, Result};
-pub use processes::{Processes, RawStack, labels};
-pub use programs::ProgramKey;
 use runlag_capture::{Capture, Cause};
 use runlag_host::CgroupLevel;
 use runlag_incident::archive::{Archive, Limits};
 use runlag_incident::{Incident, archive, store};
 use runlag_sync::lock;
-pub use settings::IncidentSettings;
-pub use slow_calls::LocalStore;
-use writer::IncidentWriter;
 
+pub use self::analyzer::Analyzer;
+pub use self::processes::{Processes, RawStack, labels};
+pub use self::programs::ProgramKey;
+pub use self::settings::IncidentSettings;
+pub use self::slow_calls::LocalStore;
+use self::writer::IncidentWriter;
 use crate::services::pods::Pods;
 use crate::services::tracer::Tracer;
 
@@ -60,7 +60,7 @@ pub struct IncidentService {
     is_stopping: AtomicBool,
     /// Of incidents, by main cause.
     pub counts: [AtomicU64; Cause::ALL.len()],
-    /// Delays past the threshold that the quotas turned away.
+    /// Delays past the threshold that the rate limit refused.
     pub rate_limited: AtomicU64,
     /// Writes to the state directory that failed.
     pub unsaved: AtomicU64,

@@ -1,7 +1,7 @@
 //! The agent's thread that takes the kernel's notices.
 //!
-//! A busy task often ends a delay by exiting, so its mappings are read while it is still busy. That cannot
-//! wait for the writer thread, which may be reading a symbol table or writing to a slow disk.
+//! A blocker often ends a delay by exiting, so its mappings are read while it is still busy. That
+//! cannot wait for the writer thread, which may be reading a symbol table or writing to a slow disk.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::SyncSender;

@@ -5,8 +5,7 @@ use std::io::Cursor;
 use anyhow::Result;
 use runlag_sched::Event;
 
-use crate::services::tracer;
-use crate::services::tracer::Snapshot;
+use crate::services::tracer::{self, Snapshot};
 
 pub fn encode(events: &[Event], trace: Option<&Snapshot>) -> Result<Vec<u8>> {
     let mut writer = tracer::begin_file(Cursor::new(Vec::new()), trace)?;

@@ -13,8 +13,7 @@ use runlag_incident::{Incident, IncidentHeader, ShortDuration, disk, history, st
 use runlag_sched::Task;
 use runlag_text::unescape;
 
-use super::coverage;
-use super::coverage::HISTORY_NS;
+use super::coverage::{self, HISTORY_NS};
 
 /// A shorter delay of a task that is named like a background job is probably that of another such
 /// job, from before it lowered its priority.
@@ -120,7 +119,9 @@ pub fn search(query: &Query, state_dir: &Path) -> disk::Result<Findings> {
 pub fn conclude(query: &Query, findings: Findings, reach_ns: Option<u64>) -> Answer {
     let Findings { mut answer, worst, minutes } = findings;
     let (incident, note) = worst.choose();
-    answer.coverage.extend(note);
+    if let Some(note) = note {
+        answer.coverage.push(note);
+    }
     let is_all_recorded = reach_ns.map(Duration::from_nanos) >= query.since.or(Some(Duration::MAX));
     if query.since.is_some() && !is_all_recorded && !matches!(query.wanted, Wanted::Incident(_)) {
         if query.wanted == Wanted::Worst
@@ -130,7 +131,9 @@ pub fn conclude(query: &Query, findings: Findings, reach_ns: Option<u64>) -> Ans
         }
         answer.coverage.extend(coverage::of_history(&minutes, query.start(), SystemTime::now()));
     }
-    answer.incidents.extend(incident);
+    if let Some(incident) = incident {
+        answer.incidents.push(incident);
+    }
     answer
 }
 

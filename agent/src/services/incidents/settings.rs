@@ -14,11 +14,11 @@ pub struct IncidentSettings {
     #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
     pub state_dir: PathBuf,
 
-    /// A delay this long becomes an incident
+    /// A scheduling delay at least this long becomes an incident
     #[arg(long, value_name = "DUR", default_value = "50ms", value_parser = values::threshold)]
     pub incident_threshold: Duration,
 
-    /// The most that the state directory holds; a quarter is for the history
+    /// The size limit of the state directory; a quarter is for the history
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = values::store_size)]
     pub store_size: u64,
 
@@ -26,7 +26,7 @@ pub struct IncidentSettings {
     #[arg(long, value_name = "DUR", default_value = "7d", value_parser = humantime::parse_duration)]
     pub store_age: Duration,
 
-    /// Stack samples per second on each CPU, to name blockers' functions; 0 for none
+    /// Stack samples per second on each CPU, to name the functions that delay other tasks; 0 for none
     #[arg(long, value_name = "HZ", default_value_t = 49, value_parser = value_parser!(u32).range(..=1000))]
     pub sample_rate: u32,
 }

@@ -37,7 +37,9 @@ impl IncidentService {
         incident.name_pods(&self.pods.directory());
         let (reply, outcome) = mpsc::channel();
         self.save_requests().push(SaveRequest { incident, events, reply });
-        outcome.recv_timeout(TIMEOUT).context("the agent was too busy to save it in time")?
+        outcome
+            .recv_timeout(TIMEOUT)
+            .context("the agent was too busy to save the incident in time")?
     }
 
     pub(super) fn save_requests(&self) -> std::sync::MutexGuard<'_, Vec<SaveRequest>> {

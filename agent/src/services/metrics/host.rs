@@ -19,13 +19,16 @@ pub fn families(capture: &Capture, totals: &Totals, bounds: &[u64]) -> Vec<Famil
             bounds,
             &totals.delay,
         ),
-        Family::new("runlag_run_seconds", "Length of one stay on a CPU.").histogram(
+        Family::new("runlag_run_seconds", "Length of one time slice on a CPU.").histogram(
             &[],
             bounds,
             &totals.run,
         ),
         waits.iter().fold(
-            Family::new("runlag_wait_seconds", "Time off a CPU between two stays, delay included."),
+            Family::new(
+                "runlag_wait_seconds",
+                "Time off a CPU between two time slices, delay included.",
+            ),
             |family, (state, wait)| family.histogram(&[("state", state)], bounds, wait),
         ),
         Family::new("runlag_context_switches_total", "Switches, by why the task left the CPU.")
@@ -46,7 +49,7 @@ pub fn families(capture: &Capture, totals: &Totals, bounds: &[u64]) -> Vec<Famil
         .gauge(&[], seconds(longest.starvation)),
         Family::new(
             "runlag_recorder_reach_seconds",
-            "How far back every CPU's flight record goes.",
+            "How far back the flight recorder goes on every CPU.",
         )
         .gauge(&[], seconds(reach)),
     ]

@@ -13,10 +13,11 @@ use super::grouping::Grouping;
 
 pub const OTHER: &str = "other";
 
-/// How long a removed cgroup stays, for a scrape to catch or its service to restart.
+/// How long a removed cgroup is kept, for a scrape to catch or its service to restart.
 const LINGER: Duration = Duration::from_secs(3);
 const HALF_LIFE: Duration = Duration::from_secs(60);
-/// Every new series costs Prometheus memory for hours, so a newcomer must be clearly worse off.
+/// Every new series costs Prometheus memory for hours, so a slot goes to another cgroup only
+/// if that has clearly more delay.
 const HYSTERESIS_FACTOR: f64 = 2.0;
 const HYSTERESIS_NS: f64 = 1e6;
 
@@ -84,12 +85,12 @@ impl SeriesLimiter {
             }
         }
         self.groups.retain(|_, group| {
-            let stays =
+            let is_kept =
                 !group.members.is_empty() || now < *group.empty_since.get_or_insert(now) + LINGER;
-            if !stays {
+            if !is_kept {
                 self.other.add(&group.fresh);
             }
-            stays
+            is_kept
         });
     }
 

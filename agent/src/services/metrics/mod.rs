@@ -1,4 +1,4 @@
-//! Turns what the kernel side has counted into a Prometheus page, within a budget of series.
+//! Turns what the kernel side has counted into Prometheus's text format, within a budget of series.
 
 mod family;
 mod grouping;
@@ -10,14 +10,15 @@ mod tracing;
 
 use std::time::{Duration, Instant, SystemTime};
 
-use family::{Family, seconds};
-use grouping::Grouping;
-use limiter::{OTHER, SeriesLimiter};
-pub use own::{ServerCounters, Sources};
 use prometheus::TextEncoder;
 use runlag_capture::{Cause, Collect};
 use runlag_host::{PodNames, pod_path};
-pub use settings::MetricsSettings;
+
+use self::family::{Family, seconds};
+use self::grouping::Grouping;
+use self::limiter::{OTHER, SeriesLimiter};
+pub use self::own::{ServerCounters, Sources};
+pub use self::settings::MetricsSettings;
 
 /// With no scraper, the kernel's sums are still read before they can wrap.
 const LONGEST_UNREAD: Duration = Duration::from_secs(600);

@@ -132,13 +132,15 @@ impl Api {
             ("timeoutSeconds", &span.as_secs().to_string()),
         ];
         let changes = serde_json::Deserializer::from_reader(self.get(&query, span)?).into_iter();
-        Ok(changes.map(|change| change.context("the watch broke off")))
+        Ok(changes.map(|change| change.context("the connection to the API server was lost")))
     }
 
     /// Reads the credentials each time, because the kubelet renews them.
     fn get(&self, query: &[(&str, &str)], span: Duration) -> Result<impl Read + use<>> {
         let address = self.address.clone().or_else(address_inside_a_pod);
-        let address = address.context("the agent is not in a pod, and kube-api is not set")?;
+        let address = address.context(
+            "the agent is not in a pod, so it cannot find the API server; set --kube-api",
+        )?;
         let token = pem::read_text(&self.credentials.join("token"))?;
         let authorities = pem::certificates(&self.credentials.join("ca.crt"))?;
         let authorities = authorities.iter().map(|it| Certificate::from_der(it).to_owned());

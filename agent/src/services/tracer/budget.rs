@@ -33,7 +33,7 @@ pub struct Budget {
     floor: f64,
     share: Share,
     /// The other threads' time that has yet to be taken out of what is earned.
-    owed: f64,
+    others_time: f64,
     settled_at: Instant,
     thread_time: Duration,
     process_time: Duration,
@@ -45,7 +45,7 @@ impl Budget {
             credit: f64::MAX,
             floor: 0.0,
             share: Share { cores: 1.0, horizon: 1.0, is_shared: false },
-            owed: 0.0,
+            others_time: 0.0,
             settled_at: Instant::now(),
             thread_time: thread_time(),
             process_time: process_time(),
@@ -55,7 +55,7 @@ impl Budget {
     /// A debt carries over, but no more than a horizon's worth at the new rate.
     pub fn set(&mut self, share: Share) {
         if self.share != share {
-            (self.share, self.owed) = (share, 0.0);
+            (self.share, self.others_time) = (share, 0.0);
             self.credit = self.credit.clamp(-self.limit(), self.limit());
         }
     }
@@ -73,22 +73,23 @@ impl Budget {
         let (now, used) = (Instant::now(), thread_time());
         let spent = used - std::mem::replace(&mut self.thread_time, used) + more;
         let before = std::mem::replace(&mut self.process_time, process_time());
-        self.owe((self.process_time - before).as_secs_f64() - spent.as_secs_f64());
+        self.charge_others((self.process_time - before).as_secs_f64() - spent.as_secs_f64());
         self.apply(now - self.settled_at, spent);
         self.settled_at = now;
         spent
     }
 
-    fn owe(&mut self, seconds: f64) {
+    fn charge_others(&mut self, seconds: f64) {
         if self.share.is_shared {
-            self.owed = (self.owed + seconds).clamp(0.0, LONGEST_MEMORY * self.share.cores);
+            self.others_time =
+                (self.others_time + seconds).clamp(0.0, LONGEST_MEMORY * self.share.cores);
         }
     }
 
     fn apply(&mut self, passed: Duration, spent: Duration) {
         let earned = passed.as_secs_f64() * self.share.cores;
-        let paid = self.owed.min(earned * (1.0 - OWN_PART));
-        self.owed -= paid;
+        let paid = self.others_time.min(earned * (1.0 - OWN_PART));
+        self.others_time -= paid;
         self.credit = (self.credit + earned - paid - spent.as_secs_f64()).min(self.limit());
     }
 
@@ -103,7 +104,7 @@ impl Budget {
     }
 
     /// From here on, time only goes to the sideband.
-    pub fn rest(&mut self) {
+    pub fn mark_decoding_stopped(&mut self) {
         self.floor = self.credit.min(0.0);
     }
 
@@ -111,7 +112,7 @@ impl Budget {
         self.credit < -self.limit()
     }
 
-    /// Resting has not helped: the sideband alone costs more than the budget.
+    /// Stopping has not helped: the sideband alone costs more than the budget.
     pub fn is_overdrawn(&self) -> bool {
         self.credit < self.floor - self.limit()
     }
@@ -138,7 +139,7 @@ mod tests {
         budget.set(Share { cores: 0.01, horizon: 2.0, is_shared: false });
         let (mut passed, mut spent) = (Duration::ZERO, Duration::ZERO);
         for turn in 0..1000 {
-            // Rounds overrun their allowance, some by far.
+            // Rounds overrun their time limit, some by far.
             let cost = budget.time_per_thread()
                 + Duration::from_millis(if turn % 10 == 0 { 300 } else { 2 });
             budget.apply(cost, cost);
@@ -162,7 +163,7 @@ mod tests {
             let mut spent = Duration::ZERO;
             for second in 0..6000 {
                 // In bursts, as scrapes come.
-                budget.owe(if second % 15 == 0 { 15.0 * others } else { 0.0 });
+                budget.charge_others(if second % 15 == 0 { 15.0 * others } else { 0.0 });
                 let is_ready = budget.time_to_recover().is_zero();
                 let cost = if is_ready { budget.time_per_thread() } else { Duration::ZERO };
                 budget.apply(Duration::from_secs(1), cost);

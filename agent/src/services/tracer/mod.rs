@@ -25,12 +25,13 @@ use runlag_capture::{Capture, host};
 use runlag_pmu::{DEVICES, Plan, Spec};
 use runlag_sync::lock;
 use rustix::event::{EventfdFlags, eventfd};
-pub use scope::setup;
-pub use settings::{HardwareArgs, Mode, Target, TraceSettings};
-pub use snapshot::{Snapshot, begin_file};
-pub use stats::{Counts, ERROR_KINDS, Stats};
-pub use worker::AgentMode;
-use worker::{Client, Message};
+
+pub use self::scope::setup;
+pub use self::settings::{HardwareArgs, Mode, Target, TraceSettings};
+pub use self::snapshot::{Snapshot, begin_file};
+pub use self::stats::{Counts, ERROR_KINDS, Stats};
+pub use self::worker::AgentMode;
+use self::worker::{Client, Message};
 
 /// How many rounds' calls wait for a slow client.
 const CLIENT_BACKLOG: usize = 32;

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use runlag_testkit::agent::Agent;
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::relay::Relay;
-use runlag_testkit::workload::{named, rally};
+use runlag_testkit::workload::{named, ping_pong};
 use serde_json::{Value, json};
 
 /// In each round 5,000 threads wake in turn, some processes come and go, and two CPUs wake each other.
@@ -17,11 +17,11 @@ pub fn switch_about(rounds: usize) -> Result<()> {
     let top = Cgroup::scratch()?;
     let relay = Relay::start(&top, 50, rounds.min(100))?;
     for _ in 0..rounds {
-        relay.laps(0)?;
+        relay.rounds(0)?;
         for _ in 0..10 {
             named("brief").spawn(|| ())?.wait_for_work()?;
         }
-        let play = || rally(named("far").on(0), |paddle| (0..500).for_each(|_| paddle.serve()));
+        let play = || ping_pong(named("far").on(0), |pipes| (0..500).for_each(|_| pipes.ping()));
         named("near").on(1).spawn(play)?.wait_for_work()?;
     }
     Ok(())

@@ -1,7 +1,6 @@
 //! A slow call in plain words.
 
-use std::fmt;
-use std::fmt::Formatter;
+use std::fmt::{self, Formatter};
 
 use crate::{Branch, CallDetails, Incident, ShortDuration, Tree};
 

@@ -2,8 +2,7 @@
 
 mod call;
 
-use std::fmt;
-use std::fmt::{Display, Formatter};
+use std::fmt::{self, Display, Formatter};
 
 use runlag_capture::Cause;
 
@@ -109,7 +108,7 @@ impl Incident {
             Some(Cause::OtherCgroup) => "tasks of other cgroups",
             Some(Cause::KernelThread) => "kernel threads",
             None if self.unknown_ns * 2 > self.duration_ns => {
-                return "for a reason that is not on record".into();
+                return "for an unknown reason, as most of that time was not recorded".into();
             }
             None => "other tasks",
         };
@@ -157,7 +156,11 @@ impl Incident {
         let mut fact = |name: &str, value: String| write_fact(out, name, value);
         if let Some(waker) = &delay.waker {
             // A wakeup from an interrupt is not told apart from one by the task that it interrupted.
-            fact("Woken", format!("from CPU {}, which was running {}", waker.cpu, waker.task))?;
+            let by = match waker.task.tid {
+                0 => "an interrupt".into(),
+                _ => format!("{} or an interrupt", waker.task),
+            };
+            fact("Woken", format!("by {by}, on CPU {}", waker.cpu))?;
         }
         for moved in &delay.migrations {
             let (from, to) = (moved.from_cpu, moved.to_cpu);
@@ -236,7 +239,7 @@ impl Display for Incident {
         let rest = [
             (self.other_blockers_ns, "other tasks"),
             (self.idle_ns, "idle"),
-            (self.unknown_ns, "not on record"),
+            (self.unknown_ns, "not recorded"),
         ];
         rest.iter()
             .filter(|(time, _)| *time > 0)

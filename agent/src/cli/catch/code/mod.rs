@@ -7,8 +7,9 @@ mod plan;
 mod tests;
 mod x86;
 
-pub use plan::{MAX_PROBES, Plan, Site};
 use runlag_capture::calls::JumpOperand;
+
+pub use self::plan::{MAX_PROBES, Plan, Site};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Arch {

@@ -1,14 +1,12 @@
 //! Packets, tracks and slices.
 
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::schema;
 use super::schema::{
-    Data, DebugAnnotation, EventName, InternedData, ProcessDescriptor, ThreadDescriptor,
+    self, Data, DebugAnnotation, EventName, InternedData, ProcessDescriptor, ThreadDescriptor,
     TracePacket, TrackDescriptor, TrackEvent,
 };
 

@@ -96,7 +96,7 @@ impl Worker<'_> {
             .plan_round();
         lock(self.stats).counts.is_active = true;
         self.charge(Duration::ZERO);
-        self.budget.rest();
+        self.budget.mark_decoding_stopped();
         Ok(())
     }
 
@@ -180,7 +180,7 @@ impl Worker<'_> {
         active.history.keep(readout);
         self.charge(round.workers_time);
         if round.bytes > 0 {
-            self.budget.rest();
+            self.budget.mark_decoding_stopped();
         }
     }
 
@@ -261,7 +261,7 @@ impl Worker<'_> {
             self.files.0 = snapshot.find_functions(cpu, span, files.clone());
         }
         self.charge(Duration::ZERO);
-        self.budget.rest();
+        self.budget.mark_decoding_stopped();
         Ok(snapshot)
     }
 }

@@ -210,7 +210,7 @@ impl AgentMode {
                 let armed =
                     sampling.armed.iter().map(|(cpu, _)| *cpu).filter(|cpu| all.contains(cpu));
                 (job.setup.cpus, job.share_of) = (Some(armed.collect()), Some(all.len()));
-                Some(job).filter(|job| job.setup.cpus != Some(Vec::new()))
+                if job.setup.cpus == Some(Vec::new()) { None } else { Some(job) }
             }
             _ => None,
         }

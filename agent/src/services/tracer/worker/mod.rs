@@ -10,8 +10,6 @@ use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
-use active::Active;
-use agent_mode::Sampling;
 use anyhow::Result;
 use runlag_capture::Capture;
 use runlag_pmu::Error;
@@ -20,7 +18,9 @@ use runlag_tracelive::{Files, Histograms, LiveDecoder, Patterns};
 use rustc_hash::FxHashSet;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use self::active::Active;
 pub use self::agent_mode::AgentMode;
+use self::agent_mode::Sampling;
 pub use self::client::Client;
 use super::budget::Budget;
 use super::{Mode, Snapshot, Stats};
