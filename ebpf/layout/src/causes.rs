@@ -64,7 +64,7 @@ impl Readings {
 }
 
 /// What had the CPU, or kept a task from it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Cause {
     OwnCgroup,
     OtherCgroup,

@@ -1,0 +1,23 @@
+//! Accounts for all scheduling delay by victim, cause, blocker and stack. Nothing here does I/O.
+//!
+//! ```text
+//! switches, migrations, samples ──▶ Accountant ──▶ Charges ──▶ Interval ──▶ ProfileBuilder
+//!                                   the kernel's exact totals ──┘             └▶ Profile ──▶ rows
+//! ```
+
+mod account;
+mod accountant;
+mod breakdown;
+mod builder;
+mod interval;
+mod profile;
+mod task;
+mod timeline;
+
+pub use account::{Account, Blocker};
+pub use accountant::{Accountant, Charges, Delay, SampleId, Time};
+pub use breakdown::{By, Row, common_function, rows};
+pub use builder::{Detail, ProfileBuilder};
+pub use interval::{Interval, Names, Total};
+pub use profile::{Entry, Period, Profile, Samples};
+pub use task::{Occupant, TaskKey, Workload};
