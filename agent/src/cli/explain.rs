@@ -14,18 +14,21 @@ use runlag_schedfile::Options;
 use super::exit::Usage;
 use super::input::file::FileInput;
 use super::lookup::{Found, Lookup, no_incident};
+use super::moment::{PeriodArgs, default_is};
 use super::selection::SelectionArgs;
 
+const DEFAULT_PERIOD: Duration = Duration::from_hours(1);
+
 #[derive(clap::Args)]
+#[command(mut_arg("since", default_is("1h")))]
 pub struct Args {
     /// An incident, as `runlag incidents` lists it [default: the selected tasks' worst delay]
-    #[arg(conflicts_with_all = ["since", "input", "SelectionArgs"])]
+    #[arg(conflicts_with_all = ["PeriodArgs", "input", "SelectionArgs"])]
     id: Option<u64>,
-    /// How far back to look for the worst delay
-    #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration, default_value = "1h")]
-    since: Duration,
+    #[command(flatten)]
+    period: PeriodArgs,
     /// Look in a recording by `runlag record` or `perf sched record`; - is standard input
-    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["since", "state_dir", "socket"])]
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["PeriodArgs", "state_dir", "socket"])]
     input: Option<PathBuf>,
     #[command(flatten)]
     selection: SelectionArgs,
@@ -48,9 +51,10 @@ pub fn run(args: Args) -> Result<()> {
         report_unmatched(&unmatched.messages("in the recording"), worst.is_some())?;
         return worst.map(drop).context("the recording holds no delay of the selected tasks");
     }
+    let period = args.period.resolve(Some(DEFAULT_PERIOD))?;
     let wanted = args.id.map_or(Wanted::Worst, Wanted::Incident);
     let Found { incidents, coverage, unmatched, .. } =
-        args.lookup.find(wanted, Some(args.since), selection)?;
+        args.lookup.find(wanted, period, selection)?;
     if let Some(incident) = incidents.first() {
         report_unmatched(&unmatched, true)?;
         return print(incident, &coverage, args.json);
@@ -59,10 +63,7 @@ pub fn run(args: Args) -> Result<()> {
     report_unmatched(&unmatched, false)?;
     match args.id {
         Some(id) => bail!(no_incident(id)),
-        None => bail!(
-            "the selected tasks have no known delay in the last {}; try a longer --since",
-            humantime::format_duration(args.since)
-        ),
+        None => bail!("the selected tasks have no known delay {period}; try an earlier --since"),
     }
 }
 
@@ -103,7 +104,9 @@ fn worst_in(
     unmatched: &mut Unmatched,
 ) -> Result<(Option<Incident>, Result<()>)> {
     if selection.needs_cgroups() {
-        bail!(Usage("--cgroup and --pod cannot go with -i: a recording names neither".into()));
+        bail!(Usage(
+            "--cgroup, --unit and --pod cannot go with -i: a recording has no cgroups".into()
+        ));
     }
     let mut file = FileInput::open(Some(path), Options::default(), false)?;
     let (mut timeline, mut events, mut worst) = (Timeline::default(), Vec::new(), None::<Incident>);

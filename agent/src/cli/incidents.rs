@@ -1,20 +1,19 @@
 //! `runlag incidents`: the long delays that were kept.
 
 use std::io::{self, BufWriter, Write};
-use std::time::Duration;
 
 use anyhow::Result;
 use runlag_api::query::Wanted;
 use runlag_incident::{LISTING_HEADER, ShortDuration};
 
 use super::lookup::{Found, Lookup};
+use super::moment::PeriodArgs;
 use super::selection::SelectionArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only incidents of the last DUR, such as 30m
-    #[arg(long, value_name = "DUR", value_parser = humantime::parse_duration)]
-    since: Option<Duration>,
+    #[command(flatten)]
+    period: PeriodArgs,
     #[command(flatten)]
     selection: SelectionArgs,
     #[command(flatten)]
@@ -26,7 +25,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let Found { incidents, coverage, unmatched, threshold_ns } =
-        args.lookup.find(Wanted::Incidents, args.since, args.selection.into())?;
+        args.lookup.find(Wanted::Incidents, args.period.resolve(None)?, args.selection.into())?;
     let mut out = BufWriter::new(io::stdout().lock());
     if !incidents.is_empty() && !args.json {
         writeln!(out, "{LISTING_HEADER}")?;

@@ -3,10 +3,9 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use runlag_api::query::{Answer, Query, Wanted};
+use runlag_api::query::{Answer, Period, Query, Wanted};
 use runlag_api::{Connection, Selection, client, protocol};
 use runlag_capture::host;
 use runlag_incident::{DEFAULT_STATE_DIR, Incident, store};
@@ -26,7 +25,7 @@ pub struct Lookup {
 
 pub struct Found {
     pub incidents: Vec<Incident>,
-    /// What the evidence covers, where that is less than was asked about.
+    /// How much of the period the evidence covers.
     pub coverage: Vec<String>,
     /// A message for each selector that matches nothing.
     pub unmatched: Vec<String>,
@@ -34,14 +33,9 @@ pub struct Found {
 }
 
 impl Lookup {
-    pub fn find(
-        &self,
-        wanted: Wanted,
-        since: Option<Duration>,
-        selection: Selection,
-    ) -> Result<Found> {
+    pub fn find(&self, wanted: Wanted, period: Period, selection: Selection) -> Result<Found> {
         let query =
-            Query { wanted, since, selection, group: None, pid_namespace: host::pid_namespace() };
+            Query { wanted, period, selection, group: None, pid_namespace: host::pid_namespace() };
         let mut answer = match (self.agent()?, &self.state_dir) {
             (Some(agent), _) => client::query(agent, query)?,
             (None, Some(state_dir)) => {
@@ -77,9 +71,12 @@ impl Lookup {
         Ok(Found { incidents, coverage, threshold_ns, unmatched })
     }
 
-    /// An incident's incident and its recording.
+    /// An incident and its recording.
     pub fn incident(&self, id: u64) -> Result<(Incident, File)> {
-        let found = self.find(Wanted::Incident(id), None, Selection::default())?.incidents.pop();
+        let found = self
+            .find(Wanted::Incident(id), Period::default(), Selection::default())?
+            .incidents
+            .pop();
         let incident = found.with_context(|| no_incident(id))?;
         let Some(agent) = self.agent()? else {
             let state_dir = self.state_dir.as_deref().unwrap_or(DEFAULT_STATE_DIR.as_ref());

@@ -19,6 +19,7 @@ mod exit;
 mod input;
 mod interrupt;
 mod lookup;
+mod moment;
 mod output;
 mod output_file;
 mod progress;

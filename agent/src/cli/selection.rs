@@ -15,12 +15,15 @@ pub struct SelectionArgs {
     /// Only these threads
     #[arg(short, long, value_name = "N", value_delimiter = ',')]
     tid: Vec<u32>,
-    /// Only threads of this name; may be repeated
+    /// Only threads of this name, or of a pattern such as 'worker-*'; may be repeated
     #[arg(long, value_name = "NAME")]
     comm: Vec<OsString>,
-    /// Only this cgroup and those below it; may be repeated
+    /// Only this cgroup and those below it, such as /batch or '/batch/job-*'; may be repeated
     #[arg(long, value_name = "PATH")]
     cgroup: Vec<OsString>,
+    /// Only this systemd unit, such as redis or 'docker-*.scope'; may be repeated
+    #[arg(long, value_name = "UNIT")]
+    unit: Vec<OsString>,
     /// Only this Kubernetes pod, such as shop/api-0 or 'shop/api-*'; may be repeated
     #[arg(long, value_name = "NAMESPACE/NAME")]
     pod: Vec<PodPattern>,
@@ -34,7 +37,7 @@ pub struct SelectionArgs {
 
 impl From<SelectionArgs> for Selection {
     fn from(args: SelectionArgs) -> Self {
-        let SelectionArgs { pid, tid, comm, cgroup, pod, cpu, min_delay } = args;
-        Self { pid, tid, comm, cgroup, pod, pod_uids: Vec::new(), cpu, min_delay }
+        let SelectionArgs { pid, tid, comm, cgroup, unit, pod, cpu, min_delay } = args;
+        Self { pid, tid, comm, cgroup, unit, pod, pod_uids: Vec::new(), cpu, min_delay }
     }
 }

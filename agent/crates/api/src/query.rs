@@ -1,7 +1,9 @@
 //! Questions about incidents and worst delays, and their answers.
 
+use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use humantime::format_rfc3339_seconds;
 use runlag_incident::Incident;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +15,7 @@ const MAX_WARNINGS: usize = 20;
 #[derive(Serialize, Deserialize)]
 pub struct Query {
     pub wanted: Wanted,
-    pub since: Option<Duration>,
+    pub period: Period,
     pub selection: Selection,
     /// Only the cgroups that are counted under this path.
     pub group: Option<String>,
@@ -35,7 +37,7 @@ pub struct Answer {
     pub listed: Vec<u64>,
     /// Such as files that were passed over, and why.
     pub warnings: Vec<String>,
-    /// What the evidence covers, where that is less than was asked about.
+    /// How much of the period the evidence covers.
     pub coverage: Vec<String>,
     pub unmatched: Unmatched,
     /// The agent's `incident-threshold`, if an agent answered.
@@ -52,9 +54,39 @@ impl Answer {
     }
 }
 
-impl Query {
+/// A span of wall-clock time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Period {
+    /// `None` for as far back as anything is kept.
+    pub since: Option<SystemTime>,
+    /// `None` for the moment of the answer.
+    pub until: Option<SystemTime>,
+}
+
+impl Period {
+    pub fn last(length: Duration) -> Self {
+        Self { since: SystemTime::now().checked_sub(length), until: None }
+    }
+
     pub fn start(&self) -> SystemTime {
-        let start = self.since.and_then(|since| SystemTime::now().checked_sub(since));
-        start.unwrap_or(SystemTime::UNIX_EPOCH).max(SystemTime::UNIX_EPOCH)
+        self.since.unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
+    pub fn end(&self) -> SystemTime {
+        self.until.unwrap_or_else(SystemTime::now)
+    }
+
+    pub fn contains(&self, time: SystemTime) -> bool {
+        time >= self.start() && self.until.is_none_or(|until| time <= until)
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "from {} to ", format_rfc3339_seconds(self.start()))?;
+        match self.until {
+            Some(until) => format_rfc3339_seconds(until).fmt(out),
+            None => out.write_str("now"),
+        }
     }
 }

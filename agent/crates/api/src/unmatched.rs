@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use runlag_host::cgroup::{is_within, without_mount};
+use runlag_host::cgroup::{is_in_unit, is_within, units, without_mount};
 use runlag_host::{PodPattern, Similar};
 use runlag_sched::{Event, Kind, Task};
 use runlag_text::escape;
@@ -22,6 +22,7 @@ enum Selector {
     Comm(Vec<u8>),
     Cgroup(Vec<u8>),
     Pod(PodPattern),
+    Unit(Vec<u8>),
 }
 
 /// The values of a selection that nothing has matched so far, each with the nearest names.
@@ -34,11 +35,12 @@ pub struct Unmatched {
 
 impl Unmatched {
     pub fn new(selection: &Selection) -> Self {
-        let Selection { pid, tid, comm, cgroup, pod, .. } = selection;
+        let Selection { pid, tid, comm, cgroup, unit, pod, .. } = selection;
         let selectors = (pid.iter().map(|&pid| Selector::Pid(pid, None)))
             .chain(tid.iter().map(|&tid| Selector::Tid(tid)))
             .chain(comm.iter().map(|comm| Selector::Comm(comm.as_bytes().into())))
             .chain(cgroup.iter().map(|path| Selector::Cgroup(path.as_bytes().into())))
+            .chain(unit.iter().map(|unit| Selector::Unit(unit.as_bytes().into())))
             .chain(pod.iter().cloned().map(Selector::Pod));
         Self {
             selectors: selectors.map(|it| (it, Similar::default())).collect(),
@@ -64,7 +66,7 @@ impl Unmatched {
     }
 
     pub fn has_cgroup(&self) -> bool {
-        self.selectors.iter().any(|(it, _)| matches!(it, Selector::Cgroup(_)))
+        self.selectors.iter().any(|(it, _)| matches!(it, Selector::Cgroup(_) | Selector::Unit(_)))
     }
 
     pub fn has_pod(&self) -> bool {
@@ -114,11 +116,18 @@ impl Unmatched {
             return;
         }
         let shown = escape(path);
-        self.selectors.retain_mut(|(selector, similar)| {
-            let Selector::Cgroup(typed) = selector else { return true };
-            let ends = shown.match_indices('/').map(|(at, _)| at).skip(1).chain([shown.len()]);
-            ends.for_each(|end| similar.offer(&escape(without_mount(typed)), &shown[..end]));
-            !is_within(path, typed)
+        self.selectors.retain_mut(|(selector, similar)| match selector {
+            Selector::Cgroup(typed) => {
+                let ends = shown.match_indices('/').map(|(at, _)| at).skip(1).chain([shown.len()]);
+                ends.for_each(|end| similar.offer(&escape(without_mount(typed)), &shown[..end]));
+                !is_within(path, typed)
+            }
+            Selector::Unit(typed) => {
+                let short = |unit: &[u8]| escape(unit).trim_end_matches(".service").to_owned();
+                units(path).for_each(|unit| similar.offer(&short(typed), &short(unit)));
+                !is_in_unit(path, typed)
+            }
+            _ => true,
         });
     }
 
@@ -150,6 +159,7 @@ impl Unmatched {
                 Selector::Tid(tid) => (format!("--tid {tid}"), "thread"),
                 Selector::Comm(name) => (format!("--comm {}", escape(name)), "task"),
                 Selector::Cgroup(path) => (format!("--cgroup {}", escape(path)), "cgroup"),
+                Selector::Unit(unit) => (format!("--unit {}", escape(unit)), "unit"),
                 Selector::Pod(pod) => (format!("--pod {pod}"), "pod"),
             };
             let hint = match selector {
@@ -173,18 +183,22 @@ mod tests {
     fn each_value_that_matches_nothing_is_named_with_the_nearest() {
         let mut unmatched = Unmatched::new(&Selection {
             pid: vec![7, 8],
-            comm: vec!["api".into(), "aip".into()],
-            cgroup: vec!["/sys/fs/cgroup/shop".into(), "/shpo".into()],
+            comm: vec!["api".into(), "aip".into(), "a*".into()],
+            cgroup: vec!["/sys/fs/cgroup/shop".into(), "/shpo".into(), "/s*".into(), "/x*".into()],
+            unit: vec!["redis".into(), "reids".into()],
             pod: vec!["shop/*".parse().unwrap(), "shop/apl-0".parse().unwrap()],
             ..Selection::default()
         });
         unmatched.see_task(&Task::new(8, Some(7), b"api"));
         unmatched.see_cgroup(b"/shop/api");
+        unmatched.see_cgroup(b"/redis.service");
         unmatched.see_pod("shop/api-0");
         let expected = [
             "--pid 8: there is no such process here; it is a thread, so did you mean --tid 8 or --pid 7?",
             "--comm aip: there is no such task here; did you mean api?",
             "--cgroup /shpo: there is no such cgroup here; did you mean /shop?",
+            "--cgroup /x*: there is no such cgroup here",
+            "--unit reids: there is no such unit here; did you mean redis?",
             "--pod shop/apl-0: there is no such pod here; did you mean shop/api-0?",
         ];
         assert_eq!(unmatched.messages("here"), expected.map(|it| format!("nothing matched {it}")));

@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use runlag_text::escape;
+use runlag_text::{escape, fits, is_pattern};
 
 use crate::pod_path;
 
@@ -51,10 +51,32 @@ fn is_unit(name: &str) -> bool {
     name.ends_with(".service") || name.ends_with(".scope")
 }
 
-/// Whether a cgroup is the one that a user typed, or below it.
+/// Whether a cgroup is the one that a user typed, as a path or a pattern, or below it.
 pub fn is_within(path: &[u8], typed: &[u8]) -> bool {
-    let is_below = |path: &[u8]| below(path, without_mount(typed)).is_some();
-    is_below(path) || is_below(escape(path).as_bytes())
+    let typed = without_mount(typed);
+    if is_pattern(typed) {
+        let names: Vec<_> = names(path).collect();
+        let pattern = self::names(typed).collect::<Vec<_>>().join(&b'/');
+        return (0..=names.len()).any(|depth| fits(&names[..depth].join(&b'/'), &pattern));
+    }
+    below(path, typed).is_some() || below(escape(path).as_bytes(), typed).is_some()
+}
+
+/// The systemd units that a cgroup is in, outermost first.
+pub fn units(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    const KINDS: [&str; 6] = [".service", ".scope", ".slice", ".socket", ".mount", ".swap"];
+    names(path).filter(|name| KINDS.iter().any(|kind| name.ends_with(kind.as_bytes())))
+}
+
+/// Whether a cgroup is in a unit that a user typed, where `.service` may be left out.
+pub fn is_in_unit(path: &[u8], typed: &[u8]) -> bool {
+    units(path).any(|unit| {
+        fits(unit, typed) || unit.strip_suffix(b".service").is_some_and(|name| fits(name, typed))
+    })
+}
+
+fn names(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
 }
 
 pub fn without_mount(path: &[u8]) -> &[u8] {

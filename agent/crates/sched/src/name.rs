@@ -46,10 +46,12 @@ impl Name {
         runlag_text::escape(self.bytes())
     }
 
-    /// Whether a user means this name: by the 15 bytes that the kernel keeps, or as it is printed.
+    /// Whether a user means this name: by the 15 bytes that the kernel keeps, as it is printed,
+    /// or by a pattern.
     pub fn matches(&self, typed: &[u8]) -> bool {
         self.bytes() == &typed[..typed.len().min(15)]
             || !self.is_plain() && self.text().as_bytes() == typed
+            || runlag_text::is_pattern(typed) && runlag_text::fits(self.bytes(), typed)
     }
 
     /// Whether the bytes stand for themselves, in text and in JSON.

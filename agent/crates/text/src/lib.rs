@@ -52,6 +52,18 @@ fn escaped_byte(text: &[u8]) -> Option<u8> {
     (byte == b'\\' || !(b' '..=b'~').contains(&byte)).then_some(byte)
 }
 
+/// Whether a user typed a pattern, in which `*` stands for any text and `?` for one character.
+#[inline]
+pub fn is_pattern(typed: &[u8]) -> bool {
+    typed.iter().any(|byte| matches!(byte, b'*' | b'?'))
+}
+
+/// Whether a name fits what a user typed, by its bytes or as it is printed.
+pub fn fits(name: &[u8], typed: &[u8]) -> bool {
+    let pattern = wildmatch::WildMatch::new(&escape(&unescape(&String::from_utf8_lossy(typed))));
+    name == typed || pattern.matches(&escape(name))
+}
+
 /// The bytes of a fixed-size C string, such as a task's `comm`.
 pub fn until_nul(field: &[u8]) -> &[u8] {
     field.split(|&byte| byte == 0).next().unwrap_or(field)

@@ -70,7 +70,8 @@ impl InputArgs {
         }
         if selection.needs_cgroups() {
             bail!(Usage(
-                "--cgroup and --pod need --last, because a file has no cgroups or pods".into()
+                "--cgroup, --unit and --pod need --last, because a file has no cgroups or pods"
+                    .into()
             ));
         }
         let file = FileInput::open(self.input.as_deref(), options, prints_rows)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use runlag_api::protocol::{Call, Request, Span};
-use runlag_api::query::{Query, Wanted};
+use runlag_api::query::{Period, Query, Wanted};
 use runlag_api::{Selection, client};
 use runlag_capture::host;
 use runlag_host::CgroupLevel;
@@ -94,9 +94,12 @@ fn query(question: &Question, selection: &Selection) -> Query {
         Some(Key::Cgroup(name)) => group = Some(name.to_string()),
         None => {}
     }
-    let since = (question.wanted == Wanted::Worst).then(|| Duration::from_secs(HISTORY as u64));
+    let period = match question.wanted {
+        Wanted::Worst => Period::last(Duration::from_secs(HISTORY as u64)),
+        _ => Period::default(),
+    };
     let pid_namespace = host::HOST_PID_NAMESPACE;
-    Query { wanted: question.wanted, since, selection, group, pid_namespace }
+    Query { wanted: question.wanted, period, selection, group, pid_namespace }
 }
 
 fn answer(

@@ -66,8 +66,10 @@ impl IncidentService {
         if matches!(query.wanted, Wanted::Incident(_)) {
             return;
         }
-        let (losses, start) = (lock(&self.losses), query.start());
-        if let Some((time, why)) = losses.failed_write.as_ref().filter(|(time, _)| *time >= start) {
+        let (losses, period) = (lock(&self.losses), query.period);
+        if let Some((time, why)) =
+            losses.failed_write.as_ref().filter(|(time, _)| *time >= period.start())
+        {
             let time = format_rfc3339_seconds(*time);
             answer
                 .coverage
@@ -77,7 +79,7 @@ impl IncidentService {
             return;
         }
         if let Some(incident) =
-            losses.latest_skipped(|it| it.time >= Some(start) && search::picks(query, it))
+            losses.latest_skipped(|it| search::is_in(period, it) && search::picks(query, it))
         {
             answer.coverage.push(format!(
                 "incidents are rate-limited, and some delays past the threshold were not kept, \
@@ -86,7 +88,7 @@ impl IncidentService {
                 incident.task,
             ));
         }
-        if query.since.is_none() && answer.listed.is_empty() {
+        if period.since.is_none() && answer.listed.is_empty() {
             let started = format_rfc3339_seconds(self.started);
             answer.coverage.push(format!("this agent has been running since {started}"));
         }
@@ -123,9 +125,12 @@ impl Analyzer<'_> {
     /// Of ordinary work, and of background work.
     fn worst_in_flight_recorder(&self, query: &Query) -> [Option<ObservedDelay>; 2] {
         let now = self.capture.now();
-        let start = query
-            .since
-            .map_or(0, |since| now.saturating_sub(since.as_nanos().try_into().unwrap_or(u64::MAX)));
+        let on_clock = |time: SystemTime| {
+            let ago = time.elapsed().unwrap_or_default();
+            now.saturating_sub(ago.as_nanos().try_into().unwrap_or(u64::MAX))
+        };
+        let start = query.period.since.map_or(0, on_clock);
+        let end = query.period.until.map_or(u64::MAX, on_clock);
         let (mut worst, mut picked_cgroups) = ([None::<ObservedDelay>, None], FxHashMap::default());
         let mut consider = |observed: ObservedDelay| {
             let Delay { task, cpu, .. } = &observed.delay;
@@ -136,7 +141,7 @@ impl Analyzer<'_> {
             };
             let worst = &mut worst[usize::from(observed.is_background)];
             if worst.as_ref().is_none_or(|worst| length > worst.delay.length())
-                && observed.delay.end >= start
+                && (start..=end).contains(&observed.delay.end)
                 && query.selection.picks_task(task, *cpu, Some(length))
                 && *picked_cgroups.entry(observed.cgroup).or_insert_with(picks_cgroup)
             {

@@ -1,8 +1,9 @@
-//! Says what the evidence covers, where that is less than was asked about.
+//! Says how much of the period that was asked about the evidence covers.
 
 use std::time::{Duration, SystemTime};
 
 use humantime::format_rfc3339_seconds;
+use runlag_api::query::Period;
 use runlag_incident::ShortDuration;
 use runlag_incident::history::minute_of;
 use runlag_incident::minute::EXTRA_NS;
@@ -10,24 +11,26 @@ use runlag_incident::minute::EXTRA_NS;
 /// The kernel side reports no shorter delay.
 pub const HISTORY_NS: u64 = 1_000_000;
 
-/// The minutes of the history that lie in the period from `start` to `now`, unless it has them all.
-pub fn of_history(minutes: &[u64], start: SystemTime, now: SystemTime) -> Option<String> {
-    let (first, last) = (minute_of(start), minute_of(now));
+/// How much of a period the history's minutes cover.
+pub fn of_history(minutes: &[u64], period: Period, now: SystemTime) -> String {
+    let (first, last) = (minute_of(period.start()), minute_of(period.until.unwrap_or(now)));
     let covered: Vec<_> = minutes.iter().filter(|it| (first..=last).contains(it)).collect();
-    let asked = last.saturating_sub(first) + 1;
+    let (Some(&&oldest), Some(&&newest)) = (covered.first(), covered.last()) else {
+        return format!("the history covers none of the period {period}");
+    };
+    let count = covered.len() as u64;
+    if count > last - first {
+        return format!("the history covers every minute {period}");
+    }
     let time =
         |minute| format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_mins(minute));
-    let (Some(&&oldest), Some(&&newest)) = (covered.first(), covered.last()) else {
-        return Some("the history covers none of that period".into());
-    };
-    let end = if newest == last { "now".into() } else { time(newest + 1).to_string() };
-    (asked > covered.len() as u64).then(|| {
-        let (count, oldest) = (covered.len(), time(oldest));
-        let minutes = if count == 1 { "minute" } else { "minutes" };
-        format!(
-            "the history covers only {count} {minutes} of that period, between {oldest} and {end}; in the rest no agent ran, or its history has expired"
-        )
-    })
+    let end = if newest == minute_of(now) { "now".into() } else { time(newest + 1).to_string() };
+    let minutes = if count == 1 { "minute" } else { "minutes" };
+    format!(
+        "the history covers only {count} {minutes} of that period, between {} and {end}; in the \
+         rest no agent ran, or its history has expired",
+        time(oldest)
+    )
 }
 
 /// For a worst delay where a longer one may not have been kept.
@@ -69,12 +72,16 @@ mod tests {
     #[test]
     fn a_period_is_covered_only_if_each_of_its_minutes_is() {
         let at = |minute| SystemTime::UNIX_EPOCH + Duration::from_mins(minute);
-        let note = |minutes: &[u64]| of_history(minutes, at(10), at(13));
-        assert_eq!(note(&[9, 10, 11, 12, 13]), None);
-        assert!(note(&[10, 13]).unwrap().contains("1970-01-01T00:10:00Z and now"));
-        let part = note(&[3, 11, 12]).unwrap();
+        let note = |minutes: &[u64]| {
+            of_history(minutes, Period { since: Some(at(10)), until: None }, at(13))
+        };
+        assert!(note(&[9, 10, 11, 12, 13]).contains("every minute"));
+        let past = Period { since: Some(at(10)), until: Some(at(11)) };
+        assert!(of_history(&[10, 11], past, at(13)).ends_with("to 1970-01-01T00:11:00Z"));
+        assert!(note(&[10, 13]).contains("1970-01-01T00:10:00Z and now"));
+        let part = note(&[3, 11, 12]);
         assert!(part.contains("only 2 minutes") && part.contains("00:13:00Z"), "{part}");
-        assert!(note(&[9]).unwrap().contains("covers none"));
+        assert!(note(&[9]).contains("covers none"));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use runlag_api::query::{Answer, Query, Wanted};
+use runlag_api::query::{Answer, Period, Query, Wanted};
 use runlag_api::{Selection, Unmatched};
 use runlag_incident::header::text;
 use runlag_incident::history::{MinuteFile, minute_of};
@@ -68,6 +68,9 @@ pub struct Findings {
     pub worst: Worst,
     /// The minutes that the history has.
     pub minutes: Vec<u64>,
+    /// The longest selected delay that lies outside the period, but in its first or last minute.
+    /// The history may have kept it instead of one inside.
+    longest_nearby_ns: u64,
 }
 
 fn task_of(header: &IncidentHeader) -> Task {
@@ -117,19 +120,23 @@ pub fn search(query: &Query, state_dir: &Path) -> disk::Result<Findings> {
 
 /// `reach_ns` is how far back the flight recorder goes, if it was searched too.
 pub fn conclude(query: &Query, findings: Findings, reach_ns: Option<u64>) -> Answer {
-    let Findings { mut answer, worst, minutes } = findings;
+    let Findings { mut answer, worst, minutes, longest_nearby_ns } = findings;
     let (incident, note) = worst.choose();
     if let Some(note) = note {
         answer.coverage.push(note);
     }
-    let is_all_recorded = reach_ns.map(Duration::from_nanos) >= query.since.or(Some(Duration::MAX));
-    if query.since.is_some() && !is_all_recorded && !matches!(query.wanted, Wanted::Incident(_)) {
-        if query.wanted == Wanted::Worst
-            && !incident.as_ref().is_some_and(|it| is_certain(query, it))
-        {
-            answer.coverage.push(coverage::of_worst(reach_ns));
+    let (period, now) = (query.period, SystemTime::now());
+    if period != Period::default() && !matches!(query.wanted, Wanted::Incident(_)) {
+        if reach_ns.is_some_and(|reach| now - Duration::from_nanos(reach) <= period.start()) {
+            answer.coverage.push(format!("the agent recorded the whole period, {period}"));
+        } else {
+            let is_worst =
+                |it: &Incident| it.duration_ns >= longest_nearby_ns && is_certain(query, it);
+            if query.wanted == Wanted::Worst && !incident.as_ref().is_some_and(is_worst) {
+                answer.coverage.push(coverage::of_worst(reach_ns));
+            }
+            answer.coverage.push(coverage::of_history(&minutes, period, now));
         }
-        answer.coverage.extend(coverage::of_history(&minutes, query.start(), SystemTime::now()));
     }
     if let Some(incident) = incident {
         answer.incidents.push(incident);
@@ -151,7 +158,7 @@ fn is_certain(query: &Query, worst: &Incident) -> bool {
 
 fn search_incidents(query: &Query, state_dir: &Path, findings: &mut Findings) -> disk::Result<()> {
     let last_id = store::last_id(state_dir)?;
-    let (ids, start, mut last_before) = (store::ids(state_dir)?, Some(query.start()), 0);
+    let (ids, start, mut last_before) = (store::ids(state_dir)?, Some(query.period.start()), 0);
     for &id in &ids {
         let mut look = || {
             let Some(summary) = Summary::read(state_dir, id)? else { return Ok(()) };
@@ -159,7 +166,11 @@ fn search_incidents(query: &Query, state_dir: &Path, findings: &mut Findings) ->
             see(&header, &mut findings.answer.unmatched);
             if header.time < start {
                 last_before = id;
-            } else if picks(query, &header) && query.wanted == Wanted::Incidents {
+            }
+            if !is_in(query.period, &header) {
+                return Ok(());
+            }
+            if picks(query, &header) && query.wanted == Wanted::Incidents {
                 findings.answer.listed.push(id);
             } else if is_worst_yet(query, &header, &findings.worst) {
                 findings.worst.offer(summary.incident()?);
@@ -176,15 +187,19 @@ fn search_incidents(query: &Query, state_dir: &Path, findings: &mut Findings) ->
 }
 
 fn search_history(query: &Query, state_dir: &Path, findings: &mut Findings) {
-    let Findings { answer, worst, minutes } = findings;
-    let start = query.start();
-    for &minute in minutes.iter().rev().take_while(|&&it| it >= minute_of(start)) {
+    let Findings { answer, worst, minutes, longest_nearby_ns } = findings;
+    let asked = minute_of(query.period.start())..=query.period.until.map_or(u64::MAX, minute_of);
+    for &minute in minutes.iter().rev().filter(|it| asked.contains(it)) {
         let mut look = || {
             let Some(file) = MinuteFile::read(state_dir, minute)? else { return Ok(()) };
             let mut wanted = Vec::new();
             for header in file.headers()? {
                 see(&header, &mut answer.unmatched);
-                wanted.push(header.time >= Some(start) && is_worst_yet(query, &header, worst));
+                let is_inside = is_in(query.period, &header);
+                if !is_inside && picks(query, &header) {
+                    *longest_nearby_ns = header.delay_ns.max(*longest_nearby_ns);
+                }
+                wanted.push(is_inside && is_worst_yet(query, &header, worst));
             }
             if wanted.contains(&true) {
                 let incidents = file.incidents()?.zip(wanted).filter(|&(_, is_wanted)| is_wanted);
@@ -201,6 +216,11 @@ fn is_worst_yet(query: &Query, header: &IncidentHeader, worst: &Worst) -> bool {
     header.call.is_none()
         && worst.is_beaten_by(header.delay_ns, header.is_background)
         && picks(query, header)
+}
+
+/// A delay belongs to the period in which it ended.
+pub fn is_in(period: Period, header: &IncidentHeader) -> bool {
+    header.time.is_some_and(|time| period.contains(time))
 }
 
 pub fn picks(query: &Query, header: &IncidentHeader) -> bool {

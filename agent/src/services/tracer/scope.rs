@@ -14,7 +14,7 @@ const DEFAULT_BUFFER: u64 = 4 << 20;
 fn scope(request: &TraceRequest) -> Scope {
     let Selection { pid, tid, cgroup, .. } = &request.selection;
     match (&pid[..], &tid[..], &cgroup[..]) {
-        ([], [], [cgroup]) => {
+        ([], [], [cgroup]) if !runlag_text::is_pattern(cgroup.as_bytes()) => {
             let path = OsStr::from_bytes(without_mount(cgroup.as_bytes()));
             Scope::cgroup(path.as_ref()).unwrap_or_default()
         }
