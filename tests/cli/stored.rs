@@ -80,3 +80,45 @@ fn a_mistyped_name_is_told_in_a_state_directory_and_in_a_recording() {
         answer(&format!("{command} --comm api"));
     }
 }
+
+fn listed_ids(flags: &str) -> Vec<String> {
+    let (is_ok, out, errors) = runlag(&format!("incidents --state-dir state --json {flags}"));
+    assert!(is_ok, "{errors}");
+    parse(&out).iter().map(|it| it["id"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn a_period_has_two_ends_and_its_coverage_is_told() {
+    let all = parse(&answer("incidents --state-dir state --json"));
+    let [second, fourth] = [1, 3].map(|at| all[at]["time"].as_str().unwrap());
+    assert_eq!(listed_ids(&format!("--since {second} --until {fourth}")), ["2", "4"]);
+    let first = all[0]["time"].as_str().unwrap();
+    let worst = parse(&answer(&format!("explain --state-dir state --json --until {first}")));
+    assert!(worst[0]["time"].as_str().unwrap() <= first, "{worst:?}");
+    assert!(worst[0]["coverage"].to_string().contains("the history covers only"));
+
+    for command in ["incidents", "explain"] {
+        let line = format!("{command} --state-dir state --since 2001-01-01 --until");
+        assert!(runlag(&format!("{line} 2002-01-01")).2.contains("covers none of the period"));
+        let (is_ok, _, errors) = runlag(&format!("{line} 2000-01-01"));
+        assert!(!is_ok && errors.contains("must be later than --since"), "{errors}");
+    }
+}
+
+#[test]
+fn incidents_are_chosen_by_pattern_cause_and_blocker() {
+    assert_eq!(listed_ids("--comm a?i --cgroup /sh*"), ["1", "2", "4"]);
+    assert_eq!(listed_ids("--cause own_cgroup,slow_call"), ["3", "4"]);
+    for blocker in ["/batch", "backup", "back*"] {
+        assert_eq!(listed_ids(&format!("--blocker {blocker}")), ["1", "2"]);
+    }
+    let listing = answer("incidents --state-dir state --cause other_cgroup");
+    assert!(listing.contains("BLOCKER") && listing.ends_with("] in /batch\n"), "{listing}");
+    for (flags, message) in
+        [("--blocker bakcup", "no incident matched"), ("--unit api", "no such unit")]
+    {
+        assert!(runlag(&format!("incidents --state-dir state {flags}")).2.contains(message));
+    }
+    assert!(!answer("timehist -i state/incidents/2/perf.data --comm ba*up").contains("api["));
+    assert!(answer("timehist -i state/incidents/2/perf.data --comm ba*up").contains("backup["));
+}

@@ -72,7 +72,14 @@ fn host_only_a_victim_is_shown_with_its_cause_and_followed_to_its_incident() -> 
     let escaped = r"v\x1b[2J\x0a\xff[";
     top.expect(
         "",
-        &["(agent)", "1 cgroup ", &home.path, "Causes  other cgroups", "Behind  hog", "q quit"],
+        &[
+            "(agent)",
+            "1 cgroup ",
+            &home.path,
+            "Causes  other cgroups",
+            "Behind  hog in /",
+            "q quit",
+        ],
     )?;
     top.expect("Right", &["1 task in", escaped, "% hog"])?;
     top.expect("Enter", &[escaped, "waited", "hog["])?;

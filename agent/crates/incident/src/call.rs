@@ -20,6 +20,9 @@ pub struct CallDetails {
     pub sleeps: Vec<Sleep>,
     /// Where the stack sampler met the thread on a CPU.
     pub stacks: Vec<Stack>,
+    /// How many stack samples those rest on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub samples: Option<u64>,
     /// From hardware trace.
     pub tree: Option<Tree>,
 }

@@ -1,7 +1,7 @@
 //! The JSON of an incident, in stored files, on the agent's socket and in `--json` output.
 //!
 //! Stored incidents must open in every later version, so fields are only ever added, with defaults.
-//! Both kinds of incident have all fields but `call`.
+//! Both kinds of incident have all fields but `call` and, where it adds nothing, `blocker_groups`.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// What stands in the place of a slow call's cause.
-const SLOW_CALL: &str = "slow_call";
+pub const SLOW_CALL: &str = "slow_call";
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,6 +40,8 @@ struct Json<'a> {
     waker: Option<Cow<'a, Waker>>,
     migrations: Cow<'a, [Migration]>,
     blockers: Cow<'a, [Blocker]>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    blocker_groups: Cow<'a, [Blocker]>,
     other_blockers_ns: u64,
     idle_ns: u64,
     unknown_ns: u64,
@@ -70,6 +72,7 @@ impl Serialize for Incident {
             delay_ns: self.duration_ns,
             cause: self.cause_name().map(Cow::Borrowed),
             blockers: Cow::Borrowed(&self.blockers),
+            blocker_groups: Cow::Borrowed(&self.blocker_groups),
             other_blockers_ns: self.other_blockers_ns,
             idle_ns: self.idle_ns,
             unknown_ns: self.unknown_ns,
@@ -121,6 +124,7 @@ impl<'de> Deserialize<'de> for Incident {
             cpu: json.cpu,
             duration_ns: json.delay_ns,
             blockers: json.blockers.into_owned(),
+            blocker_groups: json.blocker_groups.into_owned(),
             other_blockers_ns: json.other_blockers_ns,
             idle_ns: json.idle_ns,
             unknown_ns: json.unknown_ns,

@@ -4,6 +4,7 @@
 
 pub mod archive;
 pub mod attribution;
+mod blockers;
 mod call;
 pub mod disk;
 mod display;
@@ -19,9 +20,10 @@ mod task;
 pub use archive::DEFAULT_STATE_DIR;
 pub use call::{Branch, CallDetails, Sleep, Tree};
 pub use display::{LISTING_HEADER, ShortDuration};
+pub use format::SLOW_CALL;
 pub use header::IncidentHeader;
 pub use incident::{DelayDetails, FunctionSource, Incident, IncidentKind, Migration, Quota};
-pub use task::{Blocker, Stack, TaskInfo, Waker};
+pub use task::{Blocker, CommonFunction, Stack, TaskInfo, Waker};
 
 /// Property tests draw the same cases on every run.
 #[cfg(test)]

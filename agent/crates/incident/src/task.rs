@@ -1,5 +1,7 @@
 //! The tasks that an incident names. Names are escaped text, and what is unknown is `None`.
 
+use std::collections::BTreeSet;
+
 use runlag_host::{PodDirectory, PodNames};
 use runlag_sched::Task;
 use serde::{Deserialize, Serialize};
@@ -23,15 +25,42 @@ pub struct Waker {
     pub cpu: u32,
 }
 
+/// A task, or all tasks of one cgroup and name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Blocker {
+    /// For a group, its longest task.
     #[serde(flatten)]
     pub task: TaskInfo,
+    /// How many tasks a group has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<usize>,
+    /// A group's tasks, for finding their samples.
+    #[serde(skip)]
+    pub tids: BTreeSet<u32>,
     pub run_ns: u64,
     /// Where its time went, most first, and then their callers.
     pub functions: Vec<String>,
     pub stacks: Vec<Stack>,
+    /// How many stack samples the functions rest on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub samples: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub common_function: Option<CommonFunction>,
+}
+
+/// The deepest function that most of a blocker's samples share, or failing that their file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CommonFunction {
+    pub name: String,
+    /// How many samples have it.
+    pub samples: u64,
+}
+
+impl Blocker {
+    pub fn includes(&self, tid: u32) -> bool {
+        tid == self.task.tid || self.tids.contains(&tid)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,6 +69,9 @@ pub struct Stack {
     pub share: f64,
     /// Innermost first.
     pub frames: Vec<String>,
+    /// How many of the frames are the kernel's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kernel_frames: Option<usize>,
 }
 
 impl TaskInfo {

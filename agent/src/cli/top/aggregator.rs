@@ -30,13 +30,17 @@ pub enum Key {
     Task(u32),
 }
 
+/// With the pod's name or the group's path.
+type Reason = WaitReason<Arc<str>>;
+type UnlabelledReasons = FxHashMap<WaitReason, u64>;
+
 #[derive(Default)]
 struct Sums {
     count: u64,
     total: u64,
     max: u64,
     delays: Distribution,
-    reasons: FxHashMap<WaitReason, u64>,
+    reasons: FxHashMap<Reason, u64>,
     causes: Causes,
 }
 
@@ -45,13 +49,16 @@ impl Sums {
         (self.count, self.total) = (self.count + more.count, self.total + more.total);
         self.max = self.max.max(more.max);
         self.delays.merge(&more.delays);
-        more.reasons.iter().for_each(|(it, time)| *self.reasons.entry(*it).or_default() += time);
+        more.reasons
+            .iter()
+            .for_each(|(it, time)| *self.reasons.entry(it.clone()).or_default() += time);
         self.causes.0.iter_mut().zip(more.causes.0).for_each(|(sum, more)| *sum += more);
     }
 
-    fn longest_reasons(&self) -> Vec<(WaitReason, u64)> {
-        let mut reasons: Vec<_> = self.reasons.iter().map(|(it, time)| (*it, *time)).collect();
-        reasons.sort_unstable_by_key(|&(reason, time)| (Reverse(time), reason));
+    fn longest_reasons(&self) -> Vec<(Reason, u64)> {
+        let mut reasons: Vec<_> =
+            self.reasons.iter().map(|(it, time)| (it.clone(), *time)).collect();
+        reasons.sort_unstable_by_key(|(reason, time)| (Reverse(*time), reason.clone()));
         reasons.truncate(MAX_REASONS);
         reasons
     }
@@ -80,7 +87,7 @@ pub struct Row {
     pub max: Option<u64>,
     /// Only cgroups have them.
     pub causes: Causes,
-    pub reasons: Vec<(WaitReason, u64)>,
+    pub reasons: Vec<(Reason, u64)>,
     /// Each second's total, newest first.
     pub history: Vec<u64>,
 }
@@ -107,7 +114,7 @@ pub struct Aggregator {
     /// Each cgroup's path, and whether the selection picks it.
     paths: FxHashMap<u32, (Arc<str>, bool)>,
     /// The second in progress, by tid and cgroup.
-    current: FxHashMap<(u32, u32), (Task, Sums)>,
+    current: FxHashMap<(u32, u32), (Task, Sums, UnlabelledReasons)>,
     bands: Bands,
     /// The kernel's counters when they were last read.
     causes: FxHashMap<u32, Causes>,
@@ -145,13 +152,14 @@ impl Aggregator {
             && self.selection.picks_task(&task, switch.cpu, Some(delay))
             && self.paths.get(&switch.cgroup).is_none_or(|&(_, is_picked)| is_picked)
         {
-            let (latest, sums) = self.current.entry((task.tid, switch.cgroup)).or_default();
+            let (latest, sums, reasons) =
+                self.current.entry((task.tid, switch.cgroup)).or_default();
             *latest = task;
             (sums.count, sums.total) = (sums.count + 1, sums.total + delay);
             sums.max = sums.max.max(delay);
             sums.delays.add(delay);
             self.bands[heat::band_of(delay)] += 1;
-            self.occupancy.blame(switch, |it, time| *sums.reasons.entry(it).or_default() += time);
+            self.occupancy.blame(switch, |it, time| *reasons.entry(it).or_default() += time);
         }
         self.occupancy.switch(switch, &task);
     }
@@ -198,9 +206,19 @@ impl Aggregator {
             .iter()
             .filter_map(|it| Some((&*it.group, it.pod.as_deref()?)))
             .collect();
-        for ((tid, cgroup), (task, mut sums)) in self.current.drain() {
+        let group_of = |cgroup| {
             let group = groups.get(&cgroup).or(self.paths.get(&cgroup).map(|(path, _)| path));
-            let group = group.cloned().unwrap_or_else(|| UNKNOWN_GROUP.into());
+            group.cloned().unwrap_or_else(|| UNKNOWN_GROUP.into())
+        };
+        let label_of = |cgroup| {
+            let group = group_of(cgroup);
+            pods.get(&*group).map_or(group, |&pod| pod.into())
+        };
+        for ((tid, cgroup), (task, mut sums, reasons)) in self.current.drain() {
+            let group = group_of(cgroup);
+            for (reason, time) in reasons {
+                *sums.reasons.entry(reason.with_label(label_of)).or_default() += time;
+            }
             sums.reasons = sums.longest_reasons().into_iter().collect();
             let pod = pods.get(&*group).copied();
             let rows = [

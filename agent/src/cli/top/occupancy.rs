@@ -15,12 +15,23 @@ const MAX_LOOKS: u64 = 8;
 
 /// What stood between a task and its CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum WaitReason {
-    /// Threads and processes of one name count as one.
-    Tasks(Name),
+pub enum WaitReason<Cgroup = u32> {
+    /// Threads and processes of one name and cgroup count as one.
+    Tasks(Name, Cgroup),
     Quota,
     IdleCpu,
     Unknown,
+}
+
+impl WaitReason {
+    pub fn with_label<Label>(self, label: impl FnOnce(u32) -> Label) -> WaitReason<Label> {
+        match self {
+            Self::Tasks(name, cgroup) => WaitReason::Tasks(name, label(cgroup)),
+            Self::Quota => WaitReason::Quota,
+            Self::IdleCpu => WaitReason::IdleCpu,
+            Self::Unknown => WaitReason::Unknown,
+        }
+    }
 }
 
 struct TimeSlice {
@@ -50,8 +61,11 @@ impl Occupancy {
         if slices.len() == MAX_SLICES {
             slices.pop_front();
         }
-        let reason =
-            if task.is_idle() { WaitReason::IdleCpu } else { WaitReason::Tasks(task.name) };
+        let reason = if task.is_idle() {
+            WaitReason::IdleCpu
+        } else {
+            WaitReason::Tasks(task.name, switch.cgroup)
+        };
         let start = switch.slice.map_or(switch.time, |slice| slice.since);
         slices.push_back(TimeSlice { start, end: switch.time, reason });
     }

@@ -1,5 +1,7 @@
 //! The table of cgroups or tasks, and the lines about its selected row.
 
+use std::sync::Arc;
+
 use ratatui::layout::Constraint::{self, Fill, Length};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
@@ -56,11 +58,13 @@ fn columns(shows_tasks: bool, width: u16) -> Vec<(Column, u16)> {
     let figures = [Order::Total, Order::Count, Order::P50, Order::P99, Order::Max];
     let figures = figures.into_iter().filter(|&it| width >= 72 || it != Order::P50);
     let mut columns: Vec<_> = figures.map(|it| (Column::Sortable(it), FIGURE_WIDTH)).collect();
+    let behind = |least_width| (20 + width.saturating_sub(least_width) / 3).min(48);
     let extras = match shows_tasks {
-        true => {
-            [(Column::Behind, if width < 100 { 15 } else { 20 }, 64), (Column::Cgroup, 24, 120)]
-        }
-        false => [(Column::Cause, 11, 60), (Column::Behind, 20, 100)],
+        true => [
+            (Column::Behind, if width < 100 { 15 } else { behind(120) }, 64),
+            (Column::Cgroup, 24, 120),
+        ],
+        false => [(Column::Cause, 11, 60), (Column::Behind, behind(100), 100)],
     };
     columns.extend(extras.iter().filter(|it| width >= it.2).map(|it| (it.0, it.1)));
     if width >= 80 {
@@ -133,7 +137,7 @@ fn cell(row: &Row, column: Column, width: usize) -> Line<'static> {
         Column::Sortable(Order::Max) => time(row.max),
         Column::Cgroup => shortened(&row.label, width).into(),
         Column::Cause => first(causes(row, |(word, _)| word)),
-        Column::Behind => first(reasons(row)),
+        Column::Behind => first(reasons(row, width - 5)),
         Column::History => Line::from(sparkline(&row.history, width).cyan()),
     }
 }
@@ -177,9 +181,16 @@ fn causes(row: &Row, name: fn((&'static str, &'static str)) -> &'static str) -> 
     )
 }
 
-fn reasons(row: &Row) -> Vec<(String, u64)> {
-    let name = |reason: &WaitReason| match reason {
-        WaitReason::Tasks(name) => name.text().into_owned(),
+/// A cgroup is shortened, or left out, to keep each within `width`.
+fn reasons(row: &Row, width: usize) -> Vec<(String, u64)> {
+    let name = |reason: &WaitReason<Arc<str>>| match reason {
+        WaitReason::Tasks(name, cgroup) => {
+            let start = format!("{} in ", name.text());
+            match width.saturating_sub(Span::raw(&start).width()) {
+                room if room < cgroup.len().min(6) => name.text().into_owned(),
+                room => start + &shortened(cgroup, room),
+            }
+        }
         WaitReason::Quota => "(quota)".into(),
         WaitReason::IdleCpu => "(idle CPU)".into(),
         WaitReason::Unknown => "(unknown)".into(),
@@ -203,7 +214,7 @@ pub fn details(row: &Row, is_task: bool, width: u16) -> Vec<Line<'static>> {
     let line =
         |label: &str, text: String| Line::from(vec![format!("{label:<8}").dim(), text.into()]);
     let cgroup = line("Cgroup", shortened(&row.group, room));
-    let behind = line("Behind", listed(reasons(row)));
+    let behind = line("Behind", listed(reasons(row, room * 2 / 3)));
     match is_task {
         true => vec![line("Task", row.name.clone()), cgroup, behind],
         false => vec![cgroup, line("Causes", listed(causes(row, |(_, words)| words))), behind],

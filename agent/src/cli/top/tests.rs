@@ -12,8 +12,8 @@ use runlag_sched::Name;
 
 use super::aggregator::{Aggregator, Key, Row, Snapshot, WINDOW};
 use super::app::App;
-use super::draw;
 use super::occupancy::WaitReason;
+use super::{draw, table};
 
 const MS: u64 = 1_000_000;
 
@@ -60,6 +60,7 @@ fn row(snapshot: &Snapshot, key: Key) -> Option<&Row> {
 fn a_selected_task_s_delay_is_blamed_across_a_migration_and_ages_out() {
     let mut aggregator = Aggregator::new(Selection { tid: vec![9], ..Selection::default() }, true);
     aggregator.close_second(overview("/pod", u64::MAX - 4));
+    aggregator.name_cgroups(vec![(1, Some("/batch".into()))]);
     let victim = task(9, b"victim");
     let moved = Migration { time: 16 * MS, cpu: 0, task: victim, from: 0, to: 1, by_tid: 1 };
     let events = [
@@ -73,8 +74,11 @@ fn a_selected_task_s_delay_is_blamed_across_a_migration_and_ages_out() {
     assert_eq!(snapshot.rows.len(), 2);
     let pod = row(&snapshot, Key::Cgroup("/pod".into())).unwrap();
     assert_eq!((pod.count, pod.p99, pod.causes.0[1]), (1, Some(8 * MS), 10));
-    let behind = |name: &[u8], time| (WaitReason::Tasks(Name::new(name)), time * MS);
-    assert_eq!(pod.reasons, [behind(b"first", 6), behind(b"second", 2)]);
+    let behind = |name: &[u8], cgroup: &str, time| {
+        (WaitReason::Tasks(Name::new(name), cgroup.into()), time * MS)
+    };
+    assert_eq!(pod.reasons, [behind(b"first", "/batch", 6), behind(b"second", "(unknown)", 2)]);
+    assert!(table::details(pod, false, 80)[2].to_string().contains("first in /batch 75%"));
 
     let later = (0..WINDOW)
         .map(|_| aggregator.close_second(overview("/pod", 5)))

@@ -43,13 +43,14 @@ impl Analyzer<'_> {
         let unknown_ns = incident.unknown_ns.saturating_sub(known);
         incident.unknown_ns = if unknown_ns * 200 > incident.duration_ns { unknown_ns } else { 0 };
         (incident.blockers, incident.other_blockers_ns) = (waits.blockers, waits.other_blockers_ns);
+        incident.blocker_groups = waits.blocker_groups;
         incident.idle_ns = blame.idle;
 
         incident.blockers.insert(0, Blocker { task: incident.task.clone(), ..Blocker::default() });
         functions::add_from_samples_on(&cpus, incident, self.capture, processes);
         let own = incident.blockers.remove(0);
         if let IncidentKind::SlowCall(call) = &mut incident.kind {
-            call.stacks = own.stacks;
+            (call.stacks, call.samples) = (own.stacks, own.samples);
         }
         Ok(events)
     }

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
+use runlag_blame::common_function;
 use runlag_capture::{Capture, StackSample};
-use runlag_incident::{Blocker, FunctionSource, Incident, Stack};
+use runlag_incident::{Blocker, CommonFunction, FunctionSource, Incident, Stack};
+use runlag_symbols::{Frame, UNKNOWN};
 
 use super::processes::{Processes, RawStack, labels};
 use super::programs::ProgramKey;
@@ -13,6 +15,8 @@ use crate::services::tracer::Snapshot;
 /// A delay shorter than the sampler's period may hold no sample, yet its blocker has been busy.
 const NEARBY_NS: u64 = 250_000_000;
 const PROFILED_BLOCKERS: usize = 4;
+/// A group can have thousands of processes. Those past this are named only if they were read before.
+const MAX_PROGRAM_READS: usize = 32;
 const MAX_FUNCTIONS: usize = 8;
 const MAX_STACKS: usize = 3;
 
@@ -22,8 +26,10 @@ pub fn add_from_trace(incident: &mut Incident, trace: &Snapshot) -> bool {
     if incident.blockers.first().is_none_or(|main| of(main.task.tid).next().is_none()) {
         return false;
     }
-    for blocker in &mut incident.blockers {
-        let times = of(blocker.task.tid).map(|time| (vec![time.function.clone()], time.own_ns));
+    for blocker in incident.blockers.iter_mut().chain(&mut incident.blocker_groups) {
+        let own = trace.functions.iter().filter(|time| blocker.includes(time.tid));
+        let times =
+            Vec::from_iter(own.map(|time| ((vec![time.function.clone()], None), time.own_ns)));
         set_profile(blocker, times);
     }
     incident.functions_from = Some(FunctionSource::HardwareTrace);
@@ -48,26 +54,48 @@ pub fn add_from_samples_on(
     let samples: Vec<_> =
         cpus.into_iter().flat_map(|&cpu| capture.stack_samples(cpu, around.clone())).collect();
 
-    for blocker in incident.blockers.iter_mut().take(PROFILED_BLOCKERS) {
-        let own: Vec<_> = samples.iter().filter(|sample| sample.tid == blocker.task.tid).collect();
+    let lists = [&mut incident.blocker_groups, &mut incident.blockers];
+    let mut profiled = Vec::new();
+    for blocker in lists.into_iter().flat_map(|list| list.iter_mut().take(PROFILED_BLOCKERS)) {
+        let own = samples.iter().filter(|sample| blocker.includes(sample.tid)).collect();
         let is_main = blocker.run_ns * 2 >= incident.duration_ns;
-        let Some((chosen, source)) = choose(own, &during, is_main) else { continue };
-        let pid = chosen[0].pid;
-        if let Some(local_pid) = capture.local_id(pid) {
-            processes.programs.read(pid, local_pid);
+        if let Some((chosen, source)) = choose(own, &during, is_main) {
+            profiled.push((blocker, chosen, source));
         }
-        let stacks = chosen.iter().map(|sample| RawStack {
-            program: Some(ProgramKey { pid: sample.pid, id: sample.program }),
-            time: sample.time,
-            kernel: &sample.kernel,
-            user: &sample.user,
-        });
-        let stacks = processes.symbolize(&stacks.collect::<Vec<_>>());
-        set_profile(blocker, stacks.iter().map(|frames| (labels(frames), 1)));
+    }
+    // Single tasks come first, so that a large group does not use up their reads.
+    let wanted = profiled.iter().rev().flat_map(|(_, chosen, _)| chosen.iter().copied());
+    let frames = symbolize(wanted, capture, processes);
+    for (blocker, chosen, source) in profiled {
+        let stacks = chosen.iter().map(|it| (&frames[&(it.tid, it.time)][..], it.kernel.len()));
+        set_samples(blocker, &Vec::from_iter(stacks));
         if !blocker.functions.is_empty() {
             incident.functions_from.get_or_insert(source);
         }
     }
+}
+
+/// Each sample's frames, by its tid and time. One that is given twice is named once.
+fn symbolize<'a>(
+    samples: impl Iterator<Item = &'a StackSample>,
+    capture: &Capture,
+    processes: &mut Processes,
+) -> BTreeMap<(u32, u64), Vec<Frame>> {
+    let (mut stacks, mut pids) = (BTreeMap::new(), BTreeSet::new());
+    for sample in samples {
+        if pids.len() < MAX_PROGRAM_READS
+            && pids.insert(sample.pid)
+            && let Some(local_pid) = capture.local_id(sample.pid)
+        {
+            processes.programs.read(sample.pid, local_pid);
+        }
+        let program = Some(ProgramKey { pid: sample.pid, id: sample.program });
+        let stack =
+            RawStack { program, time: sample.time, kernel: &sample.kernel, user: &sample.user };
+        stacks.insert((sample.tid, sample.time), stack);
+    }
+    let (keys, stacks): (Vec<_>, Vec<_>) = stacks.into_iter().unzip();
+    keys.into_iter().zip(processes.symbolize(&stacks)).collect()
 }
 
 /// Those of a blocker's samples that stand for what it ran `during` a delay. Never none.
@@ -87,19 +115,50 @@ fn choose<'a>(
     is_steady.then_some((samples, FunctionSource::NearbyStackSamples))
 }
 
-/// Takes stacks, innermost frame first, each with a weight.
-pub fn set_profile(blocker: &mut Blocker, stacks: impl IntoIterator<Item = (Vec<String>, u64)>) {
+/// Each sample is its frames, innermost first, and how many of them are the kernel's.
+fn set_samples(blocker: &mut Blocker, samples: &[(&[Frame], usize)]) {
+    let stacks =
+        Vec::from_iter(samples.iter().map(|&(frames, in_kernel)| {
+            (labels(frames), Some(labels(&frames[..in_kernel]).len()))
+        }));
+    let files = || {
+        let file = |frame: &Frame| Frame { name: None, ..frame.clone() }.to_string();
+        Vec::from_iter(samples.iter().map(|(frames, _)| Vec::from_iter(frames.iter().map(file))))
+    };
+    // Without frame pointers a program's samples may share no function, only its file.
+    blocker.common_function = most_shared(stacks.iter().map(|(labels, _)| labels))
+        .or_else(|| most_shared(files().iter()));
+    blocker.samples = Some(samples.len() as u64);
+    set_profile(blocker, stacks.into_iter().map(|stack| (stack, 1)));
+}
+
+fn most_shared<'a>(
+    stacks: impl ExactSizeIterator<Item = &'a Vec<String>>,
+) -> Option<CommonFunction> {
+    let count = stacks.len() as f64;
+    let known =
+        |stack: &'a Vec<String>| stack.iter().map(String::as_str).filter(|&it| it != UNKNOWN);
+    let (name, share) = common_function(stacks.map(|stack| (known(stack), 1.0)))?;
+    Some(CommonFunction { name: name.into(), samples: (share * count).round() as u64 })
+}
+
+/// The frames, innermost first, and how many of them are the kernel's, if that is known.
+type Labels = (Vec<String>, Option<usize>);
+
+/// Each stack comes with a weight.
+fn set_profile(blocker: &mut Blocker, stacks: impl IntoIterator<Item = (Labels, u64)>) {
     let mut weights = BTreeMap::<_, u64>::new();
     for (frames, weight) in stacks {
         *weights.entry(frames).or_default() += weight;
     }
     let total: u64 = weights.values().sum();
-    let mut stacks: Vec<_> = weights.into_iter().filter(|(frames, _)| !frames.is_empty()).collect();
+    let mut stacks: Vec<_> =
+        weights.into_iter().filter(|((frames, _), _)| !frames.is_empty()).collect();
     stacks.sort_by_key(|&(_, weight)| std::cmp::Reverse(weight));
 
     // By the time in a function itself, then by the time below it, then innermost first.
     let mut ranks = BTreeMap::<&str, (u64, u64, std::cmp::Reverse<usize>)>::new();
-    for (frames, weight) in &stacks {
+    for ((frames, _), weight) in &stacks {
         for (depth, name) in frames.iter().enumerate() {
             let rank = ranks.entry(name).or_insert((0, 0, std::cmp::Reverse(depth)));
             if depth == 0 {
@@ -113,8 +172,13 @@ pub fn set_profile(blocker: &mut Blocker, stacks: impl IntoIterator<Item = (Vec<
     ranked.sort_by_key(|&(_, rank)| std::cmp::Reverse(rank));
     blocker.functions = ranked.iter().take(MAX_FUNCTIONS).map(|&(name, _)| name.into()).collect();
     let top = stacks.into_iter().take(MAX_STACKS);
-    blocker.stacks =
-        top.map(|(frames, weight)| Stack { share: weight as f64 / total as f64, frames }).collect();
+    blocker.stacks = top
+        .map(|((frames, kernel_frames), weight)| Stack {
+            share: weight as f64 / total as f64,
+            frames,
+            kernel_frames,
+        })
+        .collect();
 }
 
 #[cfg(test)]
@@ -126,14 +190,44 @@ mod tests {
         let mut blocker = Blocker::default();
         let unnamed = RawStack { program: None, time: 0, kernel: &[], user: &[0x1000] };
         let unnamed = labels(&Processes::new().symbolize(&[unnamed])[0]);
-        set_profile(&mut blocker, [(unnamed, 97), (vec!["do_syscall_64".into()], 3)]);
+        set_profile(
+            &mut blocker,
+            [((unnamed, None), 97), ((vec!["do_syscall_64".into()], None), 3)],
+        );
         assert_eq!(blocker.functions, ["[unknown]", "do_syscall_64"]);
     }
 
     #[test]
+    fn what_most_samples_share_is_named_and_failing_that_their_file() {
+        let common = |stacks: &[&str]| {
+            let frame = |name: &str| match name {
+                "?" => Frame::default(),
+                _ => Frame {
+                    name: Some(name.into()),
+                    file: Some("/bin/xz".into()),
+                    ..Frame::default()
+                },
+            };
+            let stacks =
+                Vec::from_iter(stacks.iter().map(|it| Vec::from_iter(it.split(' ').map(frame))));
+            let mut blocker = Blocker::default();
+            set_samples(&mut blocker, &Vec::from_iter(stacks.iter().map(|it| (&it[..], 0))));
+            assert_eq!(blocker.samples, Some(stacks.len() as u64));
+            blocker.common_function.map(|it| format!("{} {}", it.name, it.samples))
+        };
+        assert_eq!(
+            common(&["a code main", "b code main", "c code main", "d main"]).unwrap(),
+            "code 3"
+        );
+        assert_eq!(common(&["a", "b", "c", "d", "?"]).unwrap(), "[xz] 4");
+        assert_eq!(common(&["a", "?", "?"]), None);
+    }
+
+    #[test]
     fn the_busiest_function_leads_and_callers_follow() {
-        let stack =
-            |frames: &str, weight| (frames.split_whitespace().map(String::from).collect(), weight);
+        let stack = |frames: &str, weight| {
+            ((frames.split_whitespace().map(String::from).collect(), None), weight)
+        };
         let mut blocker = Blocker::default();
         set_profile(
             &mut blocker,

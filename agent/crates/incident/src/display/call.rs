@@ -40,7 +40,8 @@ impl CallDetails {
             }
         }
         if !self.stacks.is_empty() {
-            writeln!(out, "\nOn a CPU (from stack samples):")?;
+            let count = self.samples.map(|count| format!(", {count} in all")).unwrap_or_default();
+            writeln!(out, "\nOn a CPU (from stack samples{count}):")?;
             super::write_stacks(out, &self.stacks)?;
         }
         if self.asleep_ns > 0 {

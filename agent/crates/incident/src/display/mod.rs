@@ -1,5 +1,6 @@
 //! An incident in plain words.
 
+mod blocker;
 mod call;
 
 use std::fmt::{self, Display, Formatter};
@@ -10,9 +11,8 @@ use crate::{
     Blocker, DelayDetails, FunctionSource, Incident, IncidentKind, Quota, Stack, TaskInfo,
 };
 
-const STACK_FRAMES: usize = 5;
-pub const LISTING_HEADER: &str =
-    "   ID  TIME                      DELAY  CAUSE          TASK                          CGROUP";
+pub const LISTING_HEADER: &str = "   ID  TIME                      DELAY  CAUSE          TASK                          \
+     CGROUP                        BLOCKER";
 
 /// A duration to three or four digits.
 pub struct ShortDuration(pub u64);
@@ -66,13 +66,14 @@ impl Incident {
         let is_minimum = self.delay().is_some_and(|it| it.is_ongoing || it.is_end_unknown);
         let known = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".into());
         format!(
-            "{:>5}  {:<20} {:>10}  {:<13}  {:<28}  {}",
+            "{:>5}  {:<20} {:>10}  {:<13}  {:<28}  {:<28}  {}",
             known(&self.id),
             known(&self.time.map(|time| humantime::format_rfc3339_seconds(time).to_string())),
             format!("{}{}", if is_minimum { ">" } else { "" }, ShortDuration(self.duration_ns)),
             self.cause_name().unwrap_or("-"),
             self.task,
             known(&self.task.location()),
+            known(&self.main_blocker().map(Blocker::to_string)),
         )
     }
 
@@ -112,17 +113,15 @@ impl Incident {
             }
             None => "other tasks",
         };
-        match self.blockers.first() {
-            Some(first) if first.run_ns * 2 >= self.duration_ns => {
-                let doing = first
-                    .functions
-                    .first()
-                    .filter(|name| *name != runlag_symbols::UNKNOWN)
-                    .map(|name| format!(", which was running {name}"));
-                format!("for {}{}", first.task.with_location(), doing.unwrap_or_default())
-            }
-            Some(first) => format!("for {whom}, {} the longest", first.task.with_location()),
-            None => format!("for {whom}"),
+        let Some(first) = self.summed_blockers().first() else { return format!("for {whom}") };
+        let share = match first.tasks {
+            Some(2..) => format!(" ({})", self.share(first.run_ns)),
+            _ => String::new(),
+        };
+        if first.run_ns * 2 >= self.duration_ns {
+            format!("for {first}{share}{}", first.activity(self.functions_from).unwrap_or_default())
+        } else {
+            format!("for {whom}, {first} the longest{share}")
         }
     }
 
@@ -188,7 +187,8 @@ impl Incident {
     }
 
     fn write_blocker(&self, out: &mut Formatter, blocker: &Blocker) -> fmt::Result {
-        self.write_time(out, blocker.run_ns, &blocker.task.with_location())?;
+        let samples = blocker.samples.map(|count| format!(", {}", samples(count)));
+        self.write_time(out, blocker.run_ns, &format!("{blocker}{}", samples.unwrap_or_default()))?;
         write_stacks(out, &blocker.stacks)
     }
 
@@ -202,10 +202,11 @@ fn write_fact(out: &mut Formatter, name: &str, value: impl Display) -> fmt::Resu
 }
 
 fn write_stacks(out: &mut Formatter, stacks: &[Stack]) -> fmt::Result {
-    stacks.iter().try_for_each(|stack| {
-        let frames = stack.frames[..stack.frames.len().min(STACK_FRAMES)].join(" < ");
-        writeln!(out, "{:>21.0}%  {frames}", stack.share * 100.0)
-    })
+    stacks.iter().try_for_each(|stack| writeln!(out, "{:>21.0}%  {stack}", stack.share * 100.0))
+}
+
+fn samples(count: u64) -> String {
+    format!("{count} sample{}", if count == 1 { "" } else { "s" })
 }
 
 impl Display for Incident {
@@ -235,9 +236,9 @@ impl Display for Incident {
         };
 
         writeln!(out, "\n{title} ({source}):")?;
-        self.blockers.iter().try_for_each(|blocker| self.write_blocker(out, blocker))?;
+        self.summed_blockers().iter().try_for_each(|blocker| self.write_blocker(out, blocker))?;
         let rest = [
-            (self.other_blockers_ns, "other tasks"),
+            (self.unlisted_ns(), "other tasks"),
             (self.idle_ns, "idle"),
             (self.unknown_ns, "not recorded"),
         ];
