@@ -1,5 +1,6 @@
 //! The command line as any user can run it.
 
+mod blame;
 mod coresight;
 mod export;
 mod layers;

@@ -5,6 +5,7 @@
 //! kernel, and `cgroups` under each layout.
 
 mod agent;
+mod blame;
 mod blockers;
 mod catch;
 mod catch_safety;

@@ -144,7 +144,7 @@ fn short_lived_cgroups_leave_no_series_and_no_slots_behind() -> Result<()> {
     let prefix = format!("cgroup=\"{}/", parent.path);
     let is_ours = |series: &String| series.contains(&prefix);
     agent.scrape_until("some series", |metrics| metrics.0.keys().any(is_ours))?;
-    keep_on(ms(1000), || assert!(agent.scrape().unwrap().0.len() <= 2500));
+    keep_on(ms(1000), || assert!(agent.scrape().unwrap().0.len() <= 3500));
     visitor.finish()?;
     let metrics =
         agent.scrape_until("the series to go", |metrics| !metrics.0.keys().any(is_ours))?;
@@ -157,7 +157,7 @@ fn short_lived_cgroups_leave_no_series_and_no_slots_behind() -> Result<()> {
 fn cgroups_past_the_budget_or_the_table_share_other() -> Result<()> {
     let _alone = alone();
     let (few_series, few_slots) =
-        (start(&["--max-series", "400"])?, start(&["--max-cgroups", "8"])?);
+        (start(&["--max-series", "400", "--blame", "off"])?, start(&["--max-cgroups", "8"])?);
     let homes: Vec<_> = (0..30).map(|_| Cgroup::scratch()).collect::<Result<_>>()?;
     let nap = || keep_on(ms(300), || sleep(ms(20)));
     let mut tasks: Vec<_> =

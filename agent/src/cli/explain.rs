@@ -13,7 +13,7 @@ use runlag_schedfile::Options;
 
 use super::exit::Usage;
 use super::input::file::FileInput;
-use super::lookup::{Found, Lookup, no_incident};
+use super::lookup::{Found, Lookup, no_incident, report_unmatched};
 use super::moment::{PeriodArgs, default_is};
 use super::selection::SelectionArgs;
 
@@ -65,17 +65,6 @@ pub fn run(args: Args) -> Result<()> {
         Some(id) => bail!(no_incident(id)),
         None => bail!("the selected tasks have no known delay {period}; try an earlier --since"),
     }
-}
-
-/// Selectors that match nothing are an error, unless others have given an answer.
-fn report_unmatched(messages: &[String], has_answer: bool) -> Result<()> {
-    let mut messages = messages.iter();
-    let error = if has_answer { None } else { messages.next_back() };
-    messages.for_each(|message| log::warn!("{message}"));
-    if let Some(message) = error {
-        bail!("{message}");
-    }
-    Ok(())
 }
 
 fn print(incident: &Incident, coverage: &[String], is_json: bool) -> Result<()> {

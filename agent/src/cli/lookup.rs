@@ -1,12 +1,12 @@
-//! Where `incidents` and `explain` get their answers: the agent, or its state directory.
+//! Where `blame`, `incidents` and `explain` get their answers: the agent, or its state directory.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use runlag_api::query::{Answer, Period, Query, Wanted};
-use runlag_api::{Connection, Selection, client, protocol};
+use runlag_api::{Connection, Selection, Unmatched, client, protocol};
 use runlag_capture::host;
 use runlag_incident::{DEFAULT_STATE_DIR, Incident, store};
 
@@ -23,6 +23,11 @@ pub struct Lookup {
     state_dir: Option<PathBuf>,
 }
 
+pub enum Evidence<'a> {
+    Agent(Connection),
+    StateDir(&'a Path),
+}
+
 pub struct Found {
     pub incidents: Vec<Incident>,
     /// How much of the period the evidence covers.
@@ -36,37 +41,12 @@ impl Lookup {
     pub fn find(&self, wanted: Wanted, period: Period, selection: Selection) -> Result<Found> {
         let query =
             Query { wanted, period, selection, group: None, pid_namespace: host::pid_namespace() };
-        let mut answer = match (self.agent()?, &self.state_dir) {
-            (Some(agent), _) => client::query(agent, query)?,
-            (None, Some(state_dir)) => {
-                let shown = state_dir.display();
-                std::fs::read_dir(state_dir).map_err(|it| anyhow!("cannot read {shown}: {it}"))?;
-                ensure!(
-                    store::folder(state_dir).exists(),
-                    "{shown} has no incidents folder; pass the agent's --state-dir"
-                );
-                search::answer_from(&query, state_dir)?
-            }
-            (None, None) => {
-                let no_agent = format!("no agent is listening on {}", self.source.socket.display());
-                let state_dir = Path::new(DEFAULT_STATE_DIR);
-                ensure!(
-                    state_dir.exists(),
-                    "{no_agent}; start `runlag agent`, or give --socket or --state-dir"
-                );
-                log::info!("{no_agent}; reading {DEFAULT_STATE_DIR}");
-                search::answer_from(&query, state_dir)?
-            }
+        let mut answer = match self.evidence()? {
+            Evidence::Agent(agent) => client::query(agent, query)?,
+            Evidence::StateDir(state_dir) => search::answer_from(&query, state_dir)?,
         };
         answer.warnings.iter().for_each(|warning| log::warn!("{warning}"));
-        // A directory that is named may be another host's.
-        let unmatched = match &self.state_dir {
-            Some(_) => answer.unmatched.messages("among the delayed ones that were searched"),
-            None => {
-                inventory::look_locally(&mut answer.unmatched);
-                answer.unmatched.messages("on this host, or in the evidence that was searched")
-            }
-        };
+        let unmatched = self.unmatched_messages(&mut answer.unmatched);
         let Answer { incidents, coverage, threshold_ns, .. } = answer;
         Ok(Found { incidents, coverage, threshold_ns, unmatched })
     }
@@ -92,6 +72,39 @@ impl Lookup {
         Ok((incident, copy))
     }
 
+    pub fn evidence(&self) -> Result<Evidence<'_>> {
+        if let Some(agent) = self.agent()? {
+            return Ok(Evidence::Agent(agent));
+        }
+        if let Some(state_dir) = &self.state_dir {
+            let shown = state_dir.display();
+            std::fs::read_dir(state_dir).map_err(|it| anyhow!("cannot read {shown}: {it}"))?;
+            ensure!(
+                store::folder(state_dir).exists(),
+                "{shown} has no incidents folder; pass the agent's --state-dir"
+            );
+            return Ok(Evidence::StateDir(state_dir));
+        }
+        let no_agent = format!("no agent is listening on {}", self.source.socket.display());
+        let state_dir = Path::new(DEFAULT_STATE_DIR);
+        ensure!(
+            state_dir.exists(),
+            "{no_agent}; start `runlag agent`, or give --socket or --state-dir"
+        );
+        log::info!("{no_agent}; reading {DEFAULT_STATE_DIR}");
+        Ok(Evidence::StateDir(state_dir))
+    }
+
+    /// A message for each selector that matches nothing.
+    pub fn unmatched_messages(&self, unmatched: &mut Unmatched) -> Vec<String> {
+        // A directory that is named may be another host's.
+        if self.state_dir.is_some() {
+            return unmatched.messages("among the delayed ones that were searched");
+        }
+        inventory::look_locally(unmatched);
+        unmatched.messages("on this host, or in the evidence that was searched")
+    }
+
     fn agent(&self) -> Result<Option<Connection>> {
         if self.state_dir.is_none() { Ok(client::connect(&self.source.socket)?) } else { Ok(None) }
     }
@@ -99,4 +112,15 @@ impl Lookup {
 
 pub fn no_incident(id: u64) -> String {
     format!("there is no incident {id}; `runlag incidents` lists those that are kept")
+}
+
+/// Selectors that match nothing are an error, unless others have given an answer.
+pub fn report_unmatched(messages: &[String], has_answer: bool) -> Result<()> {
+    let mut messages = messages.iter();
+    let error = if has_answer { None } else { messages.next_back() };
+    messages.for_each(|message| log::warn!("{message}"));
+    if let Some(message) = error {
+        bail!("{message}");
+    }
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! The command line: one module per command, and those that several commands share.
 
 mod agent;
+mod blame;
 mod catch;
 mod decode;
 mod doctor;
@@ -51,6 +52,8 @@ enum Command {
     Tail(tail::Args),
     /// Watch which tasks wait for a CPU, and which tasks delay them
     Top(top::Args),
+    /// Add up all delay over a period, by the cgroup, task and function that caused it
+    Blame(blame::Args),
     /// List the long delays and slow calls that were saved as incidents
     Incidents(incidents::Args),
     /// Show why a task waited: which tasks had the CPU, and what they were running
@@ -92,6 +95,7 @@ impl Command {
             Self::Agent(args) => agent::run(&args),
             Self::Tail(args) => tail::run(args),
             Self::Incidents(args) => incidents::run(args),
+            Self::Blame(args) => blame::run(args),
             Self::Explain(args) => explain::run(args),
             Self::Export(args) => export::run(&args),
             Self::Top(args) => top::run(args),

@@ -11,10 +11,10 @@ use super::exit::Usage;
 /// A file of mode 0600 that can be renamed to `path`, and is removed if it never is.
 pub fn temporary_for(path: &Path) -> Result<NamedTempFile> {
     let Some(name) = path.file_name().filter(|_| path != Path::new("-")) else {
-        bail!(Usage("--output takes the name of a file".into()));
+        bail!(Usage("the output must be the name of a file".into()));
     };
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-        bail!("it is a folder, a link or a device, not a regular file; choose another --output");
+        bail!("it is a folder, a link or a device, not a regular file; choose another path");
     }
     let prefix =
         String::from_utf8_lossy(name.as_bytes()).chars().take(48).collect::<String>() + ".";

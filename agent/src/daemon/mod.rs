@@ -22,6 +22,7 @@ use tokio::task::LocalSet;
 use tokio::time::MissedTickBehavior;
 
 use self::settings::Settings;
+use crate::services::blame::{BlameService, BlameThread};
 use crate::services::incidents::{IncidentService, IncidentThreads};
 use crate::services::metrics::{Exporter, ServerCounters, Sources};
 use crate::services::pods::Pods;
@@ -34,6 +35,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 pub struct Agent {
     pub capture: Arc<Capture>,
     pub incidents: Arc<IncidentService>,
+    pub blame: Option<Arc<BlameService>>,
     pub tracer: Arc<Tracer>,
     pub pods: Arc<Pods>,
     pub counters: Arc<ServerCounters>,
@@ -70,14 +72,24 @@ async fn serve(settings: &Settings) -> Result<()> {
     )?;
     let (incidents, counters) =
         (incident_threads.service.clone(), Arc::new(ServerCounters::default()));
+    // Dropped before the incident threads, which save its last minute.
+    let mut blame_thread = None;
+    if settings.blame.blame {
+        let (level, hertz) = (metrics.cgroup_level, settings.incidents.sample_rate);
+        blame_thread = Some(BlameThread::start(&capture, &incidents, &pods, level, hertz)?);
+    }
+    let blame = blame_thread.as_ref().map(|thread| thread.service.clone());
+    let are_threads_alive =
+        || incident_threads.is_alive() && blame_thread.as_ref().is_none_or(BlameThread::is_alive);
     let sources = Sources {
+        blame: blame.clone(),
         capture: capture.clone(),
         incidents: incidents.clone(),
         tracer: tracer.clone(),
         pods: pods.clone(),
         counters: counters.clone(),
     };
-    let agent = Arc::new(Agent { capture, incidents, tracer, pods, counters, tier });
+    let agent = Arc::new(Agent { capture, incidents, blame, tracer, pods, counters, tier });
     let exporter = Rc::new(RefCell::new(Exporter::new(sources, metrics)));
     let source = exporter.clone();
     let scrapes =
@@ -92,7 +104,7 @@ async fn serve(settings: &Settings) -> Result<()> {
     tokio::select! {
         () = http::serve(port, tls, scrapes.into(), &agent.counters) => {}
         () = socket.serve(&agent) => {}
-        () = upkeep(&agent.capture, &exporter, &incident_threads) => bail!("the incident thread has died"),
+        () = upkeep(&agent.capture, &exporter, are_threads_alive) => bail!("one of the agent's threads has died"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -103,11 +115,11 @@ async fn serve(settings: &Settings) -> Result<()> {
 async fn upkeep(
     capture: &Capture,
     exporter: &RefCell<Exporter>,
-    incident_threads: &IncidentThreads,
+    are_threads_alive: impl Fn() -> bool,
 ) {
     let mut ticks = tokio::time::interval(Capture::UPKEEP_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while incident_threads.is_alive() {
+    while are_threads_alive() {
         ticks.tick().await;
         capture.forward_warnings();
         exporter.borrow_mut().upkeep();

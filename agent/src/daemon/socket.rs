@@ -10,9 +10,11 @@ use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
+use runlag_api::blame::{BlameAnswer, BlameQuery};
 use runlag_api::protocol::{self, Call, Request};
 use runlag_api::query::Query;
 use runlag_capture::Event;
+use runlag_capture::host::HOST_PID_NAMESPACE;
 use runlag_sync::lock;
 use rustix::fs::Mode;
 use tokio::net::UnixListener;
@@ -116,6 +118,7 @@ fn serve_connection(mut client: Client, agent: &Agent) -> io::Result<()> {
         Ok(Call::Events(request)) => send_events(client, request, agent),
         Ok(Call::Trace(request)) => super::trace_requests::serve(client, request, agent),
         Ok(Call::Incidents(query)) => send_answer(client, query, agent),
+        Ok(Call::Blame(query)) => reply(&mut client, one_at_a_time(|| blame(query, agent))),
         Ok(Call::Overview) => reply(&mut client, Ok(overview(&agent.capture, &agent.pods))),
         Ok(Call::Tier) => reply(&mut client, Ok(&agent.tier)),
         Ok(Call::FindPods(patterns)) => reply(&mut client, agent.pods.find(&patterns)),
@@ -140,6 +143,15 @@ fn send_answer(mut client: Client, query: Query, agent: &Agent) -> io::Result<()
     let listed = answer.as_ref().map(|answer| answer.listed.clone()).unwrap_or_default();
     reply(&mut client, answer)?;
     listed.into_iter().try_for_each(|id| reply(&mut client, agent.incidents.incident(id)))
+}
+
+fn blame(query: BlameQuery, agent: &Agent) -> Result<BlameAnswer> {
+    let service = agent.blame.as_ref();
+    let mut answer = service.context("the agent runs with --blame off")?.answer(query)?;
+    if !answer.unmatched.is_empty() {
+        inventory::look_in_agent(&agent.capture, HOST_PID_NAMESPACE, &mut answer.unmatched);
+    }
+    Ok(answer)
 }
 
 fn send_file(mut client: Client, file: Result<fs::File>) -> io::Result<()> {

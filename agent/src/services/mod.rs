@@ -1,5 +1,6 @@
 //! The parts of the agent. Each owns its settings, threads and counters, and is handed what it needs.
 
+pub mod blame;
 pub mod events;
 pub mod incidents;
 pub mod metrics;

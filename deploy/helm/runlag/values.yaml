@@ -36,7 +36,7 @@ podNames: true
 # Incidents and history stay on the node across restarts.
 store:
   hostPath: /var/lib/runlag
-  size: 256MiB
+  size: 384MiB
 
 # The kernel's maps count as the container's memory: about 30 MiB and 5.6 MiB a CPU up to 64 CPUs,
 # and about 500 MiB at 256. The limit leaves as much again for the agent itself.

@@ -44,7 +44,7 @@ fn watch_counters(agent: &Agent, is_over: &AtomicBool) -> Result<usize> {
     while !is_over.load(Relaxed) {
         sleep(ms(500));
         let next = agent.scrape()?;
-        assert!(next.0.len() <= 2500, "{} series", next.0.len());
+        assert!(next.0.len() <= 3500, "{} series", next.0.len());
         for (series, value) in next.0.iter().filter(|(series, _)| is_counter(series)) {
             assert!(last.0.get(series).is_none_or(|before| before <= value), "{series} went back");
         }

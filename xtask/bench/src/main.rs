@@ -7,6 +7,7 @@ mod measure;
 mod timehist;
 
 mod agent;
+mod blame;
 mod hooks;
 mod scale;
 
@@ -21,6 +22,7 @@ const SUITES: &[Suite] = &[
     ("hooks", hooks::run),
     ("agent", agent::run),
     ("scale", scale::run),
+    ("blame", blame::run),
     ("decode-pt-libipt", decoders::beside_libipt),
     ("decode-pt-packets", decoders::beside_iptr),
     ("decode-pt-perf", decoders::pt_beside_perf),

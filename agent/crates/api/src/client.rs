@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use runlag_incident::Incident;
 use serde::de::DeserializeOwned;
 
+use crate::blame::{BlameAnswer, BlameQuery};
 use crate::connection::{Connection, NoAnswer};
 use crate::protocol::{self, Call};
 use crate::query::{Answer, Query};
@@ -86,6 +87,14 @@ pub fn query(agent: Connection, query: Query) -> Result<Answer, Error> {
             Ok(None) => {}
             Err(error) => answer.skip(error),
         }
+    }
+    Ok(answer)
+}
+
+pub fn blame(agent: Connection, query: BlameQuery) -> Result<BlameAnswer, Error> {
+    let answer: BlameAnswer = call(agent, &Call::Blame(query))?.0;
+    if !answer.profile.is_consistent() {
+        return Err(Error::Read(io::Error::other("its profile is damaged")));
     }
     Ok(answer)
 }

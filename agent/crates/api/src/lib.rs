@@ -1,5 +1,6 @@
 //! The requests and replies of the agent's socket, the selectors in them, and the client.
 
+pub mod blame;
 pub mod client;
 mod connection;
 pub mod hardware_trace;

@@ -13,6 +13,7 @@ use runlag_incident::Incident;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
+use crate::blame::BlameQuery;
 use crate::query::Query;
 use crate::{Selection, Unmatched, hardware_trace};
 
@@ -29,6 +30,8 @@ pub enum Call {
     /// Answered by an [`Answer`](crate::query::Answer), and then by a reply for each
     /// incident that it lists.
     Incidents(Query),
+    /// Answered by a [`BlameAnswer`](crate::blame::BlameAnswer).
+    Blame(BlameQuery),
     /// Answered by the length of an incident's recording, and then its bytes.
     Recording(u64),
     /// Answered by an [`Overview`](super::overview::Overview).

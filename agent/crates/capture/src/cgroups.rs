@@ -78,6 +78,22 @@ pub(crate) struct Cgroups {
     /// By slot. The kernel's counters run on from one owner to the next.
     collected: Vec<Sums>,
     names: Names,
+    /// Only once [`Capture::take_causes`] has been called.
+    untaken: Option<UntakenCauses>,
+}
+
+#[derive(Default)]
+struct UntakenCauses {
+    /// By slot, the counters as they were last taken.
+    taken: FxHashMap<u32, runlag_layout::Causes>,
+    of_removed: Vec<(u32, Causes)>,
+}
+
+impl UntakenCauses {
+    fn take(&mut self, slot: u32, counters: runlag_layout::Causes) -> Causes {
+        let before = self.taken.insert(slot, counters).unwrap_or_default();
+        Causes(std::array::from_fn(|at| counters[at].wrapping_sub(before[at])))
+    }
 }
 
 impl Cgroups {
@@ -94,6 +110,7 @@ impl Cgroups {
             leaders: FxHashMap::default(),
             collected: Vec::new(),
             names: Names::default(),
+            untaken: None,
         };
         for slot in 1..cgroups.states.len() as u32 {
             cgroups.free.push(slot, 0).during("fill the cgroup table")?;
@@ -182,6 +199,10 @@ impl Cgroups {
         let id = self.owners[&slot].id;
         let path = self.names.path(id);
         if is_removed {
+            if let Some(untaken) = &mut self.untaken {
+                let causes = untaken.take(slot, sum.causes);
+                untaken.of_removed.push((id, causes));
+            }
             self.release(slot);
         }
         let causes =
@@ -244,6 +265,23 @@ impl Capture {
         owners
             .filter_map(|(it, sum)| Some((it.id, it.group.clone()?, Causes(sum.causes))))
             .collect()
+    }
+
+    /// Each cgroup's id and its delay since the last call, whatever has been collected meanwhile.
+    /// There can be only one caller, and it must go on calling.
+    pub fn take_causes(&self) -> Vec<(u32, Causes)> {
+        let cgroups = &mut *lock(&self.cgroups);
+        cgroups.read_notices();
+        let slots: Vec<_> = cgroups.owners.keys().map(|&slot| (slot, false)).collect();
+        // The run times are not used.
+        let sums = cgroups.sum_over_cpus(&slots, |_| 0);
+        let untaken = cgroups.untaken.get_or_insert_default();
+        let mut causes = std::mem::take(&mut untaken.of_removed);
+        for ((&slot, owner), sum) in cgroups.owners.iter().zip(sums) {
+            causes.push((owner.id, untaken.take(slot, sum.causes)));
+        }
+        causes.retain(|(_, causes)| *causes != Causes::default());
+        causes
     }
 
     /// The paths of the cgroups in which a task has run, and of those that were removed lately.

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use crate::blame_history::BlameHistory;
 use crate::disk::{At, Error, Result};
 use crate::history::History;
 use crate::store::Store;
@@ -22,6 +23,7 @@ pub struct Limits {
 pub struct Archive {
     pub store: Store,
     pub history: History,
+    pub blame: BlameHistory,
     state_dir: PathBuf,
     lock: File,
 }
@@ -37,11 +39,12 @@ impl Archive {
     pub fn open(limits: &Limits) -> Result<Self> {
         let Limits { state_dir, bytes, age } = limits;
         let lock = lock(state_dir)?;
-        let mut store = Store::open(state_dir, bytes - bytes / 4, *age)?;
+        let mut store = Store::open(state_dir, bytes / 2, *age)?;
         store.close_all();
-        let mut history = History::open(state_dir, bytes / 4, *age)?;
+        let mut history = History::open(state_dir, bytes / 6, *age)?;
         history.advance(SystemTime::now())?;
-        Ok(Self { store, history, state_dir: state_dir.clone(), lock })
+        let blame = BlameHistory::new(state_dir, bytes / 3, *age);
+        Ok(Self { store, history, blame, state_dir: state_dir.clone(), lock })
     }
 
     /// Makes and locks the directory again, if it has been removed, replaced or emptied.

@@ -11,6 +11,16 @@ pub enum Relation {
     OtherGroup,
 }
 
+impl Relation {
+    pub fn cause(self) -> Cause {
+        match self {
+            Self::KernelThread => Cause::KernelThread,
+            Self::SameGroup => Cause::OwnCgroup,
+            Self::OtherGroup => Cause::OtherCgroup,
+        }
+    }
+}
+
 /// Splits a delay by its blockers. `None` if over a tenth of it is not covered by events.
 pub fn split(
     delay_ns: u64,
@@ -22,14 +32,11 @@ pub fn split(
     if blame.unknown.saturating_sub(throttled_ns) * 10 > delay_ns {
         return None;
     }
-    let (mut kernel, mut own) = (0, 0);
-    for blocker in &blame.blockers {
-        match relation(blocker) {
-            Relation::KernelThread => kernel += blocker.run,
-            Relation::SameGroup => own += blocker.run,
-            Relation::OtherGroup => {}
-        }
-    }
+    let time_of = |cause| {
+        let blockers = blame.blockers.iter().filter(|blocker| relation(blocker).cause() == cause);
+        blockers.map(|blocker| blocker.run).sum()
+    };
+    let (kernel, own) = (time_of(Cause::KernelThread), time_of(Cause::OwnCgroup));
     Some(Causes::split(delay_ns, throttled_ns, blame.idle, kernel, own))
 }
 

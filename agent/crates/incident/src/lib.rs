@@ -4,6 +4,7 @@
 
 pub mod archive;
 pub mod attribution;
+pub mod blame_history;
 mod blockers;
 mod call;
 pub mod disk;

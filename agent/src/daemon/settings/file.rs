@@ -107,6 +107,7 @@ fn scalar(value: Value) -> Result<String> {
     match value {
         Value::String(text) => Ok(text),
         Value::Integer(number) => Ok(number.to_string()),
+        Value::Boolean(is_on) => Ok(is_on.to_string()),
         other => bail!("expected text in quotes or a whole number, not a {}", other.type_str()),
     }
 }

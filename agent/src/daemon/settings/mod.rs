@@ -10,6 +10,7 @@ use runlag_host::tier::Tier;
 
 pub use self::file::Layered;
 use super::tls::TlsSettings;
+use crate::services::blame::BlameSettings;
 use crate::services::events::RecorderSettings;
 use crate::services::incidents::IncidentSettings;
 use crate::services::metrics::MetricsSettings;
@@ -37,6 +38,9 @@ pub struct Settings {
 
     #[command(flatten)]
     pub incidents: IncidentSettings,
+
+    #[command(flatten)]
+    pub blame: BlameSettings,
 
     #[command(flatten)]
     pub metrics: MetricsSettings,

@@ -19,7 +19,8 @@ mod slow_calls;
 mod triage;
 mod writer;
 
-use std::path::PathBuf;
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::sync_channel;
@@ -28,7 +29,8 @@ use std::thread::JoinHandle;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use runlag_capture::{Capture, Cause};
+use runlag_blame::Profile;
+use runlag_capture::{Capture, Cause, StackSample};
 use runlag_host::CgroupLevel;
 use runlag_incident::archive::{Archive, Limits};
 use runlag_incident::{Incident, archive, store};
@@ -42,6 +44,8 @@ pub use self::slow_calls::LocalStore;
 use self::writer::IncidentWriter;
 use crate::services::pods::Pods;
 use crate::services::tracer::Tracer;
+
+const MAX_UNSAVED_MINUTES: usize = 10;
 
 /// What the writer thread shares with the agent's servers.
 pub struct IncidentService {
@@ -57,6 +61,8 @@ pub struct IncidentService {
     /// Shared with `processes`, whose lock is held while symbols are read.
     programs: programs::Programs,
     save_requests: Mutex<Vec<slow_calls::SaveRequest>>,
+    /// Minutes of the blame history that wait for the writer, oldest first.
+    unsaved_blame: Mutex<VecDeque<Arc<Profile>>>,
     is_stopping: AtomicBool,
     /// Of incidents, by main cause.
     pub counts: [AtomicU64; Cause::ALL.len()],
@@ -112,6 +118,7 @@ impl IncidentThreads {
             started: SystemTime::now(),
             losses: Mutex::new(losses),
             save_requests: Mutex::default(),
+            unsaved_blame: Mutex::default(),
             is_stopping: AtomicBool::new(false),
             counts: Default::default(),
             rate_limited: AtomicU64::new(0),
@@ -143,6 +150,27 @@ impl Drop for IncidentThreads {
 impl IncidentService {
     pub fn recording(&self, id: u64) -> Result<std::fs::File> {
         Ok(store::open_recording(&self.state_dir, id)?)
+    }
+
+    pub fn state_dir(&self) -> &Path {
+        &self.state_dir
+    }
+
+    /// Has the writer thread, which holds the state directory, save a minute of the blame history.
+    pub fn save_blame(&self, minute: Arc<Profile>) {
+        let mut unsaved = lock(&self.unsaved_blame);
+        unsaved.retain(|earlier| earlier.period.start_ns != minute.period.start_ns);
+        if unsaved.len() == MAX_UNSAVED_MINUTES {
+            unsaved.pop_front();
+            self.unsaved.fetch_add(1, Relaxed);
+        }
+        unsaved.push_back(minute);
+    }
+
+    /// Each sample's functions, innermost first.
+    pub fn name_stacks(&self, samples: &[StackSample]) -> Vec<Vec<String>> {
+        let stacks = self.processes().name_samples(&self.capture, samples.iter());
+        stacks.iter().map(|frames| labels(frames)).collect()
     }
 
     fn analyzer(&self) -> Analyzer<'_> {

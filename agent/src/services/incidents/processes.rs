@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use runlag_capture::host;
+use runlag_capture::{Capture, StackSample, host};
 use runlag_symbols::{Address, Frame, Mapping, Symbolizer, VersionedFile, loaded_modules};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::programs::{Program, ProgramKey, Programs, Unloads};
 
@@ -43,6 +43,31 @@ impl Processes {
     fn follow_modules(&mut self) {
         let before = std::mem::replace(&mut self.modules, loaded_modules());
         self.unloaded_modules.compare(&before, &self.modules, host::now());
+    }
+
+    /// Reads the sampled processes, and gives the frames of each sample, innermost first.
+    pub fn name_samples<'a>(
+        &mut self,
+        capture: &Capture,
+        samples: impl Iterator<Item = &'a StackSample>,
+    ) -> Vec<Vec<Frame>> {
+        let (mut stacks, mut pids) = (Vec::new(), FxHashSet::default());
+        for sample in samples {
+            let StackSample { pid, program, time, ref kernel, ref user, .. } = *sample;
+            if !user.is_empty()
+                && pids.insert(pid)
+                && let Some(local_pid) = capture.local_id(pid)
+            {
+                self.programs.read(pid, local_pid);
+            }
+            stacks.push(RawStack {
+                program: Some(ProgramKey { pid, id: program }),
+                time,
+                kernel,
+                user,
+            });
+        }
+        self.symbolize(&stacks)
     }
 
     /// The frames of each stack, innermost first, from the programs that have been [read](Programs::read).

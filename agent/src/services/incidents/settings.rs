@@ -18,11 +18,11 @@ pub struct IncidentSettings {
     #[arg(long, value_name = "DUR", default_value = "50ms", value_parser = values::threshold)]
     pub incident_threshold: Duration,
 
-    /// The size limit of the state directory; a quarter is for the history
-    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = values::store_size)]
+    /// The size limit of the state directory: half for incidents, and half for the histories
+    #[arg(long, value_name = "SIZE", default_value = "384MiB", value_parser = values::store_size)]
     pub store_size: u64,
 
-    /// How long incidents are kept; the history is kept for a day at most
+    /// How long incidents and each hour's blame are kept; each minute's history lasts a day at most
     #[arg(long, value_name = "DUR", default_value = "7d", value_parser = humantime::parse_duration)]
     pub store_age: Duration,
 

@@ -87,6 +87,7 @@ impl IncidentWriter {
             for SaveRequest { mut incident, events, reply } in save_requests {
                 let _ = reply.send(self.save(&mut incident, &events, None).map(|()| incident));
             }
+            self.save_blame();
             if is_due(&mut flushed, FLUSH_INTERVAL) {
                 self.with_archive(|archive| archive.history.flush());
             }
@@ -98,6 +99,16 @@ impl IncidentWriter {
             self.close_incident(open.incident);
         }
         self.with_archive(|archive| archive.history.flush());
+        self.save_blame();
+    }
+
+    fn save_blame(&mut self) {
+        if self.archive.is_some() {
+            let minutes = std::mem::take(&mut *lock(&self.service.unsaved_blame));
+            for minute in minutes {
+                self.with_archive(|archive| archive.blame.save(&minute));
+            }
+        }
     }
 
     fn close_incident(&mut self, id: Option<String>) {

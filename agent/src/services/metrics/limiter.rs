@@ -100,7 +100,7 @@ impl SeriesLimiter {
         self.groups.values_mut().for_each(|group| group.members.clear());
         self.add(all, now);
 
-        let decay = 0.5f64.powf((now - self.scraped_at).div_duration_f64(HALF_LIFE));
+        let decay = decay(now - self.scraped_at);
         self.scraped_at = now;
         let mut ranked: Vec<_> = self.groups.values_mut().collect();
         for group in &mut ranked {
@@ -128,10 +128,20 @@ impl SeriesLimiter {
             .chain([(OTHER, &self.other)])
     }
 
+    /// Whether a label's cgroups exist, or did a moment ago.
+    pub fn knows(&self, label: &str) -> bool {
+        self.groups.contains_key(label)
+    }
+
     /// How many labels found no slot.
     pub fn without_slot(&self) -> usize {
         self.groups.values().filter(|group| !group.has_slot).count()
     }
+}
+
+/// What is left of recent delay after so long.
+pub fn decay(elapsed: Duration) -> f64 {
+    0.5f64.powf(elapsed.div_duration_f64(HALF_LIFE))
 }
 
 /// How many cgroups get series of their own, when `fixed` series are taken already.

@@ -9,6 +9,7 @@ use runlag_capture::{Capture, Cause, Totals};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::family::Family;
+use crate::services::blame::BlameService;
 use crate::services::incidents::IncidentService;
 use crate::services::pods::Pods;
 use crate::services::tracer::Tracer;
@@ -26,6 +27,7 @@ pub struct ServerCounters {
 pub struct Sources {
     pub capture: Arc<Capture>,
     pub incidents: Arc<IncidentService>,
+    pub blame: Option<Arc<BlameService>>,
     pub tracer: Arc<Tracer>,
     pub pods: Arc<Pods>,
     pub counters: Arc<ServerCounters>,
@@ -74,6 +76,11 @@ pub fn families(sources: &Sources, totals: &Totals, started: SystemTime) -> Vec<
             "runlag_bpf_run_seconds_total",
             "Time in the eBPF programs.",
             capture.program_time().map(seconds),
+        ),
+        counter(
+            "runlag_blame_cpu_seconds_total",
+            "The CPU time of accounting for delay by blocker and stack.",
+            sources.blame.as_ref().map(|blame| read(&blame.cpu_ns) as f64 / 1e9),
         ),
         gauge(
             "runlag_pod_watch_up",

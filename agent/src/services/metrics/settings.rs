@@ -12,7 +12,7 @@ const BUCKETS: &str = "1us,2us,5us,10us,20us,50us,100us,200us,500us,\
 #[derive(clap::Args, Debug)]
 pub struct MetricsSettings {
     /// The most series to export; the least delayed cgroups share cgroup="other"
-    #[arg(long, value_name = "N", default_value_t = 2500)]
+    #[arg(long, value_name = "N", default_value_t = 3500)]
     #[arg(value_parser = value_parser!(u32).range(400..=1_000_000))]
     pub max_series: u32,
 

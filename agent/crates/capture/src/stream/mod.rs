@@ -86,6 +86,24 @@ impl<'a> Stream<'a> {
         Self { rings, cursors: (0..rings.count()).map(cursor).collect() }
     }
 
+    /// How many records each CPU has written that have not been read.
+    pub fn backlogs(&self) -> Vec<u64> {
+        let backlog = |it: &Cursor| self.rings.head(it.cpu).position.saturating_sub(it.position);
+        self.cursors.iter().map(backlog).collect()
+    }
+
+    /// Passes over all but a CPU's latest records, as if they were lost, and gives how many are left.
+    pub fn keep_latest(&mut self, cpu: u32, count: u64) -> u64 {
+        let (rings, cursor) = (self.rings, &mut self.cursors[cpu as usize]);
+        let head = rings.head(cursor.cpu).position;
+        let first = head.saturating_sub(count).max(rings.tail(cursor.cpu));
+        if first > cursor.position {
+            cursor.lost += first - cursor.position + u64::from(cursor.ahead.take().is_some());
+            cursor.position = first;
+        }
+        head.saturating_sub(cursor.position)
+    }
+
     /// Delivers, in time order, about `limit` events at most, none later than `end`.
     ///
     /// `now` is a reading of the clock. Returns the time up to which all has now been delivered,

@@ -1,0 +1,29 @@
+//! Questions about where delay came from, and their answers.
+
+use std::ffi::OsString;
+use std::time::SystemTime;
+
+use runlag_blame::Profile;
+use serde::{Deserialize, Serialize};
+
+use crate::{Selection, Unmatched};
+
+#[derive(Serialize, Deserialize)]
+pub struct BlameQuery {
+    pub since: SystemTime,
+    pub until: SystemTime,
+    /// The victims.
+    pub selection: Selection,
+    /// Only the delay that these cgroups caused in others.
+    pub blockers: Vec<OsString>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct BlameAnswer {
+    pub profile: Profile,
+    /// Delay of the selected tasks' cgroups that may be theirs: it is not known by task name.
+    pub unnamed_ns: u64,
+    /// Files that were passed over, and why.
+    pub warnings: Vec<String>,
+    pub unmatched: Unmatched,
+}

@@ -1,0 +1,230 @@
+//! Reads the flight recorder and the stack samples, an interval at a time, within a CPU budget.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use runlag_blame::{Accountant, Delay, Interval, Period, Profile, SampleId, TaskKey, Total};
+use runlag_capture::{Capture, Cause, Event, StackSample, Stream};
+use runlag_incident::blame_history::MINUTE_DETAIL;
+use runlag_sched::Name;
+use rustc_hash::FxHashMap;
+
+use super::names::HostNames;
+use crate::services::incidents::IncidentService;
+use crate::support::token_bucket::TokenBucket;
+
+/// Past this, only the latest part of the busiest CPUs' records is read.
+const RECORDS_PER_SECOND: f64 = 120_000.0;
+/// After a longer interval, as when the agent was stopped, its end cannot stand for the rest.
+const LONGEST_SAMPLED_NS: u64 = 3_000_000_000;
+/// An interval with fewer records is followed by a longer one.
+const QUIET_RECORDS: u64 = 1000;
+/// The share of a core for naming stacks, and the seconds of it that can be saved up.
+const NAMING_SHARE: f64 = 0.005;
+const NAMING_BURST_SECONDS: f64 = 0.5;
+/// Of the samples in one interval.
+const MAX_NAMED: usize = 2000;
+
+pub struct Reader<'a> {
+    capture: &'a Capture,
+    incidents: &'a IncidentService,
+    stream: Stream<'a>,
+    accountant: Accountant,
+    /// On the events' clock, and since 1970.
+    read_until: (u64, u64),
+    earlier_run_ns: FxHashMap<TaskKey, u64>,
+    sample_hertz: u32,
+    naming: TokenBucket,
+    is_quiet: bool,
+}
+
+fn unix_ns(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(capture: &'a Capture, incidents: &'a IncidentService, sample_hertz: u32) -> Self {
+        let now = capture.now();
+        capture.take_causes();
+        Self {
+            capture,
+            incidents,
+            stream: capture.stream(now),
+            accountant: Accountant::default(),
+            read_until: (now, unix_ns(capture.wall_clock(now))),
+            earlier_run_ns: FxHashMap::default(),
+            sample_hertz,
+            naming: TokenBucket::new(NAMING_BURST_SECONDS, NAMING_SHARE, Instant::now()),
+            is_quiet: false,
+        }
+    }
+
+    /// It varies, so that a part of each interval does not keep meeting one phase of periodic work.
+    pub fn next_pause(&self) -> Duration {
+        let least_ms = if self.is_quiet { 1750 } else { 750 };
+        Duration::from_millis(least_ms + self.read_until.0 / 1000 % 500)
+    }
+
+    /// Accounts for the time since the last call. `inspect` sees the accounts before they lose detail.
+    pub fn read(&mut self, names: &mut HostNames, inspect: impl FnOnce(&Interval)) -> Profile {
+        let (start, end) = (self.read_until.0, self.capture.now());
+        let exact = self.capture.take_causes();
+        let is_sampled = self.limit_records(end - start);
+        let mut samples = Vec::new();
+        for cpu in 0..self.capture.recorded_cpus() {
+            let running = || self.capture.ran_throughout(cpu, start..=start);
+            self.accountant.assume_running(cpu, start, running);
+            if self.sample_hertz > 0 {
+                samples.extend(self.capture.stack_samples(cpu, start + 1..=end));
+            }
+        }
+        samples.sort_unstable_by_key(|sample| sample.time);
+        for &StackSample { cpu, time, tid, .. } in &samples {
+            self.accountant.sample(SampleId { cpu, time }, tid);
+        }
+        self.read_records(end, names);
+        self.identify_running_tasks(end, names);
+
+        let charges = self.accountant.take(end);
+        let mut interval = Interval::new(&charges, &self.earlier_run_ns, names);
+        self.earlier_run_ns = charges.run_ns;
+        let mut totals = Vec::new();
+        for (cgroup, causes) in exact {
+            let victim = names.group(cgroup);
+            let causes = Cause::ALL.map(|cause| (cause, causes[cause]));
+            for (cause, delay_ns) in causes.into_iter().filter(|&(_, delay_ns)| delay_ns > 0) {
+                totals.push(Total { victim: victim.clone(), cause, delay_ns });
+            }
+        }
+        interval.reconcile(totals, is_sampled);
+        inspect(&interval);
+
+        let stacks = self.name_stacks(&interval);
+        let mut builder =
+            interval.finish(1_000_000_000 / u64::from(self.sample_hertz.max(1)), stacks);
+        let (covered_ns, end_ns) = (end - start, unix_ns(self.capture.wall_clock(end)));
+        // The wall clock may have been set meanwhile.
+        let is_steady = (self.read_until.1 + covered_ns).abs_diff(end_ns) < 100_000_000;
+        let start_ns = if is_steady {
+            self.read_until.1.min(end_ns)
+        } else {
+            end_ns.saturating_sub(covered_ns)
+        };
+        let estimated_ns = if is_sampled { covered_ns } else { 0 };
+        builder.period = Period { start_ns, end_ns, covered_ns, estimated_ns };
+        self.read_until = (end, end_ns);
+        builder.build(MINUTE_DETAIL)
+    }
+
+    /// Skips what the budget does not cover, and says whether the rest stands for that.
+    fn limit_records(&mut self, elapsed_ns: u64) -> bool {
+        let backlogs = self.stream.backlogs();
+        self.is_quiet = backlogs.iter().sum::<u64>() * 1_000_000_000 < QUIET_RECORDS * elapsed_ns;
+        let seconds = elapsed_ns.min(LONGEST_SAMPLED_NS) as f64 / 1e9;
+        let limit = limit_per_cpu(&backlogs, (RECORDS_PER_SECOND * seconds) as u64);
+        let mut is_sampled = false;
+        for (cpu, backlog) in (0..).zip(backlogs) {
+            let kept = self.stream.keep_latest(cpu, limit);
+            let stands_for_rest = kept < backlog && elapsed_ns <= LONGEST_SAMPLED_NS;
+            let weight = stands_for_rest.then(|| backlog as f64 / kept.max(1) as f64);
+            self.accountant.set_weight(cpu, weight);
+            is_sampled |= stands_for_rest;
+        }
+        is_sampled
+    }
+
+    fn read_records(&mut self, end: u64, names: &mut HostNames) {
+        let accountant = &mut self.accountant;
+        let mut observe = |event| match event {
+            Event::Switch(switch) => {
+                let (task, next) = (switch.task, switch.next);
+                let key = TaskKey { cgroup: switch.cgroup, name: Name::new(&task.comm) };
+                // Each kernel thread is a process of its own.
+                if task.tid == task.pid && task.tid != 0 {
+                    names.note(key, task.tid);
+                }
+                let delay = next.delay.map(|length_ns| Delay {
+                    length_ns,
+                    throttled_ns: next.throttled,
+                    follows_wakeup: next.waker.is_some(),
+                });
+                accountant.switch((switch.cpu, switch.time), (task.tid, key), next.tid, delay);
+            }
+            Event::Migration(it) => accountant.migrate(it.time, it.task.tid, it.from),
+            Event::Lost { time, cpu, .. } => accountant.lose(cpu, time),
+        };
+        // The last records are released once no other CPU's can still precede them.
+        let deadline = Instant::now() + Duration::from_millis(100);
+        loop {
+            match self.stream.read(self.capture.now(), end, 4096, &mut observe) {
+                None => {}
+                Some(until) if until >= end || Instant::now() > deadline => return,
+                Some(_) => std::thread::sleep(Duration::from_micros(250)),
+            }
+        }
+    }
+
+    /// A switch names only the task that leaves.
+    fn identify_running_tasks(&mut self, end: u64, names: &mut HostNames) {
+        for (cpu, tid) in self.accountant.running_tasks() {
+            let mut key = TaskKey::default();
+            if tid != 0 {
+                let found = self.capture.describe(tid).zip(self.capture.task(tid));
+                let Some((description, task)) = found else { continue };
+                key = TaskKey { cgroup: description.cgroup, name: Name::new(&task.comm) };
+                names.note(key, tid);
+            }
+            self.accountant.ran_until((cpu, end), tid, key);
+        }
+    }
+
+    fn name_stacks(&mut self, interval: &Interval) -> Vec<(SampleId, Vec<Arc<str>>)> {
+        let mut wanted = FxHashMap::<u32, Vec<u64>>::default();
+        for SampleId { cpu, time } in interval.samples().into_iter().take(MAX_NAMED) {
+            wanted.entry(cpu).or_default().push(time);
+        }
+        if wanted.is_empty() {
+            return Vec::new();
+        }
+        let name = || {
+            let mut samples = Vec::new();
+            for (cpu, mut times) in wanted {
+                times.sort_unstable();
+                let in_span = self.capture.stack_samples(cpu, times[0]..=times[times.len() - 1]);
+                samples
+                    .extend(in_span.into_iter().filter(|it| times.binary_search(&it.time).is_ok()));
+            }
+            let stacks = self.incidents.name_stacks(&samples).into_iter();
+            let ids = samples.iter().map(|&StackSample { cpu, time, .. }| SampleId { cpu, time });
+            ids.zip(stacks.map(|functions| functions.into_iter().map(Arc::from).collect()))
+                .collect()
+        };
+        self.naming.attempt(name).unwrap_or_default()
+    }
+}
+
+/// The most records to read of any CPU, so that all together stay within `budget` and quiet CPUs are
+/// read in full.
+fn limit_per_cpu(backlogs: &[u64], mut budget: u64) -> u64 {
+    let mut backlogs = backlogs.to_vec();
+    backlogs.sort_unstable();
+    for (index, &backlog) in backlogs.iter().enumerate() {
+        let even_share = budget / (backlogs.len() - index) as u64;
+        if backlog > even_share {
+            return even_share;
+        }
+        budget -= backlog;
+    }
+    u64::MAX
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn busy_cpus_share_what_the_quiet_ones_leave() {
+        assert_eq!(limit_per_cpu(&[5000, 10, 0, 900], 1010), 500);
+        assert_eq!(limit_per_cpu(&[500, 10, 0, 500], 1010), u64::MAX);
+    }
+}
