@@ -24,6 +24,13 @@ pub fn resync_cpu(_: RawTracePointContext) {
         {
             cgroups::follow(task, slot, cpu, generation);
         }
+        // Between switches the scheduler's clock is a tick old or more, so the task seems to have
+        // come later than it did. The CPU must not count as idle until then.
+        let known_until = cpu.since.max(cpu.synced_at);
+        if cpu.class == Class::Idle as u32 && known_until != 0 {
+            causes::stop(cpu, cpu_id, known_until);
+            causes::start(cpu, known_until, Class::Unknown as u32, None);
+        }
         resync(cpu, cpu_id, now, task);
     }
 }
