@@ -98,6 +98,11 @@ pub fn cpu_hierarchy() -> Result<u32, Error> {
     Ok(hierarchy.unwrap_or(0))
 }
 
+/// How many tasks are running or queued on the whole host, with the caller and without the throttled.
+pub fn runnable_tasks() -> Option<u32> {
+    read("/proc/loadavg").ok()?.split([' ', '/']).nth(3)?.parse().ok()
+}
+
 /// The inode of this process's pid namespace.
 pub fn pid_namespace() -> u32 {
     fs::metadata("/proc/self/ns/pid").map_or(HOST_PID_NAMESPACE, |link| link.ino() as u32)

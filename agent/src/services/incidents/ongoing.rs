@@ -3,14 +3,23 @@
 //! The kernel side reports the end of a delay that is being watched. But it never sees the end of
 //! one that began before the agent, its notice can be lost, and the agent can stop first.
 
+use std::time::Duration;
+
 use runlag_capture::{Capture, Cause, NotableDelay};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// The longest period of a CPU quota. Until then, a throttled task is about to be let go.
 const QUOTA_PERIOD_NS: u64 = 1_000_000_000;
 
+const IDLE_SCAN_INTERVAL: Duration = Duration::from_secs(4);
+
 /// A delay's task and start.
 type Key = (u32, u64);
+
+/// While only the agent is runnable, only a throttled task can be waiting, and that is less urgent.
+pub fn is_worth_a_scan(runnable_tasks: Option<u32>, since_last: Duration) -> bool {
+    runnable_tasks != Some(1) || since_last >= IDLE_SCAN_INTERVAL
+}
 
 /// The delays that are going on and deserve an incident. The kernel side will report their ends.
 pub fn scan(capture: &Capture, threshold_ns: u64) -> Vec<NotableDelay> {
@@ -49,6 +58,13 @@ impl LostEnds {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_idle_host_is_scanned_seldom_but_not_never() {
+        let (soon, late) = (Duration::from_millis(500), Duration::from_secs(5));
+        assert!(!is_worth_a_scan(Some(1), soon) && is_worth_a_scan(Some(1), late));
+        assert!(is_worth_a_scan(Some(2), soon) && is_worth_a_scan(None, soon));
+    }
 
     #[test]
     fn an_end_is_lost_only_once_its_notice_has_had_time_to_come() {

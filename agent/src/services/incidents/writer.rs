@@ -6,7 +6,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use runlag_capture::{Capture, NotableDelay};
+use runlag_capture::{Capture, NotableDelay, host};
 use runlag_incident::archive::{Archive, Limits};
 use runlag_incident::{DelayDetails, Incident, IncidentKind, TaskInfo, disk, minute};
 use runlag_sync::lock;
@@ -68,13 +68,16 @@ impl IncidentWriter {
     /// Until the notice reader ends.
     pub fn run(mut self, notice_reader: &Receiver<Vec<NotableDelay>>) {
         let capture = self.service.capture.clone();
-        let [mut scanned, mut flushed, mut maintained] = [Instant::now(); 3];
+        let [mut ticked, mut scanned, mut flushed, mut maintained] = [Instant::now(); 4];
         let mut lost_ends = LostEnds::default();
         while let Ok(mut delays) = notice_reader.recv() {
             delays.extend(notice_reader.try_iter().flatten());
-            if is_due(&mut scanned, TICK - PAUSE) {
-                let scan = || ongoing::scan(&capture, self.threshold_ns);
-                delays.extend(self.budgets.scans.attempt(scan).unwrap_or_default());
+            if is_due(&mut ticked, TICK - PAUSE) {
+                if ongoing::is_worth_a_scan(host::runnable_tasks(), scanned.elapsed()) {
+                    scanned = Instant::now();
+                    let scan = || ongoing::scan(&capture, self.threshold_ns);
+                    delays.extend(self.budgets.scans.attempt(scan).unwrap_or_default());
+                }
                 let is_waiting = |(tid, ready)| capture.is_waiting(tid, ready);
                 for open in lost_ends.take(&mut self.ongoing, is_waiting) {
                     self.close_incident(open.incident);
