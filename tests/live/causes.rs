@@ -6,10 +6,13 @@ use std::thread::sleep;
 use anyhow::Result;
 use runlag_testkit::agent::Agent;
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{ENDLESS, Process, keep_on, named, spin, spin_on};
+use runlag_testkit::workload::{ENDLESS, Process, keep_on, named, nap_on, spin, spin_on};
+use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::scene::{alone, hog_the_cpu, json_lines, ms, set_in_guest, stdout, usual};
+use crate::scene::{
+    alone, ended_incident, hog_the_cpu, json_lines, ms, set_in_guest, stdout, usual,
+};
 
 const CAUSES: [&str; 5] = ["own_cgroup", "other_cgroup", "kernel_thread", "throttled", "idle_cpu"];
 
@@ -118,15 +121,31 @@ fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
     assert!((mix("other_cgroup") - expected).abs() < 0.1, "expected {expected}");
     assert!((mix("own_cgroup") - (1.0 - expected)).abs() < 0.1, "expected {expected}");
     let story = explained(&agent, &victim)?;
-    // One time slice can fall between two samples, so only one of them need have a function.
-    let hogs = ["neighbour", "sibling"];
-    assert!(hogs.iter().all(|hog| names(&story, hog, "")), "{story}");
-    assert!(hogs.iter().any(|hog| names(&story, hog, "hog_the_cpu")), "{story}");
+    assert!(["neighbour", "sibling"].iter().all(|hog| names(&story, hog, "")), "{story}");
 
     drop(neighbour);
     assert!(shares(&agent, &ours, &[&victim, &sibling])?("own_cgroup") >= 0.9);
     assert_explained(&agent, &victim, "own_cgroup", ["sibling", "hog_the_cpu"])?;
     drop(sibling);
+    Ok(())
+}
+
+/// A fair time slice can fall between two samples, so these hogs are real-time and take long turns.
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn each_hog_of_one_delay_has_its_function() -> Result<()> {
+    let (_alone, agent) = (alone(), usual()?);
+    let home = Cgroup::for_real_time()?;
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
+    let first = named("first").on(1).real_time(2).spawn(hog_on)?;
+    first.run_for(ms(200))?;
+    let second = named("second").on(1).real_time(3).spawn(hog_on)?;
+    second.run_for(ms(200))?;
+    // Stopped and not killed, so that their mappings can be read however late.
+    first.signal(Signal::STOP)?;
+    second.signal(Signal::STOP)?;
+    let story = ended_incident(&agent, &victim, ms(300))?;
+    assert!(["first", "second"].iter().all(|hog| names(&story, hog, "hog_the_cpu")), "{story}");
     Ok(())
 }
 

@@ -88,6 +88,8 @@ fn throttled_time_is_what_cpu_stat_says() -> Result<()> {
         r#"runlag_cgroup_delay_cause_seconds_total{{cgroup="{}",cause="throttled"}}"#,
         home.path
     );
+    // The cgroup has no series until its task has been through a switch.
+    eventually("the quota to be spent", || Ok((throttled_seconds(&home)? > 0.0).then_some(())))?;
     // runlag counts a throttled span when the task next runs.
     let read = || {
         let (before, ran) = (throttled_seconds(&home)?, spinner.kernel_run()?);
@@ -118,12 +120,17 @@ fn throttled_seconds(cgroup: &Cgroup) -> Result<f64> {
 fn guest_only_no_quota_throttles_a_real_time_task() -> Result<()> {
     let (_alone, capture) = (alone(), attach()?);
     let home = Cgroup::scratch()?;
+    // Before the quota. It would throttle the victim on its way to being real-time, and only a
+    // task's worst delay of each second is sent.
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let _quota = home.limit(1)?;
     let _spinner = named("spinner").on(1).within(&home).spawn(spin_on)?;
-    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
-    sleep(ms(200));
-    notices_of(&capture, &victim);
-    named("hog").on(1).real_time(2).spawn(|| spin(ms(300)))?.finish()?;
+    eventually("the quota to be spent", || Ok((throttled_seconds(&home)? > 0.0).then_some(())))?;
+    let block = || {
+        while !victim.status("State").unwrap().starts_with('R') {}
+        spin(ms(300));
+    };
+    named("hog").on(1).real_time(2).spawn(block)?.finish()?;
     let delays = notices_of(&capture, &victim);
     assert!(delays.iter().any(|delay| delay.causes.total() > 200 * MS), "{delays:?}");
     assert!(delays.iter().all(|delay| delay.causes[Cause::Throttled] == 0), "{delays:?}");

@@ -90,9 +90,9 @@ impl Agent {
             .spawn()?;
         let mut agent =
             Self { process: Running(child), address: String::new(), folder, runlag: runlag.into() };
-        agent.address = eventually("the agent to be ready", || {
+        let address = eventually("the agent to be ready", || {
             if let Some(status) = agent.process.0.try_wait()? {
-                bail!("the agent ended with {status}: {}", agent.log()?);
+                bail!("the agent ended with {status}");
             }
             let log = agent.log()?;
             let address = log
@@ -100,8 +100,24 @@ impl Agent {
                 .and_then(|(_, rest)| rest.split_once("//"))
                 .and_then(|(_, rest)| rest.split_once('/'));
             Ok(address.map(|(address, _)| address.to_owned()))
-        })?;
+        });
+        match address {
+            Ok(address) => agent.address = address,
+            Err(error) => bail!("{error}: {}{}", agent.log()?, agent.threads()),
+        }
         Ok(agent)
+    }
+
+    /// Each thread's name, its times on a CPU and waiting for one, and where it is in the kernel.
+    fn threads(&self) -> String {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.process.0.id()));
+        let mut text = String::new();
+        for thread in threads.into_iter().flatten().flatten() {
+            for file in ["comm", "schedstat", "stack"] {
+                text += &fs::read_to_string(thread.path().join(file)).unwrap_or_default();
+            }
+        }
+        text
     }
 
     pub fn socket(&self) -> PathBuf {

@@ -128,6 +128,12 @@ impl Process {
         })
     }
 
+    /// Returns once it has had this much more CPU time.
+    pub fn run_for(&self, more: Duration) -> Result<()> {
+        let wanted = self.kernel_run()? + more.as_nanos() as u64;
+        eventually("the workload to run", || Ok((self.kernel_run()? >= wanted).then_some(())))
+    }
+
     pub fn move_to(&self, cpu: usize) -> io::Result<()> {
         set_cpu(Some(self.pid), cpu)
     }

@@ -10,6 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use runlag_testkit::agent::{Agent, eventually};
 use runlag_testkit::credentials::as_user;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CapabilitySet as Caps;
 use serde_json::Value;
 
@@ -117,7 +118,12 @@ fn guest_only_metrics_needs_each_of_its_capabilities() -> Result<()> {
     let _alone = alone();
     let needed = METRICS | memory_allowance();
     for (name, capability) in needed.iter_names() {
-        let failure = as_user(USER, needed - capability, || start(&[])).err().context(name)?;
+        // A test that has attached in this process has lifted the limit, which the agent inherits.
+        let (before, usual) = (getrlimit(Resource::Memlock), Some(64 << 10));
+        setrlimit(Resource::Memlock, Rlimit { current: usual, maximum: usual })?;
+        let started = as_user(USER, needed - capability, || start(&[]));
+        setrlimit(Resource::Memlock, before)?;
+        let failure = started.err().with_context(|| format!("it started without {name}"))?;
         assert!(failure.to_string().contains(name), "{failure}");
     }
     let doctor = || stdout(Command::new(RUNLAG).args(["doctor", "--socket", "/none"]));
