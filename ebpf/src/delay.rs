@@ -1,8 +1,8 @@
 //! Measures a delay that is too long for the switch hook's fast path, be it over or not.
 
 use runlag_layout::{
-    Cause, CgroupCounters, Claim, Cpu, DELAY_TAG, DelayNotice, Field, KernelView, Loss, Quota,
-    Stamp, TaskSlot, find_gap, split,
+    Cause, CgroupCounters, Claim, Cpu, DELAY_TAG, DelayNotice, Field, KernelView, Quota, Stamp,
+    TaskSlot, ran_unseen, split,
 };
 
 use crate::cgroups::Change;
@@ -27,29 +27,19 @@ fn clock(task: Task<impl Reader>, wait: &Wait) -> u64 {
     task.run_queue().field::<u64>(Field::RunQueueClock).wrapping_add(wait.at.lag)
 }
 
-/// Which hook was skipped, if the kernel's own records rule the wait out.
+/// Whether the kernel's own records show that the task ran during the wait.
 #[inline(always)]
-pub fn check(task: Task<impl Reader>, slot: &TaskSlot, wait: &Wait) -> Option<Loss> {
-    let claim = Claim {
-        delay: wait.delay,
-        left: wait.left,
-        woken: slot.woken,
-        switch_count: slot.switch_count,
-    };
-    let since = |field| {
-        if config!(has_sched_info) == 0 {
-            return None;
+pub fn has_gap(task: Task<impl Reader>, slot: &TaskSlot, wait: &Wait) -> bool {
+    let claim = Claim { delay: wait.delay, left: wait.left, switch_count: slot.switch_count };
+    let mut kernel = KernelView { switch_count: task.switch_count(), since_last_run: None };
+    if config!(has_sched_info) != 0 {
+        // Some kernels keep the time only while delay accounting is on.
+        let time: u64 = task.0.field(Field::TaskLastArrival);
+        if time != 0 {
+            kernel.since_last_run = Some(between(time, clock(task, wait)));
         }
-        // Some kernels keep the times only while delay accounting is on.
-        let time: u64 = task.0.field(field);
-        if time == 0 { None } else { Some(between(time, clock(task, wait))) }
-    };
-    let kernel = KernelView {
-        switch_count: task.switch_count(),
-        since_last_run: since(Field::TaskLastArrival),
-        since_queued: since(Field::TaskLastQueued),
-    };
-    find_gap(claim, kernel)
+    }
+    ran_unseen(claim, kernel)
 }
 
 /// Splits the wait into `notice.causes`. They add up to less if the task chose to wait for a part.

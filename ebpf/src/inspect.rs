@@ -68,7 +68,7 @@ fn measure(task: Task<Address>, inspection: &mut Inspection) -> Option<()> {
         left,
         change: Change::None,
     };
-    if delay::check(task, slot, &wait).is_some() {
+    if delay::has_gap(task, slot, &wait) {
         return None;
     }
     wait.change = cgroups::follow(task, slot, entry(&CPUS, this_cpu)?, cgroups::generation()?);

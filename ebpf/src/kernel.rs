@@ -205,6 +205,13 @@ impl<R: Reader> Task<R> {
         }
     }
 
+    /// For a task that is leaving a CPU to sleep. A waker holds the lock from before `sched_waking`
+    /// until it has changed the state, so the lock is read first.
+    #[inline(always)]
+    pub fn is_being_woken(self) -> bool {
+        self.0.field::<u32>(Field::TaskWakeLock) != 0 || self.raw_state() == TASK_WAKING
+    }
+
     #[inline(always)]
     fn rare_state(self, raw: u32) -> State {
         match raw {

@@ -52,6 +52,12 @@ fn leave(
     let (now, left, cgroup_id) = (event.now, Stamp::with_code(event.now, state), slot.cgroup_id);
     event.cpu.totals.switches[state as usize] += 1;
     slot.switch_count = task.switch_count();
+    // A wakeup that is over only cancelled an earlier sleep. Were this sleep's wakeup skipped, it
+    // would start a false delay.
+    let woken = load(&slot.woken);
+    if woken != slot.woken_before && state > State::Waking as u32 && !task.is_being_woken() {
+        slot.woken_before = woken;
+    }
     publish(&mut slot.switched, left);
     if event.cpu.since != 0 {
         observe(&mut event.cpu.totals.run, between(event.cpu.since, now));
@@ -156,15 +162,8 @@ fn settle(
     counters: &mut CgroupCounters,
     wait: &Wait,
 ) -> u64 {
-    if wait.delay >= throttle::SHORTEST_NS
-        && let Some(loss) = delay::check(task, slot, wait)
-    {
-        // Apart, because a variable index would bring a bounds check that BPF cannot have.
-        if loss == Loss::Wakeup {
-            count_loss(cpu, Loss::Wakeup);
-        } else {
-            count_loss(cpu, Loss::Switch);
-        }
+    if wait.delay >= throttle::SHORTEST_NS && delay::has_gap(task, slot, wait) {
+        count_loss(cpu, Loss::Switch);
         return UNKNOWN;
     }
     // SAFETY: the CPU's entry is in a map, and only this function uses its draft.

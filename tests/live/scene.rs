@@ -218,7 +218,11 @@ impl<'a> Watch<'a> {
         ensure!(self.tail.stop(Signal::INT)?.success(), "tail did not end cleanly on Ctrl-C");
         let mut rows = Rows::parse(&std::fs::read_to_string(&self.output)?)?;
         rows.skipped_hooks = skipped_hooks(self.agent)? - self.skipped_before;
-        ensure!(rows.skipped_hooks == 0 || !is_guest(), "hooks were skipped on a stock kernel");
+        if rows.skipped_hooks != 0 && is_guest() {
+            let metrics = self.agent.scrape()?;
+            let (switches, wakeups) = (metrics.lost("switch"), metrics.lost("wakeup"));
+            bail!("a stock kernel skipped hooks: {switches} switches and {wakeups} wakeups in all");
+        }
         ensure!(rows.lost == 0, "tail lost {} records", rows.lost);
         Ok(rows)
     }

@@ -86,7 +86,7 @@ pub enum Field {
     TaskVoluntarySwitches,
     TaskInvoluntarySwitches,
     TaskLastArrival,
-    TaskLastQueued,
+    TaskWakeLock,
     TaskLastRan,
     TaskIsThrottled,
     TaskGroupEntity,

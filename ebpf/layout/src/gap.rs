@@ -1,9 +1,9 @@
 //! Checks a delay against the kernel's own records, because a kernel can skip a hook.
 //!
-//! `sched_info` only ever refutes a delay. It starts when the task is queued, later than the
-//! wakeup, starts again at a migration, and from Linux 6.12 can include part of a sleep.
+//! `sched_info.last_queued` would refute true delays: it starts later than the wakeup, by as long
+//! as a hypervisor stalls the waker, and starts again at a migration.
 
-use crate::{Loss, Stamp, State};
+use crate::{Stamp, State};
 
 /// The scheduler's clock can be about a tick old when a hook reads it.
 const CLOCK_SLACK_NS: u64 = 5_000_000;
@@ -13,38 +13,23 @@ const CLOCK_SLACK_NS: u64 = 5_000_000;
 pub struct Claim {
     pub delay: u64,
     pub left: Stamp,
-    pub woken: u64,
     pub switch_count: u32,
 }
 
-/// The same task as the kernel sees it. The times are `None` without `sched_info`.
+/// The same task as the kernel sees it.
 #[derive(Clone, Copy)]
 pub struct KernelView {
     pub switch_count: u32,
+    /// `None` without `sched_info`.
     pub since_last_run: Option<u64>,
-    pub since_queued: Option<u64>,
 }
 
-/// Which hook must have been skipped, if the kernel's records rule the delay out.
+/// Whether the task has had a CPU during the delay, by switches that were skipped.
 #[inline(always)]
-pub fn find_gap(claim: Claim, kernel: KernelView) -> Option<Loss> {
-    let Claim { delay, left, woken, .. } = claim;
-    let is_too_short = |span: u64| 2 * span + CLOCK_SLACK_NS < delay;
-    if left.state() == State::Unseen as u64 {
+pub fn ran_unseen(claim: Claim, kernel: KernelView) -> bool {
+    if claim.left.state() == State::Unseen as u64 {
         // There is no count to compare with yet.
-        return if kernel.since_last_run.is_some_and(is_too_short) {
-            Some(Loss::Switch)
-        } else {
-            None
-        };
+        return kernel.since_last_run.is_some_and(|span| 2 * span + CLOCK_SLACK_NS < claim.delay);
     }
-    if claim.switch_count != kernel.switch_count {
-        return Some(Loss::Switch);
-    }
-    // A wakeup before the switch-out either raced it, or only cancelled an earlier sleep.
-    let is_ambiguous = left.state() > State::Waking as u64 && woken < left.time();
-    if is_ambiguous && is_too_short(kernel.since_queued.unwrap_or(0)) {
-        return Some(Loss::Wakeup);
-    }
-    None
+    claim.switch_count != kernel.switch_count
 }

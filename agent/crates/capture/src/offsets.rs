@@ -18,6 +18,7 @@ const ALWAYS: &[(Field, &str, &str)] = &[
     (Field::TaskCommLow, "task_struct", "comm"),
     (Field::TaskCpu, "task_struct", "cpu thread_info.cpu"),
     (Field::TaskOnCpu, "task_struct", "on_cpu"),
+    (Field::TaskWakeLock, "task_struct", "pi_lock"),
     (Field::TaskVoluntarySwitches, "task_struct", "nvcsw"),
     (Field::TaskInvoluntarySwitches, "task_struct", "nivcsw"),
     (Field::TaskLastRan, "task_struct", "se.exec_start"),
@@ -68,10 +69,8 @@ const RUN_QUEUE: &[(Field, &str, &str)] = &[
     (Field::RunQueueTaskClock, "rq", "clock_task"),
 ];
 
-const SCHED_INFO: &[(Field, &str, &str)] = &[
-    (Field::TaskLastArrival, "task_struct", "sched_info.last_arrival"),
-    (Field::TaskLastQueued, "task_struct", "sched_info.last_queued"),
-];
+const SCHED_INFO: &[(Field, &str, &str)] =
+    &[(Field::TaskLastArrival, "task_struct", "sched_info.last_arrival")];
 
 pub struct Offsets {
     pub has_run_queue: bool,
