@@ -16,6 +16,7 @@ use super::input::file::FileInput;
 use super::lookup::{Found, Lookup, no_incident, report_unmatched};
 use super::moment::{PeriodArgs, default_is};
 use super::selection::SelectionArgs;
+use super::total_delay;
 
 const DEFAULT_PERIOD: Duration = Duration::from_hours(1);
 
@@ -54,10 +55,17 @@ pub fn run(args: Args) -> Result<()> {
     let period = args.period.resolve(Some(DEFAULT_PERIOD))?;
     let wanted = args.id.map_or(Wanted::Worst, Wanted::Incident);
     let Found { incidents, coverage, unmatched, .. } =
-        args.lookup.find(wanted, period, selection)?;
+        args.lookup.find(wanted, period, selection.clone())?;
     if let Some(incident) = incidents.first() {
         report_unmatched(&unmatched, true)?;
-        return print(incident, &coverage, args.json);
+        print(incident, &coverage, args.json)?;
+        if wanted == Wanted::Worst
+            && !args.json
+            && let Some(note) = total_delay::note(&args.lookup, incident, selection, period)
+        {
+            writeln!(io::stdout(), "\n{note}")?;
+        }
+        return Ok(());
     }
     coverage.iter().for_each(|note| log::info!("note: {note}"));
     report_unmatched(&unmatched, false)?;

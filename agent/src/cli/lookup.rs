@@ -1,16 +1,20 @@
 //! Where `blame`, `incidents` and `explain` get their answers: the agent, or its state directory.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use runlag_api::blame::{BlameAnswer, BlameQuery};
 use runlag_api::query::{Answer, Period, Query, Wanted};
 use runlag_api::{Connection, Selection, Unmatched, client, protocol};
 use runlag_capture::host;
 use runlag_incident::{DEFAULT_STATE_DIR, Incident, store};
 
 use super::source::Source;
+use crate::services::blame;
 use crate::services::events::inventory;
 use crate::services::incidents::search;
 
@@ -23,7 +27,7 @@ pub struct Lookup {
     state_dir: Option<PathBuf>,
 }
 
-pub enum Evidence<'a> {
+enum Evidence<'a> {
     Agent(Connection),
     StateDir(&'a Path),
 }
@@ -51,6 +55,24 @@ impl Lookup {
         Ok(Found { incidents, coverage, threshold_ns, unmatched })
     }
 
+    pub fn blame(&self, query: BlameQuery) -> Result<BlameAnswer> {
+        match self.evidence()? {
+            Evidence::Agent(agent) => Ok(client::blame(agent, query)?),
+            Evidence::StateDir(state_dir) => {
+                blame::search::answer_from(&query, state_dir, &Default::default())
+            }
+        }
+    }
+
+    /// The flag with which another command looks in the same place, unless that is the default.
+    pub fn flag(&self) -> Option<(&'static str, OsString)> {
+        match &self.state_dir {
+            Some(state_dir) => Some(("--state-dir", state_dir.into())),
+            None if self.source.socket == Path::new(client::DEFAULT_SOCKET) => None,
+            None => Some(("--socket", self.source.socket.clone().into())),
+        }
+    }
+
     /// An incident and its recording.
     pub fn incident(&self, id: u64) -> Result<(Incident, File)> {
         let found = self
@@ -72,7 +94,7 @@ impl Lookup {
         Ok((incident, copy))
     }
 
-    pub fn evidence(&self) -> Result<Evidence<'_>> {
+    fn evidence(&self) -> Result<Evidence<'_>> {
         if let Some(agent) = self.agent()? {
             return Ok(Evidence::Agent(agent));
         }
@@ -91,7 +113,8 @@ impl Lookup {
             state_dir.exists(),
             "{no_agent}; start `runlag agent`, or give --socket or --state-dir"
         );
-        log::info!("{no_agent}; reading {DEFAULT_STATE_DIR}");
+        static TOLD: Once = Once::new();
+        TOLD.call_once(|| log::info!("{no_agent}; reading {DEFAULT_STATE_DIR}"));
         Ok(Evidence::StateDir(state_dir))
     }
 

@@ -26,6 +26,7 @@ mod output_file;
 mod progress;
 mod selection;
 mod source;
+mod total_delay;
 mod traced_calls;
 
 use std::process::ExitCode;

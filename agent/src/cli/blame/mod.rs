@@ -15,15 +15,14 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use runlag_api::blame::{BlameAnswer, BlameQuery};
-use runlag_api::{Selection, Unmatched, client};
+use runlag_api::{Selection, Unmatched};
 use runlag_blame::{By, Period, Profile};
 use runlag_sched::Seconds;
 
-use super::lookup::{Evidence, Lookup};
+use super::lookup::Lookup;
 use super::moment::{PeriodArgs, default_is};
 use super::output_file::temporary_for;
 use super::selection::SelectionArgs;
-use crate::services::blame::search;
 use crate::support::path::shown;
 
 const DEFAULT_LENGTH: Duration = Duration::from_secs(15 * 60);
@@ -85,13 +84,7 @@ pub fn run(args: Args) -> Result<()> {
     let since = period.since.unwrap_or(SystemTime::UNIX_EPOCH);
     let until = period.until.unwrap_or_else(SystemTime::now);
     let query = BlameQuery { since, until, selection, blockers: args.blocker.clone() };
-    let BlameAnswer { profile, unnamed_ns, warnings, mut unmatched } =
-        match args.lookup.evidence()? {
-            Evidence::Agent(agent) => client::blame(agent, query)?,
-            Evidence::StateDir(state_dir) => {
-                search::answer_from(&query, state_dir, &Default::default())?
-            }
-        };
+    let BlameAnswer { profile, unnamed_ns, warnings, mut unmatched } = args.lookup.blame(query)?;
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
     if profile.period.covered_ns == 0 {
         let [since, until] = [since, until].map(humantime::format_rfc3339_seconds);
