@@ -28,11 +28,15 @@ tests:
   - name: causes, with a name that needs quoting
     interval: 1m
     input_series:
-      - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/it''s", cause="other_cgroup"}', values: 0+30x30 }
+      - { series: 'runlag_cgroup_delay_after_wakeup_seconds_total{node="n1", cgroup="/it''s"}', values: 0+30x30 }
+      - { series: 'runlag_cgroup_delay_blocker_seconds_total{node="n1", cgroup="/it''s", blocker="/job"}', values: 0+29x30 }
+      - { series: 'runlag_cgroup_delay_blocker_seconds_total{node="n1", cgroup="/it''s", blocker="other"}', values: 0+1x30 }
       - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/it''s", cause="throttled"}', values: 0+1x30 }
       - { series: 'runlag_cgroup_run_seconds_total{node="n1", cgroup="/it''s"}', values: 0+30x30 }
       - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/job", cause="throttled"}', values: 0+15x30 }
-      - { series: 'runlag_cgroup_delay_cause_seconds_total{node="n1", cgroup="/job", cause="other_cgroup"}', values: 0+6x30 }
+      # A hog with eight threads waits most of all, but hardly ever after a wakeup.
+      - { series: 'runlag_cgroup_delay_blocker_seconds_total{node="n1", cgroup="/job", blocker="/it''s"}', values: 0+240x30 }
+      - { series: 'runlag_cgroup_delay_after_wakeup_seconds_total{node="n1", cgroup="/job"}', values: 0+1x30 }
       - { series: 'runlag_cgroup_run_seconds_total{node="n1", cgroup="/job"}', values: 0+30x30 }
       - { series: 'runlag_cgroup_info{node="n1", cgroup="/it''s"}', values: 1+0x30 }
       - { series: 'runlag_cgroup_info{node="n1", cgroup="/job", namespace="shop", pod="job-1", pod_uid="u"}', values: 1+0x30 }
@@ -44,7 +48,8 @@ tests:
             exp_annotations:
               node: n1
               summary: /it's waits for other cgroups 100% as long as it runs.
-              command: runlag explain --since 30m --cgroup '/it'\''s'
+              neighbour: /job (pod shop/job-1)
+              command: runlag blame --cgroup '/it'\''s' --since @300 --until @1200
       - eval_time: 20m
         alertname: RunlagThrottled
         exp_alerts:
@@ -52,7 +57,7 @@ tests:
             exp_annotations:
               node: n1
               summary: job-1 is held back by a CPU quota 50% as long as it runs.
-              command: runlag explain --since 30m --cgroup '/job'
+              command: runlag blame --cgroup '/job' --since @300 --until @1200
 
   - name: an alert goes on while the agent's pod is replaced, and the old one's series linger
     interval: 1m
@@ -71,7 +76,7 @@ tests:
             exp_annotations:
               node: n1
               summary: job-1 is held back by a CPU quota 50% as long as it runs.
-              command: runlag explain --since 30m --cgroup '/job'
+              command: runlag blame --cgroup '/job' --since @180 --until @1080
 
   - name: starvation and loss
     interval: 1m

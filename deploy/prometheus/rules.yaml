@@ -37,11 +37,21 @@ groups:
           summary: One task in a hundred waits {{ $value | humanizeDuration }} or more for a CPU.
           command: runlag explain --since 30m
 
-      # Seconds waited for other cgroups per second of running, where that is not trivial.
+      # Who delays whom, with the blocker's pod where it has one.
+      - record: cgroup:runlag_cgroup_delay_blocker_seconds:rate5m
+        expr: |-
+          (sum without (namespace, pod, container) (rate(runlag_cgroup_delay_blocker_seconds_total{blocker!="other"}[5m])) > 0.005)
+          * ignoring (cgroup, blocker_namespace, blocker_pod) group_left (blocker_namespace, blocker_pod)
+          group without (cgroup, namespace, pod) (
+            label_replace(label_replace(label_replace(cgroup:runlag_cgroup_info:pod,
+              "blocker", "$1", "cgroup", "(.+)"), "blocker_namespace", "$1", "namespace", "(.+)"), "blocker_pod", "$1", "pod", "(.+)"))
+
+      # Seconds waited for other cgroups per second of running, where that is not trivial. Only delay
+      # after a wakeup counts: a CPU hog is always waiting, and seldom wakes.
       - alert: RunlagNoisyNeighbour
         expr: >-
-          ((sum without (cause, namespace, pod, container)
-          (rate(runlag_cgroup_delay_cause_seconds_total{cause="other_cgroup", cgroup!="other"}[5m])) > 0.05)
+          ((sum without (namespace, pod, container)
+          (rate(runlag_cgroup_delay_after_wakeup_seconds_total{cgroup!="other"}[5m])) > 0.05)
           / sum without (namespace, pod, container) (rate(runlag_cgroup_run_seconds_total[5m])) > 0.5)
           * ignoring (namespace, pod) group_left (namespace, pod) cgroup:runlag_cgroup_info:pod
         for: 10m
@@ -49,9 +59,16 @@ groups:
         annotations:
           node: *node
           summary: "{{ or $labels.pod $labels.cgroup }} waits for other cgroups {{ $value | humanizePercentage }} as long as it runs."
+          # Not a label, so that the alert goes on when one neighbour follows another.
+          neighbour: >-
+            {{ range printf "topk(1, cgroup:runlag_cgroup_delay_blocker_seconds:rate5m{instance=%q, cgroup=%q})" $labels.instance $labels.cgroup | query
+            }}{{ .Labels.blocker }}{{ if .Labels.blocker_pod }} (pod {{ .Labels.blocker_namespace }}/{{ .Labels.blocker_pod }}){{ end
+            }}{{ else }}many small ones{{ end }}
           # The path is its owner's text, so it is quoted for the shell.
-          command: &explain-cgroup >-
-            runlag explain --since 30m --cgroup '{{ reReplaceAll "'" "'\\''" $labels.cgroup }}'
+          command: &blame-cgroup >-
+            runlag blame --cgroup '{{ reReplaceAll "'" "'\\''" $labels.cgroup }}'
+            --since @{{ query "time() - 900" | first | value | printf "%.0f" }}
+            --until @{{ query "time()" | first | value | printf "%.0f" }}
 
       - alert: RunlagThrottled
         expr: >-
@@ -64,7 +81,7 @@ groups:
         annotations:
           node: *node
           summary: "{{ or $labels.pod $labels.cgroup }} is held back by a CPU quota {{ $value | humanizePercentage }} as long as it runs."
-          command: *explain-cgroup
+          command: *blame-cgroup
 
       # The gauge leaves out tasks that asked to run last, and time held back by a CPU limit.
       - alert: RunlagStarvation

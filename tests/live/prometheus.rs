@@ -111,7 +111,7 @@ fn panel_queries(instance: usize) -> Result<Vec<String>> {
     for panel in dashboard["panels"].as_array().context("no panels")? {
         for target in panel["targets"].as_array().context("no queries")? {
             let query = target["expr"].as_str().context("no expression")?;
-            let query = query.replace("$instance", &instance.to_string());
+            let query = query.replace("$instance", &instance.to_string()).replace("$cgroup", ".*");
             queries.push(query.replace("$__rate_interval", "5m"));
         }
     }
@@ -159,7 +159,8 @@ runlag_cgroup_info{cgroup="/service",unit="a.service",namespace="",pod="",pod_ui
             for series in [
                 "run_seconds_total{",
                 "sched_delay_seconds_sum{",
-                "delay_cause_seconds_total{cause=\"other_cgroup\",",
+                "delay_after_wakeup_seconds_total{",
+                "delay_blocker_seconds_total{blocker=\"/pod\",",
                 "delay_cause_seconds_total{cause=\"throttled\",",
             ] {
                 body += &format!("runlag_cgroup_{series}cgroup=\"{cgroup}\"}} {}\n", scrape * 300);
@@ -188,6 +189,9 @@ fn host_only_alerts_and_panels_name_the_victim_whatever_labels_the_scrape_adds()
         queries.extend(["RunlagNoisyNeighbour", "RunlagThrottled"].map(|alert| {
             format!(r#"ALERTS{{alertname="{alert}", alertstate="firing", instance="{instance}"}}"#)
         }));
+        let neighbours = format!(r#"cgroup:runlag_cgroup_delay_blocker_seconds:rate5m{{instance="{instance}"}}"#);
+        let pods = prometheus.query(&neighbours)?.into_iter().map(|(labels, _)| labels["blocker_pod"].clone());
+        assert_eq!(Vec::from_iter(pods), ["api-1", "api-1"], "{scrape:?}");
         for query in queries {
             let named = prometheus.query(&query)?.into_iter().map(|(labels, _)| {
                 ["cgroup", "namespace", "pod"]

@@ -28,13 +28,27 @@ struct Pair {
     has_series: bool,
 }
 
+/// Time that a scrape has yet to file, under its cgroup or under "other".
+#[derive(Default)]
+struct Counter {
+    fresh_ns: u64,
+    exported_ns: u128,
+}
+
+impl Counter {
+    fn file(&mut self, has_series: bool, other: &mut Self) {
+        let fresh_ns = std::mem::take(&mut self.fresh_ns);
+        let counter = if has_series { self } else { other };
+        counter.exported_ns += u128::from(fresh_ns);
+    }
+}
+
 #[derive(Default)]
 struct Cgroup {
     /// Its own delay, by blockers that have no series with it.
-    by_others_ns: u128,
-    inflicted_ns: u128,
-    fresh_by_others_ns: u64,
-    fresh_inflicted_ns: u64,
+    by_others: Counter,
+    after_wakeup: Counter,
+    inflicted: Counter,
 }
 
 #[derive(Default)]
@@ -51,14 +65,15 @@ impl BlockerSeries {
     pub fn add(&mut self, times: BlockerTimes) {
         for ([victim, blocker], time) in times {
             let [victim, blocker] = [victim, blocker].map(|it| it.unwrap_or_else(|| OTHER.into()));
-            self.cgroup(&blocker).fresh_inflicted_ns += time.after_wakeup_ns;
+            self.cgroup(&blocker).inflicted.fresh_ns += time.after_wakeup_ns;
+            self.cgroup(&victim).after_wakeup.fresh_ns += time.after_wakeup_ns;
             let key = [victim, blocker];
             if &*key[1] != OTHER
                 && (self.pairs.len() < MAX_FOLLOWED || self.pairs.contains_key(&key))
             {
                 self.pairs.entry(key).or_default().fresh_ns += time.total_ns;
             } else {
-                self.cgroup(&key[0]).fresh_by_others_ns += time.total_ns;
+                self.cgroup(&key[0]).by_others.fresh_ns += time.total_ns;
             }
         }
     }
@@ -93,27 +108,21 @@ impl BlockerSeries {
             pair.recent_ns >= LEAVE_NS && is_known(victim)
         });
         for (victim, fresh_ns) in unpaired {
-            self.cgroup(&victim).fresh_by_others_ns += fresh_ns;
+            self.cgroup(&victim).by_others.fresh_ns += fresh_ns;
         }
 
-        let (blockers, mut rest) = (self.blockers(), Cgroup::default());
+        let (blockers, mut other) = (self.blockers(), self.cgroups.remove(OTHER).unwrap_or_default());
         self.cgroups.retain(|label, cgroup| {
-            let by_others_ns = u128::from(std::mem::take(&mut cgroup.fresh_by_others_ns));
-            let inflicted_ns = u128::from(std::mem::take(&mut cgroup.fresh_inflicted_ns));
             let (is_victim, is_blocker) = (self.victims.contains(label), blockers.contains(label));
-            let total = if is_victim { &mut cgroup.by_others_ns } else { &mut rest.by_others_ns };
-            *total += by_others_ns;
-            let total = if is_victim || is_blocker {
-                &mut cgroup.inflicted_ns
-            } else {
-                &mut rest.inflicted_ns
-            };
-            *total += inflicted_ns;
+            cgroup.by_others.file(is_victim, &mut other.by_others);
+            cgroup.after_wakeup.file(is_victim, &mut other.after_wakeup);
+            cgroup.inflicted.file(is_victim || is_blocker, &mut other.inflicted);
             is_victim || is_blocker || is_known(label)
         });
-        let other = self.cgroups.entry(OTHER.into()).or_default();
-        other.by_others_ns += rest.by_others_ns;
-        other.inflicted_ns += rest.inflicted_ns;
+        for counter in [&mut other.by_others, &mut other.after_wakeup, &mut other.inflicted] {
+            counter.file(true, &mut Counter::default());
+        }
+        self.cgroups.insert(OTHER.into(), other);
     }
 
     fn choose_pairs(&mut self, decay: f64, mut series_left: usize) {
@@ -151,12 +160,12 @@ impl BlockerSeries {
         let pairs = self.pairs.iter().filter(|(_, pair)| pair.has_series);
         let pairs =
             pairs.map(|([victim, blocker], pair)| (&**victim, &**blocker, pair.exported_ns));
-        let by_others_ns = |victim| self.cgroups.get(victim).map_or(0, |it| it.by_others_ns);
+        let by_others_ns = |victim| self.cgroups.get(victim).map_or(0, |it| it.by_others.exported_ns);
         pairs.chain(self.victims.iter().map(move |victim| (&**victim, OTHER, by_others_ns(victim))))
     }
 
     /// Each cgroup with series of its own has one in each.
-    pub fn families(&self) -> [Family; 2] {
+    pub fn families(&self) -> [Family; 3] {
         let mut delay = Family::new(
             "runlag_cgroup_delay_blocker_seconds_total",
             "The other_cgroup part of the delay, by the cgroup that had the CPU.",
@@ -169,10 +178,18 @@ impl BlockerSeries {
             "How long this cgroup has held up tasks of other cgroups that had just woken.",
         );
         for label in self.victims.iter().chain(&self.blockers()) {
-            let time = self.cgroups.get(label).map_or(0, |cgroup| cgroup.inflicted_ns);
+            let time = self.cgroups.get(label).map_or(0, |cgroup| cgroup.inflicted.exported_ns);
             inflicted = inflicted.counter(&[("cgroup", label)], seconds(time));
         }
-        [delay, inflicted]
+        let mut after_wakeup = Family::new(
+            "runlag_cgroup_delay_after_wakeup_seconds_total",
+            "How long this cgroup's tasks, just woken, were held up by other cgroups.",
+        );
+        for label in &self.victims {
+            let time = self.cgroups.get(label).map_or(0, |cgroup| cgroup.after_wakeup.exported_ns);
+            after_wakeup = after_wakeup.counter(&[("cgroup", label)], seconds(time));
+        }
+        [delay, after_wakeup, inflicted]
     }
 }
 

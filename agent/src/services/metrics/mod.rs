@@ -27,8 +27,8 @@ const LONGEST_UNREAD: Duration = Duration::from_secs(600);
 
 /// One series in this many is for pairs of a victim and its blocker.
 const SERIES_PER_PAIR: usize = 10;
-/// Each cgroup's series for its other blockers, and for the delay that it inflicts.
-const BLOCKER_SERIES_PER_CGROUP: usize = 2;
+/// Each cgroup's series for its other blockers, its delay after wakeups, and what it inflicts.
+const BLOCKER_SERIES_PER_CGROUP: usize = 3;
 
 pub struct Exporter {
     sources: Sources,
