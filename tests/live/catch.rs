@@ -115,32 +115,32 @@ fn a_long_call_is_kept_with_its_sleep_its_waker_and_its_blocker() -> Result<()> 
     })?;
     let target = (server.pid(), "serve_request");
     let mut before = (0, 0, 0);
-    let story = catch(&mut agent.command("catch"), target, || {
+    let caught = catch(&mut agent.command("catch"), target, || {
         before = (workload::monotonic_ns(), server.kernel_delay()?, server.kernel_run()?);
         Ok(open.write_all(b"!")?)
     })?;
     server.finish()?;
     let (delay, run) = (server.kernel_delay()? - before.1, server.kernel_run()? - before.2);
 
-    let call = &story["call"];
+    let call = &caught["call"];
     let [on_cpu, waiting, asleep, unknown] =
         ["on_cpu_ns", "waiting_ns", "asleep_ns", "unknown_ns"].map(|it| call[it].as_u64().unwrap());
     // The kernel's totals cover the call and a little more. It reads another clock, at other moments.
-    let (elapsed, slack) = (story["time_ns"].as_u64().unwrap() - before.0, 5_000_000);
-    let figures = format!("delay {delay}, run {run}, elapsed {elapsed}: {story}");
-    assert!((330_000_000..=elapsed).contains(&story["delay_ns"].as_u64().unwrap()), "{figures}");
+    let (elapsed, slack) = (caught["time_ns"].as_u64().unwrap() - before.0, 5_000_000);
+    let figures = format!("delay {delay}, run {run}, elapsed {elapsed}: {caught}");
+    assert!((330_000_000..=elapsed).contains(&caught["delay_ns"].as_u64().unwrap()), "{figures}");
     assert!(waiting + unknown >= 100_000_000 && waiting <= delay + slack, "{figures}");
     assert!(asleep + delay + slack >= 300_000_000, "{figures}");
     assert!(asleep + 130_000_000 <= elapsed + slack, "{figures}");
     assert!(on_cpu + unknown + slack >= run.min(30_000_000), "{figures}");
-    assert_eq!(call["sleeps"][0]["waker"]["tid"], hog.pid(), "{story}");
-    assert!(call["sleeps"][0]["frames"].to_string().contains("pipe_read"), "{story}");
+    assert_eq!(call["sleeps"][0]["waker"]["tid"], hog.pid(), "{caught}");
+    assert!(call["sleeps"][0]["frames"].to_string().contains("pipe_read"), "{caught}");
     assert_eq!(
-        (&story["blockers"][0]["tid"], &story["tid"]),
+        (&caught["blockers"][0]["tid"], &caught["tid"]),
         (&hog.pid().into(), &server.pid().into())
     );
 
-    let id = story["id"].as_str().unwrap();
+    let id = caught["id"].as_str().unwrap();
     assert!(stdout(&mut agent.command("incidents"))?.contains("slow_call"));
     let text = stdout(agent.command("explain").arg(id))?;
     assert!(
@@ -178,13 +178,17 @@ fn neither_recursion_nor_other_threads_nor_other_processes_disturb_a_call() -> R
         keep_on(ENDLESS, || _ = descend(black_box(1), black_box(2)));
     })?;
     let function = (target.pid(), "catch::descend");
-    let story = catch(&mut standalone(&state), function, || Ok(open.write_all(b"!")?))?;
-    assert_eq!((&story["comm"], &story["pid"]), (&"slow".into(), &target.pid().into()), "{story}");
-    assert!(milliseconds(&story["call"]["asleep_ns"]) >= 650, "{story}");
-    assert_eq!(story["call"]["sleeps"][0]["interrupt"], "a timer", "{story}");
+    let caught = catch(&mut standalone(&state), function, || Ok(open.write_all(b"!")?))?;
+    assert_eq!(
+        (&caught["comm"], &caught["pid"]),
+        (&"slow".into(), &target.pid().into()),
+        "{caught}"
+    );
+    assert!(milliseconds(&caught["call"]["asleep_ns"]) >= 650, "{caught}");
+    assert_eq!(caught["call"]["sleeps"][0]["interrupt"], "a timer", "{caught}");
     let mut explain = Command::new(RUNLAG);
     let again = stdout(explain.args(["explain", "1", "--json", "--state-dir"]).arg(state.path()))?;
-    assert_eq!(serde_json::from_str::<Value>(&again)?["call"]["sleeps"], story["call"]["sleeps"]);
+    assert_eq!(serde_json::from_str::<Value>(&again)?["call"]["sleeps"], caught["call"]["sleeps"]);
     Ok(())
 }
 
@@ -228,14 +232,14 @@ fn host_only_a_library_s_tail_call_is_timed_in_a_container_that_then_exits() -> 
             .parse()
             .ok()
     })?;
-    let story = catch(&mut standalone(&state), (pid, "library_nap"), || {
+    let caught = catch(&mut standalone(&state), (pid, "library_nap"), || {
         container.0.stdin = None;
         Ok(())
     })?;
-    assert!(story["call"]["file"].as_str().unwrap().ends_with("inside/libnap.so"), "{story}");
+    assert!(caught["call"]["file"].as_str().unwrap().ends_with("inside/libnap.so"), "{caught}");
     assert!(
-        story["call"]["sleeps"][0]["frames"].to_string().contains("\"clock_nanosleep"),
-        "{story}"
+        caught["call"]["sleeps"][0]["frames"].to_string().contains("\"clock_nanosleep"),
+        "{caught}"
     );
     assert!(container.wait()?.success());
     Ok(())
@@ -256,12 +260,12 @@ fn host_only_a_function_that_throws_is_timed_without_harm() -> Result<()> {
         let message = refusal(standalone(&state), pid, function)?;
         assert!(message.contains(expected), "{function}: {message}");
     }
-    let story = catch(&mut standalone(&state), (pid, "_ZN4shop4Cart5totalEi"), || {
+    let caught = catch(&mut standalone(&state), (pid, "_ZN4shop4Cart5totalEi"), || {
         program.0.stdin = None;
         Ok(())
     })?;
-    assert_eq!(story["call"]["function"], "shop::Cart::total");
-    assert!(milliseconds(&story["delay_ns"]) >= 300 && program.0.try_wait()?.is_none());
+    assert_eq!(caught["call"]["function"], "shop::Cart::total");
+    assert!(milliseconds(&caught["delay_ns"]) >= 300 && program.0.try_wait()?.is_none());
     Ok(())
 }
 

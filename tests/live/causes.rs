@@ -77,22 +77,25 @@ fn shares(
     Ok(move |cause: &str| grown[CAUSES.iter().position(|&known| known == cause).unwrap()] / total)
 }
 
-/// The story of a task's worst delay in the last second.
+/// The incident of a task's worst delay in the last second.
 fn explained(agent: &Agent, victim: &Process) -> Result<Value> {
     let question = ["--tid", &victim.pid().to_string(), "--since", "1s"];
     Ok(json_lines(agent.command("explain").args(question))?.remove(0))
 }
 
-/// Whether a story's blockers include this task, in a function whose name has this part.
-fn names(story: &Value, comm: &str, function: &str) -> bool {
-    let mut blockers = story["blockers"].as_array().into_iter().flatten();
+/// Whether a incident's blockers include this task, in a function whose name has this part.
+fn names(incident: &Value, comm: &str, function: &str) -> bool {
+    let mut blockers = incident["blockers"].as_array().into_iter().flatten();
     blockers.any(|it| it["comm"] == comm && it["functions"].to_string().contains(function))
 }
 
 fn assert_explained(agent: &Agent, victim: &Process, cause: &str, hog: [&str; 2]) -> Result<()> {
-    let story = explained(agent, victim)?;
-    assert!(story["blockers"][0]["comm"] == hog[0] && names(&story, hog[0], hog[1]), "{story}");
-    assert_eq!(story["cause"], cause, "{story}");
+    let incident = explained(agent, victim)?;
+    assert!(
+        incident["blockers"][0]["comm"] == hog[0] && names(&incident, hog[0], hog[1]),
+        "{incident}"
+    );
+    assert_eq!(incident["cause"], cause, "{incident}");
     Ok(())
 }
 
@@ -120,8 +123,8 @@ fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
     let expected = 2.0 * theirs_ran / (1.0 + theirs_ran);
     assert!((mix("other_cgroup") - expected).abs() < 0.1, "expected {expected}");
     assert!((mix("own_cgroup") - (1.0 - expected)).abs() < 0.1, "expected {expected}");
-    let story = explained(&agent, &victim)?;
-    assert!(["neighbour", "sibling"].iter().all(|hog| names(&story, hog, "")), "{story}");
+    let incident = explained(&agent, &victim)?;
+    assert!(["neighbour", "sibling"].iter().all(|hog| names(&incident, hog, "")), "{incident}");
 
     drop(neighbour);
     assert!(shares(&agent, &ours, &[&victim, &sibling])?("own_cgroup") >= 0.9);
@@ -144,8 +147,11 @@ fn each_hog_of_one_delay_has_its_function() -> Result<()> {
     // Stopped and not killed, so that their mappings can be read however late.
     first.signal(Signal::STOP)?;
     second.signal(Signal::STOP)?;
-    let story = ended_incident(&agent, &victim, ms(300))?;
-    assert!(["first", "second"].iter().all(|hog| names(&story, hog, "hog_the_cpu")), "{story}");
+    let incident = ended_incident(&agent, &victim, ms(300))?;
+    assert!(
+        ["first", "second"].iter().all(|hog| names(&incident, hog, "hog_the_cpu")),
+        "{incident}"
+    );
     Ok(())
 }
 

@@ -63,21 +63,21 @@ pub fn incident_at(agent: &Agent, task: &Process, moment_ns: u64) -> Result<Valu
     })
 }
 
-fn assert_blames_the_hog(story: &Value, hog: u32) {
-    let blocker = &story["blockers"][0];
-    assert_eq!((&blocker["tid"], &blocker["comm"]), (&hog.into(), &"hog".into()), "{story}");
+fn assert_blames_the_hog(incident: &Value, hog: u32) {
+    let blocker = &incident["blockers"][0];
+    assert_eq!((&blocker["tid"], &blocker["comm"]), (&hog.into(), &"hog".into()), "{incident}");
     assert!(
-        blocker["run_ns"].as_f64().unwrap() > 0.8 * story["delay_ns"].as_f64().unwrap(),
-        "{story}"
+        blocker["run_ns"].as_f64().unwrap() > 0.8 * incident["delay_ns"].as_f64().unwrap(),
+        "{incident}"
     );
 }
 
-fn assert_names_its_function(story: &Value) {
+fn assert_names_its_function(incident: &Value) {
     assert!(
-        story["blockers"][0]["functions"][0]
+        incident["blockers"][0]["functions"][0]
             .as_str()
             .is_some_and(|name| name.ends_with("hog_the_cpu")),
-        "{story}"
+        "{incident}"
     );
 }
 
@@ -99,9 +99,9 @@ fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()
     let age = humantime::parse_rfc3339(listed["time"].as_str().unwrap())?.elapsed()?;
     assert!(age < ms(60_000));
     let id = listed["id"].as_str().unwrap();
-    let story = &json_lines(agent.command("explain").arg(id))?[0];
-    assert_blames_the_hog(story, hog.pid());
-    assert_names_its_function(story);
+    let incident = &json_lines(agent.command("explain").arg(id))?[0];
+    assert_blames_the_hog(incident, hog.pid());
+    assert_names_its_function(incident);
     assert!(agent.scrape()?.value(r#"runlag_incidents_total{cause="other_cgroup"}"#) >= 1.0);
 
     agent.process.stop(Signal::KILL)?;
@@ -126,7 +126,7 @@ fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()
     assert_near(
         "the delay",
         again["delay_ns"].as_f64().unwrap(),
-        story["delay_ns"].as_f64().unwrap(),
+        incident["delay_ns"].as_f64().unwrap(),
         1e-6,
     );
     assert_blames_the_hog(again, hog.pid());
@@ -207,11 +207,11 @@ fn a_delay_below_the_threshold_is_explained_after_a_wrap_and_a_restart() -> Resu
     assert!(agent.process.stop(Signal::TERM)?.success());
 
     let agent = Agent::start_in(RUNLAG.path(), agent.folder, &[])?;
-    let story =
+    let incident =
         &json_lines(agent.command("explain").args(["--cgroup", &home.path, "--since", "30m"]))?[0];
-    assert_eq!((&story["comm"], &story["cause"]), (&"victim".into(), &"other_cgroup".into()));
-    assert_eq!(story["id"], Value::Null);
-    assert_blames_the_hog(story, hog.pid());
+    assert_eq!((&incident["comm"], &incident["cause"]), (&"victim".into(), &"other_cgroup".into()));
+    assert_eq!(incident["id"], Value::Null);
+    assert_blames_the_hog(incident, hog.pid());
     Ok(())
 }
 
@@ -249,14 +249,14 @@ fn a_lesser_victim_is_explained_from_the_flight_recorder_with_its_migration() ->
         hog_the_cpu(ms(150));
     })?;
     hog.finish()?;
-    let story =
+    let incident =
         &json_lines(agent.command("explain").args(["--pid", &victim.pid().to_string()]))?[0];
-    assert_blames_the_hog(story, hog.pid());
+    assert_blames_the_hog(incident, hog.pid());
     assert_eq!(
-        (&story["migrations"][0]["to_cpu"], &story["cause"]),
+        (&incident["migrations"][0]["to_cpu"], &incident["cause"]),
         (&0.into(), &"own_cgroup".into())
     );
-    assert!(story["coverage"].to_string().contains("another agent is using it"), "{story}");
+    assert!(incident["coverage"].to_string().contains("another agent is using it"), "{incident}");
     drop(worse);
     Ok(())
 }

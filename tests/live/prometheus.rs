@@ -189,8 +189,13 @@ fn host_only_alerts_and_panels_name_the_victim_whatever_labels_the_scrape_adds()
         queries.extend(["RunlagNoisyNeighbour", "RunlagThrottled"].map(|alert| {
             format!(r#"ALERTS{{alertname="{alert}", alertstate="firing", instance="{instance}"}}"#)
         }));
-        let neighbours = format!(r#"cgroup:runlag_cgroup_delay_blocker_seconds:rate5m{{instance="{instance}"}}"#);
-        let pods = prometheus.query(&neighbours)?.into_iter().map(|(labels, _)| labels["blocker_pod"].clone());
+        let neighbours = format!(
+            r#"cgroup:runlag_cgroup_delay_blocker_seconds:rate5m{{instance="{instance}"}}"#
+        );
+        let pods = prometheus
+            .query(&neighbours)?
+            .into_iter()
+            .map(|(labels, _)| labels["blocker_pod"].clone());
         assert_eq!(Vec::from_iter(pods), ["api-1", "api-1"], "{scrape:?}");
         for query in queries {
             let named = prometheus.query(&query)?.into_iter().map(|(labels, _)| {

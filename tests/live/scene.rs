@@ -1,7 +1,7 @@
 //! What every live test starts from.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::{Read, Seek, SeekFrom};
 use std::process::{Command, Output};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use runlag_testkit::agent::{Agent, Running, eventually};
 use runlag_testkit::binary::Binary;
-use runlag_testkit::steal;
 use runlag_testkit::workload::{Process, monotonic_ns};
 use rustix::process::Signal;
 use serde::Deserialize;
@@ -51,26 +50,6 @@ pub fn set_in_guest(path: &str, value: &str) -> Result<String> {
     let old = std::fs::read_to_string(path)?;
     std::fs::write(path, value)?;
     Ok(old)
-}
-
-/// The outcome of `stage`, from a run in which the hypervisor stole at most `tolerated` of CPU time.
-///
-/// Only that measurement decides whether the scene is staged again, so `stage` should return what it
-/// saw and leave the assertions to the caller. Steal time is counted in steps of 10 ms.
-#[allow(dead_code)]
-pub fn unspoiled<T>(tolerated: Duration, mut stage: impl FnMut() -> Result<T>) -> Result<T> {
-    const STAGINGS: usize = 5;
-    for _ in 0..STAGINGS {
-        let before = steal::total()?;
-        let outcome = stage()?;
-        let stolen = steal::total()? - before;
-        if stolen <= tolerated {
-            return Ok(outcome);
-        }
-        // The test harness would swallow `eprintln!`.
-        writeln!(std::io::stderr(), "SPOILED by {stolen:?} of steal time; staging again")?;
-    }
-    bail!("the hypervisor stole over {tolerated:?} in each of {STAGINGS} stagings")
 }
 
 pub fn assert_near(what: &str, measured: f64, reference: f64, tolerance: f64) {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use runlag_api::query::Wanted;
 use runlag_api::{Selection, Unmatched};
 use runlag_incident::{DelayDetails, Incident, TaskInfo, attribution};
-use runlag_sched::blame::Timeline;
+use runlag_sched::timeline::Timeline;
 use runlag_schedfile::Options;
 
 use super::exit::Usage;

@@ -195,13 +195,16 @@ fn guest_only_catch_tells_a_calls_tree() -> Result<()> {
     let mut catch = agent.command("catch");
     catch.args(["--json", "--function", "serve", "--slower-than", "7ms", "--duration", "40s"]);
     catch.args(["--max-overhead", "200"]);
-    let story = stdout(catch.args(["--pid", &workload.pid.to_string()]))?;
-    let story: serde_json::Value = serde_json::from_str(&story)?;
-    let branches = story["call"]["tree"]["branches"].as_array();
-    let branches = branches.with_context(|| format!("no tree in {story}"))?;
+    let incident = stdout(catch.args(["--pid", &workload.pid.to_string()]))?;
+    let incident: serde_json::Value = serde_json::from_str(&incident)?;
+    let branches = incident["call"]["tree"]["branches"].as_array();
+    let branches = branches.with_context(|| format!("no tree in {incident}"))?;
     for (function, least_ns) in [("compute", 2_100_000), ("doze", 5_000_000)] {
         let branch = branches.iter().find(|branch| branch["function"] == function);
-        assert!(branch.is_some_and(|it| it["duration_ns"].as_u64() >= Some(least_ns)), "{story}");
+        assert!(
+            branch.is_some_and(|it| it["duration_ns"].as_u64() >= Some(least_ns)),
+            "{incident}"
+        );
     }
     Ok(())
 }

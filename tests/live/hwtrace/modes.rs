@@ -43,10 +43,10 @@ fn explain_has_the_trace(model: &str, flags: &[&str]) -> Result<()> {
         incident_caused_by(&hog, &agent)?;
     }
     agent.scrape_until("tracing", |it| it.value("runlag_hwtrace_active") == 1.0)?;
-    let story = incident_caused_by(&hog, &agent)?;
-    assert_eq!(story["functions_from"], "hardware_trace", "{story}");
-    assert_eq!(story["blockers"][0]["functions"][0], "compute", "{story}");
-    let id = story["id"].as_str().unwrap();
+    let incident = incident_caused_by(&hog, &agent)?;
+    assert_eq!(incident["functions_from"], "hardware_trace", "{incident}");
+    assert_eq!(incident["blockers"][0]["functions"][0], "compute", "{incident}");
+    let id = incident["id"].as_str().unwrap();
     let text = stdout(agent.command("explain").arg(id))?;
     assert!(text.lines().next().unwrap().contains("compute"), "{text}");
     assert!(text.contains("functions from hardware trace"), "{text}");

@@ -1,7 +1,7 @@
 //! Decides which cause the time of a delay counts as, where the kernel side has not.
 
 use runlag_capture::{Cause, Causes};
-use runlag_sched::blame::{Blame, Blocker};
+use runlag_sched::timeline::{Blame, Blocker};
 
 /// What a blocker is to the task that waited.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use runlag_capture::{Cause, Causes};
 use runlag_host::PodDirectory;
 use runlag_sched::Task;
-use runlag_sched::blame::{Blame, Delay};
+use runlag_sched::timeline::{Blame, Delay};
 use serde::{Deserialize, Serialize};
 
 use crate::{Blocker, CallDetails, TaskInfo, Waker, blockers};
@@ -207,7 +207,7 @@ impl Incident {
 
 #[cfg(test)]
 mod tests {
-    use runlag_sched::blame;
+    use runlag_sched::timeline;
 
     use super::*;
 
@@ -217,7 +217,7 @@ mod tests {
         for &(name, cgroup, tasks, ms) in parts {
             for _ in 0..tasks {
                 let task = Task::new(100 + blame.blockers.len() as u32, None, name.as_bytes());
-                blame.blockers.push(blame::Blocker { task, cgroup, run: ms * 1_000_000 });
+                blame.blockers.push(timeline::Blocker { task, cgroup, run: ms * 1_000_000 });
             }
         }
         let end = blame.blockers.iter().map(|it| it.run).sum();

@@ -7,7 +7,6 @@
 //!
 //! Times are nanoseconds. What a recording does not show is `None`, never 0.
 
-pub mod blame;
 mod coverage;
 mod distribution;
 mod event;
@@ -18,6 +17,7 @@ pub mod print;
 mod row;
 pub mod summary;
 mod timehist;
+pub mod timeline;
 mod tracker;
 mod window;
 

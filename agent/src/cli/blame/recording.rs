@@ -35,7 +35,7 @@ impl Names for ByName {
 }
 
 #[derive(Default)]
-struct Follower {
+struct Replay {
     tracker: Tracker,
     accountant: Accountant,
     /// The times of the first and the last switch.
@@ -46,7 +46,7 @@ fn key(task: &Task) -> TaskKey {
     TaskKey { cgroup: 0, name: task.name }
 }
 
-impl Follower {
+impl Replay {
     fn observe(&mut self, event: &Event, selection: &Selection) {
         let &Event { time, cpu, ref kind } = event;
         let Kind::Switch(switch) = kind else {
@@ -100,16 +100,16 @@ pub fn read(
         ));
     }
     let mut file = FileInput::open(Some(path), Options::default(), false)?;
-    let (mut follower, mut events) = (Follower::default(), Vec::new());
+    let (mut replay, mut events) = (Replay::default(), Vec::new());
     let ending = loop {
         match file.read(&mut events) {
             Ok(true) => {}
             end => break end.map(drop),
         }
         unmatched.see_events(&events);
-        events.iter().for_each(|event| follower.observe(event, selection));
+        events.iter().for_each(|event| replay.observe(event, selection));
     };
-    match follower.finish() {
+    match replay.finish() {
         Some(profile) => Ok((profile, ending)),
         None => {
             ending?;

@@ -5,7 +5,7 @@ use runlag_capture::{Capture, Cause, Causes, NotableDelay, Quota};
 use runlag_host::CgroupLevel;
 use runlag_incident::attribution::Relation;
 use runlag_incident::{DelayDetails, Incident, TaskInfo, attribution};
-use runlag_sched::blame::{Blame, Blocker, Delay, Timeline};
+use runlag_sched::timeline::{Blame, Blocker, Delay, Timeline};
 use runlag_sched::{Event, Task};
 use runlag_text::escape;
 

@@ -9,7 +9,7 @@ use runlag_capture::Event;
 use runlag_incident::history::minute_of;
 use runlag_incident::{Incident, ShortDuration, store};
 use runlag_sched::Task;
-use runlag_sched::blame::Delay;
+use runlag_sched::timeline::Delay;
 use runlag_sync::lock;
 use rustc_hash::FxHashMap;
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use runlag_incident::{Blocker, DelayDetails, Incident, IncidentKind, TaskInfo};
-use runlag_sched::blame::{Blame, Delay, Timeline};
+use runlag_sched::timeline::{Blame, Delay, Timeline};
 use runlag_sched::{Event, Kind, Task};
 use runlag_text::escape;
 use rustc_hash::FxHashMap;
@@ -73,7 +73,8 @@ fn waits_within(span: &Delay, events: &[Event]) -> (Blame, Vec<u32>, u32) {
         sum.idle += blame.idle;
         for blocker in blame.blockers {
             let known = blockers.entry(blocker.task.tid);
-            known.or_insert(runlag_sched::blame::Blocker { run: 0, ..blocker }).run += blocker.run;
+            known.or_insert(runlag_sched::timeline::Blocker { run: 0, ..blocker }).run +=
+                blocker.run;
         }
     }
     sum.blockers = blockers.into_values().collect();

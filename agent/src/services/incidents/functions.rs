@@ -8,15 +8,12 @@ use runlag_capture::{Capture, StackSample};
 use runlag_incident::{Blocker, CommonFunction, FunctionSource, Incident, Stack};
 use runlag_symbols::{Frame, UNKNOWN};
 
-use super::processes::{Processes, RawStack, labels};
-use super::programs::ProgramKey;
+use super::processes::{Processes, labels};
 use crate::services::tracer::Snapshot;
 
 /// A delay shorter than the sampler's period may hold no sample, yet its blocker has been busy.
 const NEARBY_NS: u64 = 250_000_000;
 const PROFILED_BLOCKERS: usize = 4;
-/// A group can have thousands of processes. Those past this are named only if they were read before.
-const MAX_PROGRAM_READS: usize = 32;
 const MAX_FUNCTIONS: usize = 8;
 const MAX_STACKS: usize = 3;
 
@@ -81,21 +78,10 @@ fn symbolize<'a>(
     capture: &Capture,
     processes: &mut Processes,
 ) -> BTreeMap<(u32, u64), Vec<Frame>> {
-    let (mut stacks, mut pids) = (BTreeMap::new(), BTreeSet::new());
-    for sample in samples {
-        if pids.len() < MAX_PROGRAM_READS
-            && pids.insert(sample.pid)
-            && let Some(local_pid) = capture.local_id(sample.pid)
-        {
-            processes.programs.read(sample.pid, local_pid);
-        }
-        let program = Some(ProgramKey { pid: sample.pid, id: sample.program });
-        let stack =
-            RawStack { program, time: sample.time, kernel: &sample.kernel, user: &sample.user };
-        stacks.insert((sample.tid, sample.time), stack);
-    }
-    let (keys, stacks): (Vec<_>, Vec<_>) = stacks.into_iter().unzip();
-    keys.into_iter().zip(processes.symbolize(&stacks)).collect()
+    let mut seen = BTreeSet::new();
+    let samples = Vec::from_iter(samples.filter(|sample| seen.insert((sample.tid, sample.time))));
+    let frames = processes.name_samples(capture, samples.iter().copied());
+    samples.iter().map(|sample| (sample.tid, sample.time)).zip(frames).collect()
 }
 
 /// Those of a blocker's samples that stand for what it ran `during` a delay. Never none.
@@ -183,6 +169,7 @@ fn set_profile(blocker: &mut Blocker, stacks: impl IntoIterator<Item = (Labels, 
 
 #[cfg(test)]
 mod tests {
+    use super::super::processes::RawStack;
     use super::*;
 
     #[test]

@@ -8,6 +8,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::programs::{Program, ProgramKey, Programs, Unloads};
 
+/// Samples can be of thousands of processes. Those past this are named only if they were read before.
+const MAX_PROGRAM_READS: usize = 48;
+
 /// Addresses are innermost first.
 pub struct RawStack<'a> {
     pub program: Option<ProgramKey>,
@@ -55,6 +58,7 @@ impl Processes {
         for sample in samples {
             let StackSample { pid, program, time, ref kernel, ref user, .. } = *sample;
             if !user.is_empty()
+                && pids.len() < MAX_PROGRAM_READS
                 && pids.insert(pid)
                 && let Some(local_pid) = capture.local_id(pid)
             {

@@ -111,7 +111,8 @@ impl BlockerSeries {
             self.cgroup(&victim).by_others.fresh_ns += fresh_ns;
         }
 
-        let (blockers, mut other) = (self.blockers(), self.cgroups.remove(OTHER).unwrap_or_default());
+        let (blockers, mut other) =
+            (self.blockers(), self.cgroups.remove(OTHER).unwrap_or_default());
         self.cgroups.retain(|label, cgroup| {
             let (is_victim, is_blocker) = (self.victims.contains(label), blockers.contains(label));
             cgroup.by_others.file(is_victim, &mut other.by_others);
@@ -160,7 +161,8 @@ impl BlockerSeries {
         let pairs = self.pairs.iter().filter(|(_, pair)| pair.has_series);
         let pairs =
             pairs.map(|([victim, blocker], pair)| (&**victim, &**blocker, pair.exported_ns));
-        let by_others_ns = |victim| self.cgroups.get(victim).map_or(0, |it| it.by_others.exported_ns);
+        let by_others_ns =
+            |victim| self.cgroups.get(victim).map_or(0, |it| it.by_others.exported_ns);
         pairs.chain(self.victims.iter().map(move |victim| (&**victim, OTHER, by_others_ns(victim))))
     }
 

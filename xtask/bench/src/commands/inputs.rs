@@ -38,7 +38,7 @@ pub fn record(runlag: &Path, file: &Path, rounds: usize) -> Result<usize> {
 }
 
 /// With three blockers in pods, as the history keeps it.
-fn story(pod: u64, minute: u64) -> Value {
+fn incident(pod: u64, minute: u64) -> Value {
     let noise = (pod * 1440 + minute).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 38;
     let group = |pod| {
         format!("/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{pod:036x}.slice")
@@ -77,7 +77,7 @@ pub fn store(folder: &Path, recording: &Path, [incidents, minutes, pods]: [u64; 
     let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs() / 60;
     for id in 1..=incidents {
         let (mut summary, place) =
-            (story(id % pods, now - id), folder.join(format!("incidents/{id}")));
+            (incident(id % pods, now - id), folder.join(format!("incidents/{id}")));
         (summary["version"], summary["id"]) = (1.into(), id.to_string().into());
         fs::create_dir_all(&place)?;
         fs::write(place.join("summary.json"), summary.to_string())?;
@@ -85,9 +85,9 @@ pub fn store(folder: &Path, recording: &Path, [incidents, minutes, pods]: [u64; 
     fs::copy(recording, folder.join("incidents/1/perf.data"))?;
     fs::create_dir(folder.join("history"))?;
     for minute in now - minutes..now {
-        let stories = (0..pods).map(|pod| story(pod, minute));
-        let worst: serde_json::Map<_, _> = stories
-            .map(|story| (story["group"].as_str().unwrap_or_default().into(), story))
+        let incidents = (0..pods).map(|pod| incident(pod, minute));
+        let worst: serde_json::Map<_, _> = incidents
+            .map(|incident| (incident["group"].as_str().unwrap_or_default().into(), incident))
             .collect();
         let text = json!({ "version": 1, "worst": worst }).to_string();
         fs::write(

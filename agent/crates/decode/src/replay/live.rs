@@ -19,8 +19,8 @@ impl Replay<'_> {
         let mut numbers = Vec::with_capacity(self.stacks.len());
         let mut kept = 0;
         self.stacks.retain_mut(|(stack, seen)| {
-            let stays = !seen.thread.is_some_and(|thread| has_exited(thread.tid));
-            if stays {
+            let is_kept = !seen.thread.is_some_and(|thread| has_exited(thread.tid));
+            if is_kept {
                 numbers.push(Some(kept));
                 kept += 1;
             } else {
@@ -31,7 +31,7 @@ impl Replay<'_> {
                 stack.abandon(&mut WindowFilter { sink, profile, context, is_open });
             }
 
-            stays
+            is_kept
         });
         self.stack_numbers.retain(|_, number| {
             let Some(new) = numbers[*number] else { return false };

@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 use crate::tracker::slot;
 use crate::{Event, Kind, Task, TaskIndex, Tracker};
 
-/// Each CPU remembers this many stays. What lies further back in a delay is unknown.
-const STAYS: usize = 1 << 17;
+/// Each CPU remembers this many time slices. What lies further back in a delay is unknown.
+const MAX_SLICES: usize = 1 << 17;
 const MIGRATIONS: usize = 1024;
 
 /// A task's wait for a CPU.
@@ -55,7 +55,7 @@ pub struct Blame {
 }
 
 #[derive(Clone, Copy)]
-struct Stay {
+struct TimeSlice {
     start: u64,
     end: u64,
     index: TaskIndex,
@@ -63,7 +63,7 @@ struct Stay {
 
 #[derive(Default)]
 struct Cpu {
-    stays: VecDeque<Stay>,
+    slices: VecDeque<TimeSlice>,
     /// Who is running, and from when that is certain.
     current: Option<(TaskIndex, u64)>,
     /// The CPU's events are whole from here on.
@@ -72,7 +72,7 @@ struct Cpu {
 
 /// What has happened to a task since it last left a CPU.
 #[derive(Default)]
-struct Absence {
+struct OffCpu {
     wakeup: Option<(u64, Option<TaskIndex>, u32)>,
     moves: Vec<Move>,
 }
@@ -81,7 +81,7 @@ struct Absence {
 pub struct Timeline {
     tracker: Tracker,
     cpus: Vec<Cpu>,
-    absences: Vec<Absence>,
+    off_cpu: Vec<OffCpu>,
 }
 
 impl Timeline {
@@ -93,10 +93,10 @@ impl Timeline {
             match (&event.kind, index) {
                 (Kind::Wakeup(wakeup), Some(index)) => {
                     let by = wakeup.by.map(|by| self.tracker.identify(&by, cpu));
-                    slot(&mut self.absences, index).wakeup = Some((time, by, cpu));
+                    slot(&mut self.off_cpu, index).wakeup = Some((time, by, cpu));
                 }
                 (Kind::Migration(migration), Some(index)) => {
-                    let moves = &mut slot(&mut self.absences, index).moves;
+                    let moves = &mut slot(&mut self.off_cpu, index).moves;
                     moves.drain(..moves.len().saturating_sub(MIGRATIONS));
                     moves.push(Move { time, from: migration.from, to: migration.to });
                 }
@@ -109,22 +109,22 @@ impl Timeline {
             }
             return None;
         };
-        let handover = self.tracker.switch(time, cpu, switch);
+        let outcome = self.tracker.switch(time, cpu, switch);
         let state = slot(&mut self.cpus, cpu as usize);
-        let start = match state.current.replace((handover.next.index, time)) {
-            Some((_, since)) if handover.row.run.is_some() => since,
+        let start = match state.current.replace((outcome.next.index, time)) {
+            Some((_, since)) if outcome.row.run.is_some() => since,
             // A switch is missing in between.
             Some(_) => time,
             None => state.known_since.min(time),
         };
-        if state.stays.len() == STAYS {
-            state.stays.pop_front();
+        if state.slices.len() == MAX_SLICES {
+            state.slices.pop_front();
         }
-        state.stays.push_back(Stay { start, end: time, index: handover.index });
-        slot(&mut self.absences, handover.index).moves.clear();
+        state.slices.push_back(TimeSlice { start, end: time, index: outcome.index });
+        slot(&mut self.off_cpu, outcome.index).moves.clear();
 
-        let task = *self.tracker.task(handover.next.index);
-        let delay = handover.next.delay.filter(|_| !task.is_idle())?;
+        let task = *self.tracker.task(outcome.next.index);
+        let delay = outcome.next.delay.filter(|_| !task.is_idle())?;
         Some(Delay { task, ready: time.saturating_sub(delay), end: time, cpu })
     }
 
@@ -144,10 +144,10 @@ impl Timeline {
     /// Call it before the task leaves its CPU again, which forgets how it had come.
     pub fn blame(&mut self, delay: &Delay) -> Blame {
         let index = self.tracker.identify(&delay.task, delay.cpu);
-        let absence = slot(&mut self.absences, index);
-        let during = absence.moves.iter().filter(|it| (delay.ready..=delay.end).contains(&it.time));
+        let off_cpu = slot(&mut self.off_cpu, index);
+        let during = off_cpu.moves.iter().filter(|it| (delay.ready..=delay.end).contains(&it.time));
         let moves: Vec<_> = during.copied().collect();
-        let wakeup = absence.wakeup.filter(|&(time, ..)| time == delay.ready);
+        let wakeup = off_cpu.wakeup.filter(|&(time, ..)| time == delay.ready);
         let waker = wakeup.and_then(|(_, by, cpu)| Some((*self.tracker.task(by?), cpu)));
 
         let mut runs = FxHashMap::<TaskIndex, u64>::default();
@@ -155,12 +155,13 @@ impl Timeline {
         for (end, cpu) in moves.iter().map(|it| (it.time, it.from)).chain([(delay.end, delay.cpu)])
         {
             let cpu = slot(&mut self.cpus, cpu as usize);
-            let first = cpu.stays.partition_point(|stay| stay.end <= start);
-            let current = cpu.current.map(|(index, start)| Stay { start, end: u64::MAX, index });
-            let stays = cpu.stays.range(first..).copied().chain(current);
-            for stay in stays.take_while(|stay| stay.start < end) {
-                *runs.entry(stay.index).or_default() +=
-                    stay.end.min(end).saturating_sub(stay.start.max(start));
+            let first = cpu.slices.partition_point(|slice| slice.end <= start);
+            let current =
+                cpu.current.map(|(index, start)| TimeSlice { start, end: u64::MAX, index });
+            let slices = cpu.slices.range(first..).copied().chain(current);
+            for slice in slices.take_while(|slice| slice.start < end) {
+                *runs.entry(slice.index).or_default() +=
+                    slice.end.min(end).saturating_sub(slice.start.max(start));
             }
             start = end;
         }
