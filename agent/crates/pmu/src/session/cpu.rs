@@ -39,8 +39,14 @@ impl Cpu {
     }
 
     /// A CPU that goes offline loses its events for good, and their time stands still.
-    pub fn has_been_offline(&mut self) -> bool {
-        let now = self.sideband.time_enabled().unwrap_or(0);
-        std::mem::replace(&mut self.time_enabled, now) == now
+    pub fn has_been_offline(&mut self, since_last_call_ns: u64) -> bool {
+        const JITTER_NS: u64 = 1_000_000;
+        let read = || self.sideband.time_enabled().unwrap_or(0);
+        let now = read();
+        // If it has fallen behind, a second reading tells whether it has stopped.
+        let is_behind = now + JITTER_NS < self.time_enabled + since_last_call_ns;
+        let has_stopped = is_behind && read() == now;
+        self.time_enabled = now;
+        has_stopped
     }
 }

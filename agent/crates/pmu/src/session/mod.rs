@@ -41,6 +41,7 @@ pub struct Session {
     /// Since when tracing has been on and not been accounted for; `None` while it pauses.
     traced_since: Option<u64>,
     checked_at: u64,
+    is_stale: bool,
 }
 
 impl Session {
@@ -156,12 +157,13 @@ impl Session {
         if self.traced_since.is_some() {
             self.traced_since = Some(readout.until);
         }
-        if readout.until > self.checked_at + CHECK_INTERVAL_NS {
-            self.checked_at = readout.until;
-            readout.is_stale = self.cpus.iter_mut().any(Cpu::has_been_offline)
+        if !self.is_stale && readout.until > self.checked_at + CHECK_INTERVAL_NS {
+            let passed = readout.until - std::mem::replace(&mut self.checked_at, readout.until);
+            self.is_stale = self.cpus.iter_mut().any(|cpu| cpu.has_been_offline(passed))
                 || online_cpus() != self.description.online
                 || cgroup_inode(&self.setup.scope) != self.cgroup_inode;
         }
+        readout.is_stale = self.is_stale;
         Ok(readout)
     }
 }

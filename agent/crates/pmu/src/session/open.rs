@@ -79,6 +79,7 @@ impl Session {
             now,
             traced_since: None,
             checked_at: 0,
+            is_stale: false,
         };
         session.checked_at = session.perf_time();
         // The exec starts those, and the caller itself is to stay untraced.
