@@ -64,7 +64,11 @@ fn host_only_short_bursts_are_blamed_by_their_run_time_and_their_functions() -> 
     let stolen_before = steal::total()?;
     let runs = {
         let _victim = named("victim").on(1).within(&home).spawn(spin_on)?;
-        let _bystander = named("bystander").on(0).within(&elsewhere).spawn(spin_on)?;
+        // It enters its cgroup only once it has left the victim's CPU.
+        let _bystander = named("bystander").on(0).spawn(|| {
+            elsewhere.enter().unwrap();
+            spin_on();
+        })?;
         let mut large = named("large").on(1).within(&large).spawn(|| bursts(1800))?;
         let mut small = named("small").on(1).within(&small).spawn(|| bursts(600))?;
         large.finish()?;

@@ -84,8 +84,15 @@ impl Capture {
     /// The samples of one CPU in a span of time, in no order.
     pub fn stack_samples(&self, cpu: u32, span: RangeInclusive<u64>) -> Vec<StackSample> {
         let first = (cpu * SAMPLES_PER_CPU) as usize;
-        let entries = first..self.samples.len().min(first + SAMPLES_PER_CPU as usize);
+        if first >= self.samples.len() {
+            return Vec::new();
+        }
         let time = |index| self.samples.word(index, 0).load(Ordering::Acquire);
+        let taken = self.samples.get(first).taken;
+        let newest_first = (0..SAMPLES_PER_CPU.min(taken))
+            .map(|age| first + (taken.wrapping_sub(age) % SAMPLES_PER_CPU) as usize);
+        // A time of zero marks a sample that is being written.
+        let entries = newest_first.take_while(|&index| !(1..*span.start()).contains(&time(index)));
         let frames =
             |frames: &[u64]| frames.iter().copied().take_while(|&frame| frame != 0).collect();
         let read = |index| {

@@ -104,7 +104,10 @@ impl Incident {
             Some(Cause::IdleCpu) if delay.causes.is_none() => {
                 return "while its CPU was idle: a CPU quota, or a slow wake-up".into();
             }
-            Some(Cause::IdleCpu) => return "for an idle CPU to wake up".into(),
+            Some(Cause::IdleCpu) => {
+                return "while its CPU was idle: a slow wake-up, or the limit on real-time tasks"
+                    .into();
+            }
             Some(Cause::OwnCgroup) => "tasks of its own cgroup",
             Some(Cause::OtherCgroup) => "tasks of other cgroups",
             Some(Cause::KernelThread) => "kernel threads",
