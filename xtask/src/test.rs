@@ -21,29 +21,29 @@ pub fn run(sh: &Shell, scope: Scope) -> Result<()> {
     let built = build::for_host(sh, false, scope.release)?;
     let _under_test = sh.push_env(binary::VARIABLE, &built.runlag);
     let options = Options { scope, filter: Vec::new() };
-    let (arm64, x86): (Vec<_>, Vec<_>) =
-        Kernel::ALL.into_iter().partition(|kernel| kernel.is_arm64);
     let mut report = Report::default();
     std::thread::scope(|threads| {
         let (background, built) = (sh.clone(), &built);
+        let (sender, arm64_build) = std::sync::mpsc::channel();
         let computing = threads.spawn(move || {
             // Applies to this thread, and to what it starts.
             rustix::process::setpriority_process(None, 19)?;
-            let for_arm64 = build::for_arm64(&background, scope.release);
-            anyhow::Ok((for_arm64, others(&background, built, scope)?))
+            let _ = sender.send(build::for_arm64(&background, scope.release));
+            others(&background, built, scope)
         });
         live_on_host(sh, built, &mut report)?;
-        for kernel in x86 {
-            vm::boot(kernel, built, &options, &mut report);
-        }
-        let (for_arm64, others) = computing.join().expect("the other tests' thread panicked")?;
-        report.merge(others);
-        let outcome = for_arm64.map(|built| {
+        let (arm64, x86): (Vec<_>, Vec<_>) =
+            Kernel::ALL.into_iter().partition(|kernel| kernel.is_arm64);
+        let outcome = arm64_build.recv()?.map(|built| {
             for kernel in arm64 {
                 vm::boot(kernel, &built, &options, &mut report);
             }
         });
         report.add_error("the arm64 build", outcome);
+        for kernel in x86 {
+            vm::boot(kernel, built, &options, &mut report);
+        }
+        report.merge(computing.join().expect("the other tests' thread panicked")?);
         anyhow::Ok(())
     })?;
     let listed = sh.cmd(&built.live).args(["--list", "--ignored"]).read()?;

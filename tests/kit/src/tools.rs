@@ -20,6 +20,16 @@ pub fn is_root() -> Result<bool> {
     Ok(fs::metadata("/proc/self")?.uid() == 0)
 }
 
+/// Copies the shared libraries that a program loads to the same paths under `root`.
+pub fn copy_libraries(sh: &Shell, program: &Path, root: &Path) -> Result<()> {
+    // It fails for a static program, which has none.
+    let listed = cmd!(sh, "ldd {program}").ignore_status().ignore_stderr().read()?;
+    for library in listed.split_whitespace().filter(|word| word.starts_with('/')) {
+        cmd!(sh, "cp -L --parents {library} {root}").quiet().run()?;
+    }
+    Ok(())
+}
+
 pub fn apt_update(sh: &Shell) -> Result<()> {
     Ok(as_root(sh, "apt-get")?.args(["update", "-qq"]).run()?)
 }

@@ -147,10 +147,10 @@ fn host_only_memory_and_descriptors_stay_flat_and_every_loss_is_counted() -> Res
     assert_near("switches", seen + last.lost("switch") - first.lost("switch"), kernel, 0.002);
     assert_eq!(last.lost("task_table") + last.lost("store"), 0.0);
 
-    // The first third warms caches up. A blocker's files and symbols come and go.
+    // The first third warms caches up. Blockers' open files come and go.
     let (middle, end) = rests[rests.len() / 3..].split_at(rests.len() / 3);
-    let allowance = if rests.len() < 30 { 64.0 } else { 4.0 };
-    assert!(median(end, |it| it.heap) <= median(middle, |it| it.heap) + allowance * MIB);
-    assert!(median(end, |it| it.descriptors) <= median(middle, |it| it.descriptors) + allowance);
+    let (mebibytes, files) = if rests.len() < 30 { (32.0, 64.0) } else { (4.0, 4.0) };
+    assert!(median(end, |it| it.heap) <= median(middle, |it| it.heap) + mebibytes * MIB);
+    assert!(median(end, |it| it.descriptors) <= median(middle, |it| it.descriptors) + files);
     Ok(())
 }

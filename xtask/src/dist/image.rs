@@ -34,6 +34,8 @@ fn add_image(sh: &Shell, payload: &Payload) -> Result<Value> {
     for (mode, folder) in [("1777", "tmp"), ("755", "run/runlag"), ("700", "var/lib/runlag")] {
         cmd!(sh, "install --directory --mode {mode} {root}/{folder}").quiet().run()?;
     }
+    // A binary from `--binary` may be linked dynamically.
+    runlag_testkit::tools::copy_libraries(sh, &root.join("usr/bin/runlag"), &root)?;
     tar(sh, &root, Path::new("layer"))?;
     let unpacked = format!("sha256:{}", sha256(sh, "layer")?);
     cmd!(sh, "gzip --no-name layer").quiet().run()?;

@@ -128,12 +128,6 @@ fn the_image_unpacks_to_a_root_with_the_agent_on_its_path() -> Result<()> {
     assert_eq!(process["args"], json!(["/usr/bin/runlag", "agent"]));
     assert_eq!(process["env"][0], "PATH=/usr/bin");
 
-    // A binary that is not a release's needs its libraries.
-    let runlag = runlag();
-    let libraries = cmd!(sh, "ldd {runlag}").ignore_status().read()?;
-    for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
-        cmd!(sh, "cp -L --parents {library} bundle/rootfs").run()?;
-    }
     let inside =
         cmd!(sh, "/usr/sbin/chroot bundle/rootfs runlag --version").env("PATH", "/usr/bin");
     assert_eq!(inside.read()?, format!("runlag {VERSION}"));

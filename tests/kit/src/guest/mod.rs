@@ -115,7 +115,6 @@ impl Guest {
     fn pack_initramfs(&self, sh: &Shell, boot_files: &Path, script: &str) -> Result<()> {
         let root = sh.create_dir("root")?;
         let _inside = sh.push_dir(&root);
-        let copy_in = |file: &Path| cmd!(sh, "cp -L --parents {file} .").quiet().run();
         sh.copy_file(boot_files.join("busybox"), sh.create_dir("bin")?)?;
         sh.write_file("init", include_str!("init.sh"))?;
         sh.write_file("session", include_str!("session.sh"))?;
@@ -123,12 +122,9 @@ impl Guest {
         self.debian.iter().try_for_each(|archive| sh.copy_file(archive, "debian.tar"))?;
         sh.create_dir("opt/bin")?;
         for program in &self.programs {
-            copy_in(program)?;
+            cmd!(sh, "cp -L --parents {program} .").quiet().run()?;
             cmd!(sh, "ln -s {program} opt/bin/").quiet().run()?;
-            let libraries = cmd!(sh, "ldd {program}").ignore_status().ignore_stderr().read()?;
-            for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
-                copy_in(Path::new(library))?;
-            }
+            tools::copy_libraries(sh, program, &root)?;
         }
         cmd!(sh, "chmod -R a+rx .").quiet().run()?;
         let files = cmd!(sh, "find .").read()?;
