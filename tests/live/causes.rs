@@ -83,7 +83,7 @@ fn explained(agent: &Agent, victim: &Process) -> Result<Value> {
     Ok(json_lines(agent.command("explain").args(question))?.remove(0))
 }
 
-/// Whether a incident's blockers include this task, in a function whose name has this part.
+/// Whether an incident's blockers include this task, in a function whose name has this part.
 fn names(incident: &Value, comm: &str, function: &str) -> bool {
     let mut blockers = incident["blockers"].as_array().into_iter().flatten();
     blockers.any(|it| it["comm"] == comm && it["functions"].to_string().contains(function))
@@ -99,6 +99,13 @@ fn assert_explained(agent: &Agent, victim: &Process, cause: &str, hog: [&str; 2]
     Ok(())
 }
 
+/// Has `hog` cause delays of many time slices. One of a single slice can be any other program's doing.
+fn dominate(hog: &Process) -> Result<()> {
+    hog.set_nice(-20)?;
+    hog.run_for(ms(400))?;
+    hog.set_nice(0)
+}
+
 fn hog_on() {
     hog_the_cpu(ENDLESS);
 }
@@ -111,6 +118,9 @@ fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
     let victim = named("victim").on(1).within(&ours).spawn(spin_on)?;
     let neighbour = named("neighbour").on(1).within(&theirs).spawn(hog_on)?;
     assert!(shares(&agent, &ours, &[&victim])?("other_cgroup") >= 0.9);
+    ours.set_weight(Cgroup::FAVOURED_WEIGHT / 40);
+    dominate(&neighbour)?;
+    ours.set_weight(Cgroup::FAVOURED_WEIGHT);
     assert_explained(&agent, &victim, "other_cgroup", ["neighbour", "hog_the_cpu"])?;
 
     let sibling = named("sibling").on(1).within(&ours).spawn(hog_on)?;
@@ -123,11 +133,13 @@ fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
     let expected = 2.0 * theirs_ran / (1.0 + theirs_ran);
     assert!((mix("other_cgroup") - expected).abs() < 0.1, "expected {expected}");
     assert!((mix("own_cgroup") - (1.0 - expected)).abs() < 0.1, "expected {expected}");
+    dominate(&sibling)?;
     let incident = explained(&agent, &victim)?;
     assert!(["neighbour", "sibling"].iter().all(|hog| names(&incident, hog, "")), "{incident}");
 
     drop(neighbour);
     assert!(shares(&agent, &ours, &[&victim, &sibling])?("own_cgroup") >= 0.9);
+    dominate(&sibling)?;
     assert_explained(&agent, &victim, "own_cgroup", ["sibling", "hog_the_cpu"])?;
     drop(sibling);
     Ok(())

@@ -40,10 +40,17 @@ impl Cgroup {
     /// The same, with so much weight that whatever else the host is running hardly competes.
     pub fn favoured() -> Result<Self> {
         let cgroup = Self::scratch()?;
-        // Neither file exists where the cpu controller is off.
-        let _ = fs::write(cgroup.folder.join("cpu.shares"), "200000");
-        let _ = fs::write(cgroup.folder.join("cpu.weight"), "10000");
+        cgroup.set_weight(Self::FAVOURED_WEIGHT);
         Ok(cgroup)
+    }
+
+    pub const FAVOURED_WEIGHT: u32 = 10_000;
+
+    /// On cgroup v2's scale, where the default is 100.
+    pub fn set_weight(&self, weight: u32) {
+        // Neither file exists where the cpu controller is off.
+        let _ = fs::write(self.folder.join("cpu.shares"), (20 * weight).to_string());
+        let _ = fs::write(self.folder.join("cpu.weight"), weight.to_string());
     }
 
     /// A new cgroup for real-time tasks that mostly sleep.

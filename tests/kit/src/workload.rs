@@ -138,6 +138,10 @@ impl Process {
         set_cpu(Some(self.pid), cpu)
     }
 
+    pub fn set_nice(&self, nice: i32) -> Result<()> {
+        Ok(rustix::process::setpriority_process(Some(self.pid), nice)?)
+    }
+
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill_process(self.pid, signal)?)
     }
