@@ -38,11 +38,16 @@ fn explain_has_the_trace(model: &str, flags: &[&str]) -> Result<()> {
     let _pmu = Pmu::load(model)?;
     // Keeps this test and the agent off the hog's CPU.
     pin(0)?;
-    let (agent, hog) = (start(flags)?, Workload::start("exec taskset 2 workload 300 0 200")?);
+    // `compute` must outweigh the rest of a round, which emulation makes slow.
+    let (agent, hog) = (start(flags)?, Workload::start("exec taskset 2 workload 3000 0 600")?);
     if flags.contains(&"sample") {
         incident_caused_by(&hog, &agent)?;
     }
     agent.scrape_until("tracing", |it| it.value("runlag_hwtrace_active") == 1.0)?;
+    if flags.contains(&"64KiB") {
+        // Enough for the ring to wrap.
+        hog.run_for(1_500_000_000)?;
+    }
     let incident = incident_caused_by(&hog, &agent)?;
     assert_eq!(incident["functions_from"], "hardware_trace", "{incident}");
     assert_eq!(incident["blockers"][0]["functions"][0], "compute", "{incident}");
