@@ -137,6 +137,12 @@ impl Capture {
         Some(Subject { tid, pid: found.pid, prio: 0, comm: found.comm }.into())
     }
 
+    /// Whether the hooks saw a task's latest switch-out, by the kernel's count of them.
+    pub fn has_seen_last_switch_of(&self, tid: u32) -> bool {
+        let Some(slot) = self.slot_of(tid) else { return false };
+        self.inspect(&slot, 0).is_some_and(|task| task.switch_count == slot.switch_count)
+    }
+
     /// The tasks that seem to have been ready since `time` or before, longest first.
     fn waiting_since(&self, time: u64) -> Vec<(TaskSlot, u64)> {
         let mut at_start = lock(&self.at_start.waiting);

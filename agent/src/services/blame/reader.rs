@@ -169,6 +169,10 @@ impl<'a> Reader<'a> {
         for (cpu, tid) in self.accountant.running_tasks() {
             let mut key = TaskKey::default();
             if tid != 0 {
+                // Or it would be blamed for the time of whichever task followed it.
+                if !self.capture.has_seen_last_switch_of(tid) {
+                    continue;
+                }
                 let found = self.capture.describe(tid).zip(self.capture.task(tid));
                 let Some((description, task)) = found else { continue };
                 key = TaskKey { cgroup: description.cgroup, name: Name::new(&task.comm) };
