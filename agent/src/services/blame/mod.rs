@@ -110,7 +110,7 @@ impl BlameService {
         let _ = self.requests.send(Request::CatchUp(reply));
         caught_up.recv().context("the agent is stopping")?;
         query.selection.pod_uids = self.pods.directory().find(&query.selection.pod);
-        let held = lock(&self.recent).held_for(search::span_ns(&query).start);
+        let held = lock(&self.recent).held_for(search::unix_ns(query.since));
         search::answer_from(&query, self.incidents.state_dir(), &held)
     }
 

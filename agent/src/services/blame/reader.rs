@@ -1,7 +1,7 @@
 //! Reads the flight recorder and the stack samples, an interval at a time, within a CPU budget.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use runlag_blame::{Accountant, Delay, Interval, Period, Profile, SampleId, TaskKey, Total};
 use runlag_capture::{Capture, Cause, Event, StackSample, Stream};
@@ -10,6 +10,7 @@ use runlag_sched::Name;
 use rustc_hash::FxHashMap;
 
 use super::names::HostNames;
+use super::search::unix_ns;
 use crate::services::incidents::IncidentService;
 use crate::support::token_bucket::TokenBucket;
 
@@ -36,10 +37,6 @@ pub struct Reader<'a> {
     sample_hertz: u32,
     naming: TokenBucket,
     is_quiet: bool,
-}
-
-fn unix_ns(time: SystemTime) -> u64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
 }
 
 impl<'a> Reader<'a> {

@@ -22,12 +22,10 @@ pub use super::recent::Held;
 pub const ANSWER_DETAIL: Detail = Detail { accounts: 20_000, stacks: 20_000 };
 const MAX_WARNINGS: usize = 20;
 
-/// In nanoseconds since 1970.
-pub fn span_ns(query: &BlameQuery) -> Range<u64> {
-    let since_1970 =
-        |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    let [since, until] = [query.since, query.until].map(|time| since_1970(time).as_nanos());
-    since.try_into().unwrap_or(u64::MAX)..until.try_into().unwrap_or(u64::MAX)
+/// Nanoseconds since 1970, as profiles count time.
+pub fn unix_ns(time: SystemTime) -> u64 {
+    let since_1970 = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    since_1970.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
 pub fn answer_from(query: &BlameQuery, state_dir: &Path, held: &Held) -> Result<BlameAnswer> {
@@ -84,7 +82,7 @@ impl<'a> Search<'a> {
     fn new(query: &'a BlameQuery) -> Self {
         let blockers = Selection { cgroup: query.blockers.clone(), ..Selection::default() };
         let (sum, matches) = Default::default();
-        Self { query, blockers, span_ns: span_ns(query), sum, matches }
+        Self { query, blockers, span_ns: unix_ns(query.since)..unix_ns(query.until), sum, matches }
     }
 
     fn add(&mut self, profile: &Profile) {
