@@ -2,6 +2,7 @@
 
 mod cli;
 mod daemon;
+mod formats;
 mod services;
 mod support;
 

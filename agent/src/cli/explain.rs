@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use runlag_api::query::Wanted;
+use runlag_api::query::{Query, Wanted};
 use runlag_api::{Selection, Unmatched};
 use runlag_incident::{DelayDetails, Incident, TaskInfo, attribution};
 use runlag_sched::timeline::Timeline;
@@ -17,6 +17,7 @@ use super::lookup::{Found, Lookup, no_incident, report_unmatched};
 use super::moment::{PeriodArgs, default_is};
 use super::selection::SelectionArgs;
 use super::total_delay;
+use crate::formats::incident::Explanation;
 
 const DEFAULT_PERIOD: Duration = Duration::from_hours(1);
 
@@ -55,7 +56,7 @@ pub fn run(args: Args) -> Result<()> {
     let period = args.period.resolve(Some(DEFAULT_PERIOD))?;
     let wanted = args.id.map_or(Wanted::Worst, Wanted::Incident);
     let Found { incidents, coverage, unmatched, .. } =
-        args.lookup.find(wanted, period, selection.clone())?;
+        args.lookup.find(Query::new(wanted, period, selection.clone()))?;
     if let Some(incident) = incidents.first() {
         report_unmatched(&unmatched, true)?;
         print(incident, &coverage, args.json)?;
@@ -76,22 +77,11 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn print(incident: &Incident, coverage: &[String], is_json: bool) -> Result<()> {
-    #[derive(serde::Serialize)]
-    struct Json<'a> {
-        #[serde(flatten)]
-        incident: &'a Incident,
-        #[serde(skip_serializing_if = "<[_]>::is_empty")]
-        coverage: &'a [String],
-    }
-    let mut out = io::stdout().lock();
+    let (explanation, mut out) = (Explanation { incident, coverage }, io::stdout().lock());
     if is_json {
-        return Ok(writeln!(out, "{}", serde_json::to_string(&Json { incident, coverage })?)?);
+        return Ok(writeln!(out, "{}", serde_json::to_string(&explanation)?)?);
     }
-    write!(out, "{incident}")?;
-    if !coverage.is_empty() {
-        writeln!(out, "\nWhat this answer covers:")?;
-    }
-    Ok(coverage.iter().try_for_each(|note| writeln!(out, "  - {note}"))?)
+    Ok(write!(out, "{explanation}")?)
 }
 
 /// The worst delay before the end or a fault, and which of those it was.

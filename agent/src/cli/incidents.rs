@@ -2,16 +2,12 @@
 
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
-use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
-use runlag_api::query::Wanted;
-use runlag_capture::Cause;
-use runlag_host::cgroup::is_within;
-use runlag_incident::{Incident, LISTING_HEADER, SLOW_CALL, ShortDuration, TaskInfo};
-use runlag_sched::Name;
-use runlag_text::{fits, unescape};
+use runlag_api::IncidentFilter;
+use runlag_api::query::{Query, Wanted};
+use runlag_incident::{LISTING_HEADER, ShortDuration};
 
 use super::lookup::{Found, Lookup};
 use super::moment::PeriodArgs;
@@ -35,7 +31,8 @@ pub struct Args {
 #[derive(clap::Args)]
 struct Filter {
     /// Only incidents with one of these main causes
-    #[arg(long, value_delimiter = ',', value_parser = cause_names())]
+    #[arg(long, value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(IncidentFilter::cause_names()))]
     cause: Vec<String>,
     /// Only incidents whose main blocker is in this cgroup or pod, or has this name; may be a
     /// pattern, and may be repeated
@@ -43,34 +40,11 @@ struct Filter {
     blocker: Vec<OsString>,
 }
 
-fn cause_names() -> PossibleValuesParser {
-    PossibleValuesParser::new(Cause::ALL.map(Cause::name).into_iter().chain([SLOW_CALL]))
-}
-
-impl Filter {
-    fn picks(&self, incident: &Incident) -> bool {
-        let has_cause = |name: &String| incident.cause_name() == Some(name);
-        let has_blocker = |typed: &OsString| {
-            incident.main_blocker().is_some_and(|it| is_meant(&it.task, typed.as_bytes()))
-        };
-        (self.cause.is_empty() || self.cause.iter().any(has_cause))
-            && (self.blocker.is_empty() || self.blocker.iter().any(has_blocker))
-    }
-}
-
-fn is_meant(task: &TaskInfo, typed: &[u8]) -> bool {
-    let [cgroup, pod, comm] =
-        [&task.cgroup, &task.pod, &task.comm].map(|it| it.as_deref().map(unescape));
-    cgroup.is_some_and(|path| is_within(&path, typed))
-        || pod.is_some_and(|pod| fits(&pod, typed))
-        || comm.is_some_and(|comm| Name::new(&comm).matches(typed))
-}
-
 pub fn run(args: Args) -> Result<()> {
-    let Found { mut incidents, coverage, unmatched, threshold_ns } =
-        args.lookup.find(Wanted::Incidents, args.period.resolve(None)?, args.selection.into())?;
-    let selected = incidents.len();
-    incidents.retain(|incident| args.filter.picks(incident));
+    let filter = IncidentFilter { causes: args.filter.cause, blockers: args.filter.blocker };
+    let query = Query::new(Wanted::Incidents, args.period.resolve(None)?, args.selection.into());
+    let Found { incidents, filtered_out, coverage, unmatched, threshold_ns } =
+        args.lookup.find(Query { filter, ..query })?;
     let mut out = BufWriter::new(io::stdout().lock());
     if !incidents.is_empty() && !args.json {
         writeln!(out, "{LISTING_HEADER}")?;
@@ -81,9 +55,9 @@ pub fn run(args: Args) -> Result<()> {
     }
     out.flush()?;
     unmatched.iter().for_each(|message| log::warn!("{message}"));
-    if incidents.is_empty() && selected > 0 {
+    if incidents.is_empty() && filtered_out > 0 {
         log::info!(
-            "no incident matched --cause or --blocker; without them the list has {selected}"
+            "no incident matched --cause or --blocker; without them the list has {filtered_out}"
         );
     } else if incidents.is_empty() && unmatched.is_empty() {
         let threshold =

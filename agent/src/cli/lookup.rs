@@ -10,7 +10,6 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use runlag_api::blame::{BlameAnswer, BlameQuery};
 use runlag_api::query::{Answer, Period, Query, Wanted};
 use runlag_api::{Connection, Selection, Unmatched, client, protocol};
-use runlag_capture::host;
 use runlag_incident::{DEFAULT_STATE_DIR, Incident, store};
 
 use super::source::Source;
@@ -34,6 +33,8 @@ enum Evidence<'a> {
 
 pub struct Found {
     pub incidents: Vec<Incident>,
+    /// How many more were selected, but did not pass the filter.
+    pub filtered_out: usize,
     /// How much of the period the evidence covers.
     pub coverage: Vec<String>,
     /// A message for each selector that matches nothing.
@@ -42,17 +43,15 @@ pub struct Found {
 }
 
 impl Lookup {
-    pub fn find(&self, wanted: Wanted, period: Period, selection: Selection) -> Result<Found> {
-        let query =
-            Query { wanted, period, selection, group: None, pid_namespace: host::pid_namespace() };
+    pub fn find(&self, query: Query) -> Result<Found> {
         let mut answer = match self.evidence()? {
             Evidence::Agent(agent) => client::query(agent, query)?,
             Evidence::StateDir(state_dir) => search::answer_from(&query, state_dir)?,
         };
         answer.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         let unmatched = self.unmatched_messages(&mut answer.unmatched);
-        let Answer { incidents, coverage, threshold_ns, .. } = answer;
-        Ok(Found { incidents, coverage, threshold_ns, unmatched })
+        let Answer { incidents, filtered_out, coverage, threshold_ns, .. } = answer;
+        Ok(Found { incidents, filtered_out, coverage, threshold_ns, unmatched })
     }
 
     pub fn blame(&self, query: BlameQuery) -> Result<BlameAnswer> {
@@ -76,7 +75,7 @@ impl Lookup {
     /// An incident and its recording.
     pub fn incident(&self, id: u64) -> Result<(Incident, File)> {
         let found = self
-            .find(Wanted::Incident(id), Period::default(), Selection::default())?
+            .find(Query::new(Wanted::Incident(id), Period::default(), Selection::default()))?
             .incidents
             .pop();
         let incident = found.with_context(|| no_incident(id))?;

@@ -1,6 +1,7 @@
 //! Small things that the commands, the daemon and the services all use.
 
 pub mod logging;
+pub mod moment;
 pub mod path;
 pub mod pem;
 pub mod token_bucket;

@@ -9,7 +9,7 @@ use imports::{Graph, Imports};
 use runlag_testkit::paths;
 
 /// From the top down.
-const BINARY_LAYERS: [&str; 4] = ["cli", "daemon", "services", "support"];
+const BINARY_LAYERS: [&str; 5] = ["cli", "daemon", "services", "formats", "support"];
 /// From the top down. Every other crate lies below these.
 const CRATE_LAYERS: [&str; 3] = ["api", "incident", "host"];
 

@@ -4,10 +4,11 @@ use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use humantime::format_rfc3339_seconds;
+use runlag_capture::host;
 use runlag_incident::Incident;
 use serde::{Deserialize, Serialize};
 
-use crate::{Selection, Unmatched};
+use crate::{IncidentFilter, Selection, Unmatched};
 
 /// A directory full of damaged files must not make an answer as large.
 const MAX_WARNINGS: usize = 20;
@@ -17,10 +18,19 @@ pub struct Query {
     pub wanted: Wanted,
     pub period: Period,
     pub selection: Selection,
+    /// For [`Wanted::Incidents`].
+    pub filter: IncidentFilter,
     /// Only the cgroups that are counted under this path.
     pub group: Option<String>,
     /// The inode of the pid namespace that the selection's ids are from.
     pub pid_namespace: u32,
+}
+
+impl Query {
+    pub fn new(wanted: Wanted, period: Period, selection: Selection) -> Self {
+        let (filter, pid_namespace) = (IncidentFilter::default(), host::pid_namespace());
+        Self { wanted, period, selection, filter, group: None, pid_namespace }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -35,6 +45,8 @@ pub struct Answer {
     pub incidents: Vec<Incident>,
     /// Incidents that belong in `incidents` too. They are read one at a time, to spare memory.
     pub listed: Vec<u64>,
+    /// How many more were selected, but did not pass the filter.
+    pub filtered_out: usize,
     /// Such as files that were passed over, and why.
     pub warnings: Vec<String>,
     /// How much of the period the evidence covers.

@@ -1,11 +1,6 @@
 //! `runlag blame`: where the selected tasks' delay came from, largest first.
 
-mod flame_graph;
-mod folded;
-mod json;
-mod pprof;
 mod recording;
-mod text;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -23,11 +18,10 @@ use super::lookup::Lookup;
 use super::moment::{PeriodArgs, default_is};
 use super::output_file::temporary_for;
 use super::selection::SelectionArgs;
+use crate::formats::blame::{flame_graph, folded, json, pprof, text};
 use crate::support::path::shown;
 
 const DEFAULT_LENGTH: Duration = Duration::from_secs(15 * 60);
-const MINOR_BLOCKERS: &str = "[minor blockers]";
-const UNKNOWN: &str = runlag_symbols::UNKNOWN;
 
 #[derive(clap::Args)]
 #[command(mut_arg("since", default_is("15m")))]

@@ -99,7 +99,7 @@ fn query(question: &Question, selection: &Selection) -> Query {
         _ => Period::default(),
     };
     let pid_namespace = host::HOST_PID_NAMESPACE;
-    Query { wanted: question.wanted, period, selection, group, pid_namespace }
+    Query { group, pid_namespace, ..Query::new(question.wanted, period, selection) }
 }
 
 fn answer(

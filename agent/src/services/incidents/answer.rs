@@ -23,7 +23,7 @@ impl IncidentService {
     pub fn answer(&self, mut query: Query) -> Result<Answer> {
         translate_ids(&self.capture, query.pid_namespace, &mut query.selection)?;
         query.selection.pod_uids = self.pods.directory().find(&query.selection.pod);
-        let mut findings = search::search(&query, &self.state_dir)?;
+        let mut findings = search::search(&query, &self.state_dir, |it| self.name_pods(it))?;
         // The current minute is saved a moment after it begins.
         let minute = minute_of(SystemTime::now());
         if findings.minutes.last() < Some(&minute) {
@@ -88,7 +88,7 @@ impl IncidentService {
                 incident.task,
             ));
         }
-        if period.since.is_none() && answer.listed.is_empty() {
+        if period.since.is_none() && answer.listed.is_empty() && answer.filtered_out == 0 {
             let started = format_rfc3339_seconds(self.started);
             answer.coverage.push(format!("this agent has been running since {started}"));
         }

@@ -92,7 +92,7 @@ fn see(header: &IncidentHeader, unmatched: &mut Unmatched) {
 
 /// The answer of a state directory alone.
 pub fn answer_from(query: &Query, state_dir: &Path) -> Result<Answer> {
-    let findings = search(query, state_dir)?;
+    let findings = search(query, state_dir, |_| {})?;
     let mut answer = conclude(query, findings, None);
     for id in std::mem::take(&mut answer.listed) {
         match store::read(state_dir, id) {
@@ -103,7 +103,12 @@ pub fn answer_from(query: &Query, state_dir: &Path) -> Result<Answer> {
     Ok(answer)
 }
 
-pub fn search(query: &Query, state_dir: &Path) -> disk::Result<Findings> {
+/// `name_pods` completes an incident before the filter sees it.
+pub fn search(
+    query: &Query,
+    state_dir: &Path,
+    name_pods: impl Fn(&mut Incident),
+) -> disk::Result<Findings> {
     let mut findings = Findings::default();
     if let Wanted::Incident(id) = query.wanted {
         findings.answer.incidents.extend(store::read(state_dir, id)?);
@@ -111,7 +116,7 @@ pub fn search(query: &Query, state_dir: &Path) -> disk::Result<Findings> {
     }
     findings.answer.unmatched = Unmatched::new(&query.selection);
     findings.minutes = history::minutes(state_dir)?;
-    search_incidents(query, state_dir, &mut findings)?;
+    search_incidents(query, state_dir, name_pods, &mut findings)?;
     if query.wanted == Wanted::Worst {
         search_history(query, state_dir, &mut findings);
     }
@@ -156,9 +161,22 @@ fn is_certain(query: &Query, worst: &Incident) -> bool {
         && worst.group.as_deref().is_some_and(picks_group)
 }
 
-fn search_incidents(query: &Query, state_dir: &Path, findings: &mut Findings) -> disk::Result<()> {
+fn search_incidents(
+    query: &Query,
+    state_dir: &Path,
+    name_pods: impl Fn(&mut Incident),
+    findings: &mut Findings,
+) -> disk::Result<()> {
     let last_id = store::last_id(state_dir)?;
     let (ids, start, mut last_before) = (store::ids(state_dir)?, Some(query.period.start()), 0);
+    let passes_filter = |summary: &Summary| {
+        if query.filter.is_empty() {
+            return Ok(true);
+        }
+        let mut incident = summary.incident()?;
+        name_pods(&mut incident);
+        disk::Result::Ok(query.filter.picks(&incident))
+    };
     for &id in &ids {
         let mut look = || {
             let Some(summary) = Summary::read(state_dir, id)? else { return Ok(()) };
@@ -171,7 +189,11 @@ fn search_incidents(query: &Query, state_dir: &Path, findings: &mut Findings) ->
                 return Ok(());
             }
             if picks(query, &header) && query.wanted == Wanted::Incidents {
-                findings.answer.listed.push(id);
+                if passes_filter(&summary)? {
+                    findings.answer.listed.push(id);
+                } else {
+                    findings.answer.filtered_out += 1;
+                }
             } else if is_worst_yet(query, &header, &findings.worst) {
                 findings.worst.offer(summary.incident()?);
             }
