@@ -8,5 +8,7 @@ mod support;
 
 fn main() -> std::process::ExitCode {
     support::logging::start();
-    cli::run()
+    let status = cli::run();
+    support::logging::flush();
+    status
 }

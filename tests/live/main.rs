@@ -23,6 +23,7 @@ mod many_cpus;
 mod ongoing;
 mod prometheus;
 mod quotas;
+mod reports;
 mod scale;
 mod scene;
 mod security_modules;

@@ -1,7 +1,9 @@
 //! Exit statuses: 0 success, 1 failure, 2 wrong usage.
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
+
+use crate::support::logging;
 
 /// A mistake in the command line that clap cannot see.
 #[derive(Debug, thiserror::Error)]
@@ -16,7 +18,7 @@ pub fn report(outcome: anyhow::Result<()>) -> ExitCode {
     if error.chain().any(is_closed_pipe) {
         return ExitCode::SUCCESS;
     }
-    let _ = writeln!(io::stderr(), "runlag: {error:#}");
+    logging::write(format_args!("{error:#}"));
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 

@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
-use runlag_api::IncidentFilter;
-use runlag_api::query::{Query, Wanted};
-use runlag_incident::{LISTING_HEADER, ShortDuration};
+use runlag_api::query::{NewIncident, Query, Wanted};
+use runlag_api::{IncidentFilter, client};
+use runlag_incident::{Incident, LISTING_HEADER, ShortDuration};
 
+use super::interrupt::Interrupt;
 use super::lookup::{Found, Lookup};
 use super::moment::PeriodArgs;
 use super::selection::SelectionArgs;
@@ -26,6 +28,9 @@ pub struct Args {
     /// Print a JSON object per incident
     #[arg(long)]
     json: bool,
+    /// After the list, print each new incident as the agent makes it
+    #[arg(short, long, conflicts_with_all = ["until", "state_dir"])]
+    follow: bool,
 }
 
 #[derive(clap::Args)]
@@ -43,17 +48,58 @@ struct Filter {
 pub fn run(args: Args) -> Result<()> {
     let filter = IncidentFilter { causes: args.filter.cause, blockers: args.filter.blocker };
     let query = Query::new(Wanted::Incidents, args.period.resolve(None)?, args.selection.into());
+    let query = Query { filter, ..query };
+    let mut printer = Printer { is_json: args.json, needs_header: !args.json };
+    if !args.follow {
+        return list(&args.lookup, query, &mut printer).map(drop);
+    }
+    // Before the list, so that no incident falls between the two.
+    let coming = client::follow(args.lookup.running_agent("--follow")?, query.clone())?;
+    let listed = list(&args.lookup, query, &mut printer)?;
+    let interrupt = Interrupt::catch(Duration::from_secs(2))?;
+    for reply in coming.take_while(|_| !interrupt.has_come()) {
+        let NewIncident { incident, missed } = reply?;
+        if missed > 0 {
+            log::warn!("the output was blocked, so {missed} incidents are left out");
+        }
+        if let Some(incident) = incident.filter(|new| !listed.iter().any(|it| covers(it, new))) {
+            printer.print(&[incident])?;
+        }
+    }
+    Ok(())
+}
+
+/// Whether `listed` is the same incident as `new`, and no earlier version of it.
+fn covers(listed: &Incident, new: &Incident) -> bool {
+    let version = |it: &Incident| (it.delay().is_none_or(|delay| !delay.is_ongoing), it.time_ns);
+    listed.id == new.id && version(listed) >= version(new)
+}
+
+struct Printer {
+    is_json: bool,
+    needs_header: bool,
+}
+
+impl Printer {
+    fn print(&mut self, incidents: &[Incident]) -> Result<()> {
+        let mut out = BufWriter::new(io::stdout().lock());
+        for incident in incidents {
+            if std::mem::take(&mut self.needs_header) {
+                writeln!(out, "{LISTING_HEADER}")?;
+            }
+            let line =
+                if self.is_json { serde_json::to_string(incident)? } else { incident.listing() };
+            writeln!(out, "{line}")?;
+        }
+        Ok(out.flush()?)
+    }
+}
+
+/// Prints the incidents that are kept, and gives them.
+fn list(lookup: &Lookup, query: Query, printer: &mut Printer) -> Result<Vec<Incident>> {
     let Found { incidents, filtered_out, coverage, unmatched, threshold_ns } =
-        args.lookup.find(Query { filter, ..query })?;
-    let mut out = BufWriter::new(io::stdout().lock());
-    if !incidents.is_empty() && !args.json {
-        writeln!(out, "{LISTING_HEADER}")?;
-    }
-    for incident in &incidents {
-        let line = if args.json { serde_json::to_string(incident)? } else { incident.listing() };
-        writeln!(out, "{line}")?;
-    }
-    out.flush()?;
+        lookup.find(query)?;
+    printer.print(&incidents)?;
     unmatched.iter().for_each(|message| log::warn!("{message}"));
     if incidents.is_empty() && filtered_out > 0 {
         log::info!(
@@ -68,5 +114,5 @@ pub fn run(args: Args) -> Result<()> {
         );
     }
     coverage.iter().for_each(|note| log::info!("note: {note}"));
-    Ok(())
+    Ok(incidents)
 }

@@ -72,6 +72,13 @@ impl Lookup {
         }
     }
 
+    /// For what only a running agent on this host can do, which `flag` asks for.
+    pub fn running_agent(&self, flag: &str) -> Result<Connection> {
+        let socket = self.source.socket.display();
+        self.agent()?
+            .with_context(|| format!("{flag} needs an agent, and none is listening on {socket}"))
+    }
+
     /// An incident and its recording.
     pub fn incident(&self, id: u64) -> Result<(Incident, File)> {
         let found = self

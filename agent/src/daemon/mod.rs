@@ -26,6 +26,7 @@ use crate::services::blame::{BlameService, BlameThread};
 use crate::services::incidents::{IncidentService, IncidentThreads};
 use crate::services::metrics::{Exporter, ServerCounters, Sources};
 use crate::services::pods::Pods;
+use crate::services::reports::Reports;
 use crate::services::tracer::{AgentMode, Tracer};
 
 /// After a failed `accept`, which is usually for want of descriptors.
@@ -43,6 +44,7 @@ pub struct Agent {
 }
 
 pub fn run(settings: &Settings) -> Result<()> {
+    Reports::prepare(&settings.reports);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, serve(settings))
 }
@@ -58,6 +60,8 @@ async fn serve(settings: &Settings) -> Result<()> {
 
     let capture = Arc::new(Capture::attach(&settings.capture())?);
     let tier = confine::enter(&capture, settings)?;
+    // Dropped after the threads whose last incidents and minute it reports.
+    let mut reports = Reports::start(&settings.reports, settings.kubernetes.node_name.as_deref())?;
     let pods = Pods::start(&settings.kubernetes)?;
     let metrics = &settings.metrics;
     let mode =
@@ -79,10 +83,14 @@ async fn serve(settings: &Settings) -> Result<()> {
         blame_thread = Some(BlameThread::start(&capture, &incidents, &pods, level, hertz)?);
     }
     let blame = blame_thread.as_ref().map(|thread| thread.service.clone());
+    if let Some(reports) = &mut reports {
+        reports.listen(&incidents.feed, blame.as_ref().map(|blame| &blame.minutes));
+    }
     let are_threads_alive =
         || incident_threads.is_alive() && blame_thread.as_ref().is_none_or(BlameThread::is_alive);
     let sources = Sources {
         blame: blame.clone(),
+        reports: reports.as_ref().map(|reports| reports.service.clone()),
         capture: capture.clone(),
         incidents: incidents.clone(),
         tracer: tracer.clone(),

@@ -118,6 +118,7 @@ fn serve_connection(mut client: Client, agent: &Agent) -> io::Result<()> {
         Ok(Call::Events(request)) => send_events(client, request, agent),
         Ok(Call::Trace(request)) => super::trace_requests::serve(client, request, agent),
         Ok(Call::Incidents(query)) => send_answer(client, query, agent),
+        Ok(Call::Follow(query)) => send_new_incidents(client, query, agent),
         Ok(Call::Blame(query)) => reply(&mut client, one_at_a_time(|| blame(query, agent))),
         Ok(Call::Overview) => reply(&mut client, Ok(overview(&agent.capture, &agent.pods))),
         Ok(Call::Tier) => reply(&mut client, Ok(&agent.tier)),
@@ -152,6 +153,17 @@ fn blame(query: BlameQuery, agent: &Agent) -> Result<BlameAnswer> {
         inventory::look_in_agent(&agent.capture, HOST_PID_NAMESPACE, &mut answer.unmatched);
     }
     Ok(answer)
+}
+
+fn send_new_incidents(mut client: Client, query: Query, agent: &Agent) -> io::Result<()> {
+    let follower = match agent.incidents.follow(query) {
+        Ok(follower) => follower,
+        Err(error) => return reply::<()>(&mut client, Err(error)),
+    };
+    reply(&mut client, Ok(()))?;
+    loop {
+        reply(&mut client, Ok(follower.next()))?;
+    }
 }
 
 fn send_file(mut client: Client, file: Result<fs::File>) -> io::Result<()> {

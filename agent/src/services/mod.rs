@@ -5,4 +5,5 @@ pub mod events;
 pub mod incidents;
 pub mod metrics;
 pub mod pods;
+pub mod reports;
 pub mod tracer;

@@ -1,5 +1,7 @@
 //! Small things that the commands, the daemon and the services all use.
 
+pub mod feed;
+pub mod line_queue;
 pub mod logging;
 pub mod moment;
 pub mod path;

@@ -108,6 +108,17 @@ impl Agent {
         Ok(agent)
     }
 
+    /// An agent whose log cannot be read, once it answers on `address`.
+    pub fn adopt(
+        runlag: &Path,
+        folder: TempDir,
+        process: Running,
+        address: String,
+    ) -> Result<Self> {
+        eventually("the agent to be ready", || Ok(http_get(&address, "/readyz").ok()))?;
+        Ok(Self { process, address, folder, runlag: runlag.into() })
+    }
+
     /// Each thread's name, its times on a CPU and waiting for one, and where it is in the kernel.
     fn threads(&self) -> String {
         let threads = fs::read_dir(format!("/proc/{}/task", self.process.0.id()));

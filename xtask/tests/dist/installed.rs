@@ -20,7 +20,7 @@ fn slow_the_package_is_installed_used_upgraded_and_purged() -> Result<()> {
     let script = format!(
         "{STEPS}
          install_package /opt/bin/runlag_{VERSION}_amd64.deb
-         use_it; restart_it; change_tiers; upgrade_it; remove_it"
+         use_it; report_it; restart_it; change_tiers; upgrade_it; remove_it"
     );
     println!("{}", guest.run(&script)?.console);
     Ok(())

@@ -89,6 +89,26 @@ change_tiers() {
     kill $!
 }
 
+report_it() {
+    cp /etc/runlag/runlag.toml /tmp
+    sed -i 's/^#report-log/report-log/' /etc/runlag/runlag.toml
+    systemctl restart runlag
+    stall logged
+    mv /var/log/runlag/reports.jsonl /var/log/runlag/reports.jsonl.1
+    stall rotated
+    sed -i 's/^report-log.*/report-log = "-"/' /etc/runlag/runlag.toml
+    systemctl restart runlag
+    has '^."kind":"incident".*"comm":"logged".*"comm":"hog".*Perl_' as_member cat /var/log/runlag/reports.jsonl.1
+    has '^."kind":"incident".*"comm":"rotated"' as_member cat /var/log/runlag/reports.jsonl
+    has 'Permission denied' fails as_outsider cat /var/log/runlag/reports.jsonl
+    stall journalled
+    cp /tmp/runlag.toml /etc/runlag
+    systemctl restart runlag
+    journalctl --sync
+    has '^."kind":"incident".*"comm":"journalled"' journalctl --unit runlag --output cat
+    has '^."kind":"blame".*"blocker_comm":"hog"' journalctl --unit runlag --output cat
+}
+
 upgrade_it() {
     echo 'listen = "127.0.0.1:9999"' >>/etc/runlag/runlag.toml
     dpkg --install /opt/bin/next.deb

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::blame::{BlameAnswer, BlameQuery};
 use crate::connection::{Connection, NoAnswer};
 use crate::protocol::{self, Call};
-use crate::query::{Answer, Query};
+use crate::query::{Answer, NewIncident, Query};
 
 pub const DEFAULT_SOCKET: &str = "/run/runlag/runlag.sock";
 
@@ -89,6 +89,15 @@ pub fn query(agent: Connection, query: Query) -> Result<Answer, Error> {
         }
     }
     Ok(answer)
+}
+
+/// The incidents that the agent makes from now on.
+pub fn follow(
+    agent: Connection,
+    query: Query,
+) -> Result<impl Iterator<Item = Result<NewIncident, Error>>, Error> {
+    let ((), mut agent) = call(agent, &Call::Follow(query))?;
+    Ok(std::iter::repeat_with(move || protocol::receive_reply(&mut agent)?.map_err(Error::Refused)))
 }
 
 pub fn blame(agent: Connection, query: BlameQuery) -> Result<BlameAnswer, Error> {

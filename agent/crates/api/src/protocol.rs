@@ -30,6 +30,8 @@ pub enum Call {
     /// Answered by an [`Answer`](crate::query::Answer), and then by a reply for each
     /// incident that it lists.
     Incidents(Query),
+    /// Answered with nothing, and then by [`NewIncident`](crate::query::NewIncident)s without end.
+    Follow(Query),
     /// Answered by a [`BlameAnswer`](crate::blame::BlameAnswer).
     Blame(BlameQuery),
     /// Answered by the length of an incident's recording, and then its bytes.

@@ -13,7 +13,7 @@ use crate::{IncidentFilter, Selection, Unmatched};
 /// A directory full of damaged files must not make an answer as large.
 const MAX_WARNINGS: usize = 20;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Query {
     pub wanted: Wanted,
     pub period: Period,
@@ -64,6 +64,14 @@ impl Answer {
             _ => {}
         }
     }
+}
+
+/// What the agent sends a client that follows the incidents, several times a second.
+#[derive(Serialize, Deserialize)]
+pub struct NewIncident {
+    pub incident: Option<Incident>,
+    /// How many were dropped since the last reply, because the client had stopped reading.
+    pub missed: u64,
 }
 
 /// A span of wall-clock time.

@@ -166,20 +166,21 @@ impl Store {
         self.save_last_id()
     }
 
-    /// Makes an incident that says "still waiting" say "waited at least".
-    pub fn close(&mut self, id: u64) -> Result<()> {
-        let Some(mut incident) = read(&self.state_dir, id)? else { return Ok(()) };
+    /// Makes an incident that says "still waiting" say "waited at least", and gives it if it did.
+    pub fn close(&mut self, id: u64) -> Result<Option<Incident>> {
+        let Some(mut incident) = read(&self.state_dir, id)? else { return Ok(None) };
         match &mut incident.kind {
             IncidentKind::Delay(delay) if delay.is_ongoing => {
                 (delay.is_ongoing, delay.is_end_unknown) = (false, true)
             }
-            _ => return Ok(()),
+            _ => return Ok(None),
         }
         let mut recording = Vec::new();
         open_recording(&self.state_dir, id)?
             .read_to_end(&mut recording)
             .at(&folder_of(&self.state_dir, id))?;
-        self.save(&mut incident, &recording)
+        self.save(&mut incident, &recording)?;
+        Ok(Some(incident))
     }
 
     /// The same for all that an earlier agent left.

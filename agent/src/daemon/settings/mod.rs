@@ -15,6 +15,7 @@ use crate::services::events::RecorderSettings;
 use crate::services::incidents::IncidentSettings;
 use crate::services::metrics::MetricsSettings;
 use crate::services::pods::KubeSettings;
+use crate::services::reports::ReportSettings;
 use crate::services::tracer::TraceSettings;
 use crate::support::values;
 
@@ -41,6 +42,9 @@ pub struct Settings {
 
     #[command(flatten)]
     pub blame: BlameSettings,
+
+    #[command(flatten)]
+    pub reports: ReportSettings,
 
     #[command(flatten)]
     pub metrics: MetricsSettings,

@@ -27,6 +27,15 @@ struct Line<'a> {
     period: Period,
 }
 
+pub fn blocker_kind<W>(blocker: &Blocker<W>) -> &'static str {
+    match blocker {
+        Blocker::Workload(_) => "task",
+        Blocker::Nobody => "none",
+        Blocker::Minor => "minor",
+        Blocker::Unknown => "unknown",
+    }
+}
+
 pub fn write(out: &mut impl Write, rows: &[Row], by: By, period: Period) -> io::Result<()> {
     let total_ns: u64 = rows.iter().map(|row| row.delay_ns).sum();
     for row in rows {
@@ -36,12 +45,7 @@ pub fn write(out: &mut impl Write, rows: &[Row], by: By, period: Period) -> io::
             pod: row.victim.pod.as_deref(),
             cause: row.cause.map(|cause| cause.name()),
             quota_cgroup: row.quota.and_then(|quota| quota.cgroup.as_deref()),
-            blocker: match row.blocker {
-                Blocker::Workload(_) => "task",
-                Blocker::Nobody => "none",
-                Blocker::Minor => "minor",
-                Blocker::Unknown => "unknown",
-            },
+            blocker: blocker_kind(&row.blocker),
             blocker_cgroup: blocker.and_then(|it| it.cgroup.as_deref()),
             blocker_pod: blocker.and_then(|it| it.pod.as_deref()),
             blocker_comm: (by >= By::Comm).then(|| blocker?.comm.as_deref()),

@@ -60,7 +60,7 @@ fn main_workload<'a>(
 }
 
 /// The deepest function that most of the entries' delay shares, and its share.
-fn main_function<'a>(entries: &[&'a Entry<'a>]) -> Option<(&'a str, f64)> {
+pub fn main_function<'a>(entries: &[&'a Entry<'a>]) -> Option<(&'a str, f64)> {
     if entries.iter().map(|entry| entry.samples).sum::<u64>() < MIN_SAMPLES {
         return None;
     }

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use runlag_api::blame::{BlameAnswer, BlameQuery};
-use runlag_blame::{Interval, Time};
+use runlag_blame::{Interval, Profile, Time};
 use runlag_capture::{Capture, Cause};
 use runlag_host::CgroupLevel;
 use runlag_sync::lock;
@@ -28,6 +28,7 @@ use self::reader::Reader;
 use self::recent::Recent;
 use crate::services::incidents::IncidentService;
 use crate::services::pods::Pods;
+use crate::support::feed::Feed;
 
 /// However many questions come, the flight recorder is read no more often than this.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
@@ -58,6 +59,8 @@ pub struct BlameService {
     recent: Mutex<Recent>,
     /// Since the metrics last took them.
     blocker_times: Mutex<BlockerTimes>,
+    /// Each minute once it is over, and the last one when the agent stops.
+    pub minutes: Feed<Profile>,
     pub cpu_ns: AtomicU64,
 }
 
@@ -84,6 +87,7 @@ impl BlameThread {
             requests: sender,
             recent: Mutex::default(),
             blocker_times: Mutex::default(),
+            minutes: Feed::default(),
             cpu_ns: AtomicU64::new(0),
         });
         let (shared, thread) =
@@ -131,7 +135,10 @@ impl BlameService {
             let is_last = requests.iter().any(|request| matches!(request, Request::Stop));
             let mut names = names::HostNames::new(&self.capture, &self.pods, self.level);
             let profile = reader.read(&mut names, |interval| self.count_blockers(interval));
-            if let Some(minute) = lock(&self.recent).add(profile, is_last) {
+            if let Some((minute, is_complete)) = lock(&self.recent).add(profile, is_last) {
+                if is_complete {
+                    self.minutes.publish(&minute);
+                }
                 self.incidents.save_blame(minute);
             }
             self.cpu_ns.store(thread_time().as_nanos() as u64, Relaxed);

@@ -35,8 +35,9 @@ pub struct Recent {
 }
 
 impl Recent {
-    /// Takes the next interval, and gives the minute if that is due to be saved.
-    pub fn add(&mut self, interval: Profile, is_last: bool) -> Option<Arc<Profile>> {
+    /// Takes the next interval, and gives the minute if that is due to be saved, and whether it is
+    /// complete.
+    pub fn add(&mut self, interval: Profile, is_last: bool) -> Option<(Arc<Profile>, bool)> {
         let end_ns = interval.period.end_ns;
         self.minute.merge(&interval);
         self.minute.bound(MINUTE_DETAIL);
@@ -61,7 +62,7 @@ impl Recent {
         if is_over {
             (self.minute, self.last_minute) = (ProfileBuilder::default(), Some(minute.clone()));
         }
-        Some(minute)
+        Some((minute, is_over || is_last))
     }
 
     pub fn held_for(&self, since_ns: u64) -> Held {

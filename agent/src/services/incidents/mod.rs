@@ -6,6 +6,7 @@ mod answer;
 mod budgets;
 mod call_waits;
 mod coverage;
+mod follow;
 mod functions;
 mod losses;
 mod notice_reader;
@@ -44,6 +45,7 @@ pub use self::slow_calls::LocalStore;
 use self::writer::IncidentWriter;
 use crate::services::pods::Pods;
 use crate::services::tracer::Tracer;
+use crate::support::feed::Feed;
 
 const MAX_UNSAVED_MINUTES: usize = 10;
 
@@ -64,6 +66,8 @@ pub struct IncidentService {
     /// Minutes of the blame history that wait for the writer, oldest first.
     unsaved_blame: Mutex<VecDeque<Arc<Profile>>>,
     is_stopping: AtomicBool,
+    /// Each incident as it is made or completed, even if it could not be saved.
+    pub feed: Feed<Incident>,
     /// Of incidents, by main cause.
     pub counts: [AtomicU64; Cause::ALL.len()],
     /// Delays past the threshold that the rate limit refused.
@@ -120,6 +124,7 @@ impl IncidentThreads {
             save_requests: Mutex::default(),
             unsaved_blame: Mutex::default(),
             is_stopping: AtomicBool::new(false),
+            feed: Feed::default(),
             counts: Default::default(),
             rate_limited: AtomicU64::new(0),
             unsaved: AtomicU64::new(0),

@@ -88,7 +88,9 @@ impl IncidentWriter {
             self.process_all(delays);
             let save_requests = std::mem::take(&mut *self.service.save_requests());
             for SaveRequest { mut incident, events, reply } in save_requests {
-                let _ = reply.send(self.save(&mut incident, &events, None).map(|()| incident));
+                let saved = self.save(&mut incident, &events, None);
+                self.service.announce(&incident);
+                let _ = reply.send(saved.map(|()| incident));
             }
             self.save_blame();
             if is_due(&mut flushed, FLUSH_INTERVAL) {
@@ -115,10 +117,12 @@ impl IncidentWriter {
     }
 
     fn close_incident(&mut self, id: Option<String>) {
-        if let (Some(archive), Some(Ok(id))) = (&mut self.archive, id.map(|id| id.parse()))
-            && archive.store.close(id).is_err()
-        {
-            self.service.unsaved.fetch_add(1, Relaxed);
+        if let (Some(archive), Some(Ok(id))) = (&mut self.archive, id.map(|id| id.parse())) {
+            match archive.store.close(id) {
+                Ok(Some(closed)) => self.service.announce(&closed),
+                Ok(None) => {}
+                Err(_) => _ = self.service.unsaved.fetch_add(1, Relaxed),
+            }
         }
     }
 
@@ -198,6 +202,7 @@ impl IncidentWriter {
             functions::add_from_samples(&mut incident, &service.capture, &mut service.processes());
         }
         let mut saved = self.save(&mut incident, &events, trace.as_ref());
+        service.announce(&incident);
         if saved.as_ref().is_err_and(|it| matches!(it.downcast_ref(), Some(disk::Error::NoRoom))) {
             self.note_skipped(group, observed);
             saved = Ok(());

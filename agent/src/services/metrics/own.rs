@@ -12,7 +12,9 @@ use super::family::Family;
 use crate::services::blame::BlameService;
 use crate::services::incidents::IncidentService;
 use crate::services::pods::Pods;
+use crate::services::reports::ReportService;
 use crate::services::tracer::Tracer;
+use crate::support::logging;
 
 /// Counted by the agent's servers.
 #[derive(Default)]
@@ -28,6 +30,7 @@ pub struct Sources {
     pub capture: Arc<Capture>,
     pub incidents: Arc<IncidentService>,
     pub blame: Option<Arc<BlameService>>,
+    pub reports: Option<Arc<ReportService>>,
     pub tracer: Arc<Tracer>,
     pub pods: Arc<Pods>,
     pub counters: Arc<ServerCounters>,
@@ -47,6 +50,15 @@ pub fn families(sources: &Sources, totals: &Totals, started: SystemTime) -> Vec<
             ("slow_client", read(&counters.lost_records)),
             ("connection", read(&counters.dropped_connections)),
         ]);
+    let reports = sources.reports.as_ref();
+    let reported = reports.map(|reports| reports.counts());
+    let report_losses = [
+        ("report", reported.map(|counts| counts.dropped)),
+        ("report_rate", reports.map(|reports| read(&reports.rate_limited))),
+        ("log", logging::dropped_messages()),
+    ];
+    let losses =
+        losses.chain(report_losses.into_iter().filter_map(|(it, count)| Some((it, count?))));
     let cpu_time = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).ok();
     let counter = |name, help, value: Option<f64>| match value {
         Some(value) => Family::new(name, help).counter(&[], value),
@@ -81,6 +93,16 @@ pub fn families(sources: &Sources, totals: &Totals, started: SystemTime) -> Vec<
             "runlag_blame_cpu_seconds_total",
             "The CPU time of accounting for delay by blocker and stack.",
             sources.blame.as_ref().map(|blame| read(&blame.cpu_ns) as f64 / 1e9),
+        ),
+        counter(
+            "runlag_reports_total",
+            "Lines written to the report log.",
+            reported.map(|counts| counts.written as f64),
+        ),
+        counter(
+            "runlag_report_bytes_total",
+            "Bytes written to the report log.",
+            reported.map(|counts| counts.written_bytes as f64),
         ),
         gauge(
             "runlag_pod_watch_up",

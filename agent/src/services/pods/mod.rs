@@ -17,7 +17,7 @@ use runlag_sync::lock;
 pub struct KubeSettings {
     /// Name pods, by watching those that Kubernetes has put on the node of this name
     #[arg(long, value_name = "NAME", value_parser = node_name)]
-    node_name: Option<String>,
+    pub node_name: Option<String>,
 
     /// The API server [default: the one that Kubernetes gives each pod]
     #[arg(long, value_name = "URL", value_parser = api::address)]
