@@ -5,37 +5,29 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use super::{Payload, VERSION, install, write_gzipped};
+use super::{DOCUMENTS, Payload, VERSION, install, maintainer, service, write_gzipped};
 
-const MAINTAINER: &str = "The runlag authors <runlag@example.org>";
+const AUTHORS: &str = "The runlag authors";
 
-/// Each file of deploy/, with its mode and its place.
-const FILES: [(&str, &str, &str); 10] = [
-    ("systemd/runlag.service", "644", "usr/lib/systemd/system/runlag.service"),
-    ("systemd/sysusers.conf", "644", "usr/lib/sysusers.d/runlag.conf"),
-    ("systemd/runlag.toml", "644", "etc/runlag/runlag.toml"),
-    ("systemd/tiers/metrics.conf", "644", "usr/share/runlag/tiers/metrics.conf"),
-    ("systemd/tiers/trace.conf", "644", "usr/share/runlag/tiers/trace.conf"),
-    ("debian/lintian-overrides", "644", "usr/share/lintian/overrides/runlag"),
-    ("debian/conffiles", "644", "DEBIAN/conffiles"),
-    ("debian/postinst", "755", "DEBIAN/postinst"),
-    ("debian/prerm", "755", "DEBIAN/prerm"),
-    ("debian/postrm", "755", "DEBIAN/postrm"),
-];
-
-const COMPLETIONS: [(&str, &str); 3] = [
-    ("bash", "usr/share/bash-completion/completions/runlag"),
-    ("fish", "usr/share/fish/vendor_completions.d/runlag.fish"),
-    ("zsh", "usr/share/zsh/vendor-completions/_runlag"),
+/// Each file of deploy/debian, with its mode and its place.
+const FILES: [(&str, &str, &str); 5] = [
+    ("lintian-overrides", "644", "usr/share/lintian/overrides/runlag"),
+    ("conffiles", "644", "DEBIAN/conffiles"),
+    ("postinst", "755", "DEBIAN/postinst"),
+    ("prerm", "755", "DEBIAN/prerm"),
+    ("postrm", "755", "DEBIAN/postrm"),
 ];
 
 /// Gives the package's name in `out`.
 pub fn pack(sh: &Shell, payload: &Payload, out: &Path) -> Result<String> {
     let root = payload.copy(sh, "debian")?;
     for (source, mode, place) in FILES {
-        install(sh, mode, Path::new("deploy").join(source), &root.join(place))?;
+        install(sh, mode, Path::new("deploy/debian").join(source), &root.join(place))?;
     }
-    add_documents(sh, payload, &root)?;
+    service::add(sh, payload, &root, "vendor-completions")?;
+    // The project has no address. A changelog needs the brackets even so.
+    let maintainer = maintainer(sh);
+    add_changelog(sh, &root, maintainer.as_deref().unwrap_or(&format!("{AUTHORS} <>")))?;
 
     let (template, architecture) = (sh.read_file("deploy/debian/control")?, payload.architecture);
     let _inside = sh.push_dir(&root);
@@ -43,7 +35,8 @@ pub fn pack(sh: &Shell, payload: &Payload, out: &Path) -> Result<String> {
     let control = template
         .replace("@VERSION@", VERSION)
         .replace("@ARCHITECTURE@", architecture.name())
-        .replace("@MAINTAINER@", &maintainer(sh))
+        .replace("@MAINTAINER@", maintainer.as_deref().unwrap_or(AUTHORS))
+        .replace("@GLIBC@", &payload.glibc)
         .replace("@SIZE@", usage.split('\t').next().context("du printed nothing")?);
     sh.write_file("DEBIAN/control", control)?;
     let files = cmd!(sh, "find usr -type f").read()?;
@@ -56,29 +49,11 @@ pub fn pack(sh: &Shell, payload: &Payload, out: &Path) -> Result<String> {
     Ok(name)
 }
 
-/// From the variables that Debian's own tools read.
-fn maintainer(sh: &Shell) -> String {
-    let given = sh.var("DEBFULLNAME").ok().zip(sh.var("DEBEMAIL").ok());
-    given.map_or(MAINTAINER.into(), |(name, address)| format!("{name} <{address}>"))
-}
-
-fn add_documents(sh: &Shell, payload: &Payload, root: &Path) -> Result<()> {
-    for (shell, place) in COMPLETIONS {
-        let script = payload.runlag(sh)?.args(["completions", shell]).output()?;
-        sh.write_file(root.join(place), script.stdout)?;
-    }
-    let folder = sh.create_dir(root.join("usr/share/man/man1"))?;
-    payload.runlag(sh)?.arg("manual").arg(&folder).run()?;
-    cmd!(sh, "gzip --best --no-name --recursive {folder}").quiet().run()?;
-
-    let folder = root.join("usr/share/doc/runlag");
-    cmd!(sh, "cp --recursive --no-preserve=mode docs {folder}/manual").quiet().run()?;
+fn add_changelog(sh: &Shell, root: &Path, maintainer: &str) -> Result<()> {
     let date = format!("@{}", sh.var("SOURCE_DATE_EPOCH")?);
     let date = cmd!(sh, "date --utc --rfc-email --date {date}").read()?;
     let entry = format!(
-        "runlag ({VERSION}) unstable; urgency=medium\n\n  * See NEWS.gz.\n\n -- {}  {date}\n",
-        maintainer(sh)
+        "runlag ({VERSION}) unstable; urgency=medium\n\n  * See NEWS.gz.\n\n -- {maintainer}  {date}\n"
     );
-    write_gzipped(sh, &folder.join("changelog.gz"), &entry)?;
-    write_gzipped(sh, &folder.join("NEWS.gz"), &sh.read_file("CHANGELOG.md")?)
+    write_gzipped(sh, &root.join(DOCUMENTS).join("changelog.gz"), &entry)
 }

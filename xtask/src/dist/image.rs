@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use xshell::{Shell, cmd};
 
-use super::{Payload, VERSION, date};
+use super::{Payload, VERSION, date, tar};
 
 /// Gives the archive's name in `out`.
 pub fn pack(sh: &Shell, payloads: &[Payload], work: &Path, out: &Path) -> Result<String> {
@@ -88,13 +88,4 @@ fn add_blob(sh: &Shell, media_type: &str, file: &str) -> Result<Value> {
 fn sha256(sh: &Shell, file: &str) -> Result<String> {
     let line = cmd!(sh, "sha256sum {file}").read()?;
     Ok(line.split(' ').next().context("sha256sum printed nothing")?.into())
-}
-
-/// Nothing in the archive depends on who makes it, or when.
-fn tar(sh: &Shell, folder: &Path, archive: &Path) -> Result<()> {
-    let entries = sh.read_dir(folder)?;
-    let names = entries.iter().filter_map(|entry| entry.file_name());
-    let time = format!("--mtime=@{}", sh.var("SOURCE_DATE_EPOCH")?);
-    let plain = "--format=ustar --sort=name --owner=0 --group=0 --numeric-owner".split(' ');
-    Ok(cmd!(sh, "tar {plain...} {time} -cf {archive} -C {folder} {names...}").quiet().run()?)
 }

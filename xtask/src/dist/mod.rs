@@ -1,8 +1,11 @@
-//! `cargo xtask dist`: static binaries, Debian packages, a container image and their checksums.
+//! `cargo xtask dist`: static binaries, packages, a container image, their source and checksums.
 
 mod debian;
 mod image;
 mod notices;
+mod rpm;
+mod service;
+mod sources;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -12,9 +15,11 @@ use anyhow::{Context, Result, ensure};
 use runlag_testkit::tools;
 use xshell::{Cmd, Shell, cmd};
 
+use self::notices::Notices;
 use crate::build::{self, Architecture};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const DOCUMENTS: &str = "usr/share/doc/runlag";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,6 +32,9 @@ pub struct Options {
     /// Where to put the files
     #[arg(long, value_name = "DIR", default_value = "target/dist")]
     out: PathBuf,
+    /// Leave out the source of glibc and runlag, which must go with any file that you pass on
+    #[arg(long)]
+    no_sources: bool,
 }
 
 /// What every form of the release holds, for one architecture.
@@ -34,18 +42,19 @@ struct Payload {
     architecture: Architecture,
     /// A root file system with the binary and its licences.
     root: PathBuf,
+    /// Debian's version of the C library in the binary.
+    glibc: String,
+    notices: Notices,
 }
 
 impl Payload {
     fn new(sh: &Shell, architecture: Architecture, binary: &Path, work: &Path) -> Result<Self> {
         let root = work.join(architecture.name());
         install(sh, "755", binary, &root.join("usr/bin/runlag"))?;
-        let documents = root.join("usr/share/doc/runlag");
-        install(sh, "644", "deploy/debian/copyright", &documents.join("copyright"))?;
-        install(sh, "644", "LICENSE-MIT", &documents.join("LICENSE-MIT"))?;
-        let notices = notices::collect(sh, architecture)?;
-        write_gzipped(sh, &documents.join("third-party-notices.gz"), &notices)?;
-        Ok(Self { architecture, root })
+        let glibc = sources::glibc_version(sh, architecture)?;
+        let notices = Notices::collect(sh, architecture, &glibc)?;
+        notices.write_into(sh, &root.join(DOCUMENTS))?;
+        Ok(Self { architecture, root, glibc, notices })
     }
 
     /// Runs the binary, under emulation if it is foreign.
@@ -82,10 +91,16 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         ensure!(banner == format!("runlag {VERSION}"), "{} is {banner}", binary.display());
         let name = format!("runlag-{VERSION}-linux-{}", architecture.name());
         install(sh, "755", &binary, &out.join(&name))?;
-        files.extend([name, debian::pack(sh, &payload, &out)?]);
+        let notices = format!("{name}.LICENSES.txt");
+        sh.write_file(out.join(&notices), payload.notices.as_one_text())?;
+        files.extend([name, notices]);
+        files.extend([debian::pack(sh, &payload, &out)?, rpm::pack(sh, &payload, &out)?]);
         payloads.push(payload);
     }
     files.push(image::pack(sh, &payloads, work.path(), &out)?);
+    if !options.no_sources {
+        files.extend(sources::pack(sh, &payloads, work.path(), &out)?);
+    }
 
     let _inside = sh.push_dir(&out);
     let sums = cmd!(sh, "sha256sum {files...}").quiet().read()?;
@@ -103,6 +118,17 @@ fn binaries(sh: &Shell, options: &Options) -> Result<Vec<(Architecture, PathBuf)
     chosen.map(|architecture| Ok((architecture, build::release(sh, architecture)?))).collect()
 }
 
+/// From the variables that Debian's own tools read.
+fn maintainer(sh: &Shell) -> Option<String> {
+    Some(format!("{} <{}>", sh.var("DEBFULLNAME").ok()?, sh.var("DEBEMAIL").ok()?))
+}
+
+/// sudo's PATH has neither cargo nor the rustc that it asks.
+fn cargo(sh: &Shell) -> Cmd<'_> {
+    let cargo = Path::new(env!("CARGO"));
+    sh.cmd(cargo).env("RUSTC", cargo.with_file_name("rustc"))
+}
+
 /// The time that every packed file has.
 fn date(sh: &Shell) -> Result<SystemTime> {
     let seconds = sh.var("SOURCE_DATE_EPOCH")?.parse().context("SOURCE_DATE_EPOCH")?;
@@ -117,4 +143,13 @@ fn install(sh: &Shell, mode: &str, from: impl AsRef<Path>, to: &Path) -> Result<
 fn write_gzipped(sh: &Shell, path: &Path, text: &str) -> Result<()> {
     let gzip = cmd!(sh, "gzip --best --no-name").stdin(text).quiet().output()?;
     Ok(sh.write_file(path, gzip.stdout)?)
+}
+
+/// Nothing in the archive depends on who makes it, or when.
+fn tar(sh: &Shell, folder: &Path, archive: &Path) -> Result<()> {
+    let entries = sh.read_dir(folder)?;
+    let names = entries.iter().filter_map(|entry| entry.file_name());
+    let time = format!("--mtime=@{}", sh.var("SOURCE_DATE_EPOCH")?);
+    let plain = "--format=gnu --sort=name --owner=0 --group=0 --numeric-owner".split(' ');
+    Ok(cmd!(sh, "tar {plain...} {time} -cf {archive} -C {folder} {names...}").quiet().run()?)
 }

@@ -2,6 +2,8 @@
 
 mod cluster;
 mod installed;
+mod licences;
+mod rpm;
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -24,7 +26,8 @@ fn dist() -> &'static Path {
         let (sh, runlag) = (Shell::new().unwrap(), runlag());
         let out = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dist");
         sh.remove_path(&out).unwrap();
-        let dist = cmd!(sh, "{XTASK} dist --binary {runlag} --out {out}");
+        let dist = cmd!(sh, "{XTASK} dist --binary {runlag} --out {out} --no-sources");
+        let dist = dist.env_remove("DEBFULLNAME").env_remove("DEBEMAIL");
         dist.env("DPKG_DEB_COMPRESSOR_LEVEL", "0").run().unwrap();
         out
     });
@@ -49,7 +52,7 @@ fn the_checksums_cover_every_file() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(dist());
     let checked = cmd!(sh, "sha256sum --check --strict SHA256SUMS").read()?;
-    assert_eq!((checked.lines().count(), sh.read_dir(".")?.len()), (3, 4));
+    assert_eq!((checked.lines().count(), sh.read_dir(".")?.len()), (5, 6));
     Ok(())
 }
 
@@ -127,6 +130,7 @@ fn the_image_unpacks_to_a_root_with_the_agent_on_its_path() -> Result<()> {
     let process = &serde_json::from_str::<Value>(&sh.read_file("bundle/config.json")?)?["process"];
     assert_eq!(process["args"], json!(["/usr/bin/runlag", "agent"]));
     assert_eq!(process["env"][0], "PATH=/usr/bin");
+    assert!(sh.path_exists("bundle/rootfs/usr/share/doc/runlag/LICENSE-glibc"));
 
     let inside =
         cmd!(sh, "/usr/sbin/chroot bundle/rootfs runlag --version").env("PATH", "/usr/bin");
@@ -139,7 +143,7 @@ fn the_image_unpacks_to_a_root_with_the_agent_on_its_path() -> Result<()> {
 fn slow_lintian_finds_no_fault() -> Result<()> {
     tools::apt_install(&["lintian"])?;
     let (sh, package) = (Shell::new()?, package());
-    // Only a release's binary is static.
-    let excused = "--suppress-tags=missing-dependency-on-libc";
+    // Only a release's binary is static, and only DEBEMAIL gives the maintainer an address.
+    let excused = "--suppress-tags=missing-dependency-on-libc,malformed-contact";
     Ok(cmd!(sh, "lintian --allow-root --fail-on error,warning {excused} {package}").run()?)
 }

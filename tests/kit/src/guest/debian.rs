@@ -16,13 +16,22 @@ pub struct Archive<'a> {
 
 impl<'a> Archive<'a> {
     pub fn open(sh: &'a Shell, release: &str, architecture: &str) -> Result<Self> {
+        Self::with_lists("deb", sh, release, architecture)
+    }
+
+    /// Debian 12's source packages.
+    pub fn of_sources(sh: &'a Shell) -> Result<Self> {
+        Self::with_lists("deb-src", sh, "bookworm", "amd64")
+    }
+
+    fn with_lists(kind: &str, sh: &'a Shell, release: &str, architecture: &str) -> Result<Self> {
         let state = tempfile::tempdir()?;
         let root = state.path().display();
-        let mut sources = format!("deb {} {release} main\n", mirror(sh, "Debian")?);
+        let mut sources = format!("{kind} {} {release} main\n", mirror(sh, "Debian")?);
         if release == "bookworm" {
             // Linux 6.12 reaches Debian 12 through its security suite.
             let security = mirror(sh, "Debian-Security")?;
-            sources += &format!("deb {security} {release}-security main\n");
+            sources += &format!("{kind} {security} {release}-security main\n");
         }
         sh.write_file(state.path().join("sources.list"), sources)?;
         sh.create_dir(state.path().join("lists/partial"))?;
@@ -57,6 +66,13 @@ impl<'a> Archive<'a> {
         let debs = self.sh.read_dir(&folder)?;
         cmd!(self.sh, "dpkg --extract {debs...} {folder}").quiet().run()?;
         Ok(folder)
+    }
+
+    /// Puts the files of a source package, given as `NAME=VERSION`, in `folder`.
+    pub fn download_source(&self, package: &str, folder: &Path) -> Result<()> {
+        let _inside = self.sh.push_dir(folder);
+        let download = ["source", "-qq", "--download-only", "--only-source", package];
+        Ok(self.apt("apt-get").args(download).run()?)
     }
 
     fn apt(&self, program: impl AsRef<Path>) -> Cmd<'a> {
