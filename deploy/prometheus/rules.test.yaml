@@ -4,6 +4,7 @@ tests:
   - name: percentiles and high delay
     interval: 1m
     input_series:
+      - { series: 'runlag:page:url{template="https://{node}:17866"}', values: 1+0x30 }
       - { series: 'runlag_sched_delay_seconds_bucket{instance="slow:17865", le="0.01"}', values: 0+90x30 }
       - { series: 'runlag_sched_delay_seconds_bucket{instance="slow:17865", le="0.11"}', values: 0+100x30 }
       - { series: 'runlag_sched_delay_seconds_bucket{instance="slow:17865", le="+Inf"}', values: 0+100x30 }
@@ -24,10 +25,12 @@ tests:
               node: slow:17865
               summary: One task in a hundred waits 100ms or more for a CPU.
               command: runlag explain --since 30m
+              link: https://slow:17866/?since=@300&until=@1200
 
   - name: causes, with a name that needs quoting
     interval: 1m
     input_series:
+      - { series: 'runlag:page:url{template="https://proxy/{node}/"}', values: 1+0x30 }
       - { series: 'runlag_cgroup_delay_after_wakeup_seconds_total{node="n1", cgroup="/it''s"}', values: 0+30x30 }
       - { series: 'runlag_cgroup_delay_blocker_seconds_total{node="n1", cgroup="/it''s", blocker="/job"}', values: 0+29x30 }
       - { series: 'runlag_cgroup_delay_blocker_seconds_total{node="n1", cgroup="/it''s", blocker="other"}', values: 0+1x30 }
@@ -50,6 +53,7 @@ tests:
               summary: /it's waits for other cgroups 100% as long as it runs.
               neighbour: /job (pod shop/job-1)
               command: runlag blame --cgroup '/it'\''s' --since @300 --until @1200
+              link: https://proxy/n1/?cgroup=%2Fit%27s&since=@300&until=@1200
       - eval_time: 20m
         alertname: RunlagThrottled
         exp_alerts:
@@ -58,6 +62,7 @@ tests:
               node: n1
               summary: job-1 is held back by a CPU quota 50% as long as it runs.
               command: runlag blame --cgroup '/job' --since @300 --until @1200
+              link: https://proxy/n1/?cgroup=%2Fjob&since=@300&until=@1200
 
   - name: an alert goes on while the agent's pod is replaced, and the old one's series linger
     interval: 1m
@@ -77,6 +82,7 @@ tests:
               node: n1
               summary: job-1 is held back by a CPU quota 50% as long as it runs.
               command: runlag blame --cgroup '/job' --since @180 --until @1080
+              link: ""
 
   - name: starvation and loss
     interval: 1m
@@ -98,6 +104,7 @@ tests:
               node: n1
               summary: A task has been runnable for 30s without getting a CPU.
               command: runlag explain --since 30m --min-delay 5s
+              link: ""
       - eval_time: 20m
         alertname: RunlagDataLoss
         exp_alerts:
@@ -106,3 +113,4 @@ tests:
               node: n1
               summary: The agent keeps losing data at the stage task_table.
               command: runlag doctor
+              link: ""

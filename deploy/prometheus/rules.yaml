@@ -1,4 +1,11 @@
 # Alerts name the host by its `node` label, or by `instance` where the scrape adds none.
+#
+# To give every alert a `link` to the agent's page, add this rule in a file of your own. In the
+# template, {node} is the host's name as above and {host} is `instance`, both without a port.
+#
+#   - record: runlag:page:url
+#     expr: vector(1)
+#     labels: { template: "https://{host}:17866/" }
 groups:
   - name: runlag.records
     rules:
@@ -36,6 +43,13 @@ groups:
           node: &node "{{ or $labels.node $labels.instance }}"
           summary: One task in a hundred waits {{ $value | humanizeDuration }} or more for a CPU.
           command: runlag explain --since 30m
+          link: &link >-
+            {{ with query "runlag:page:url" }}{{ $host := reReplaceAll ":[0-9]+$" "" $labels.instance
+            }}{{ . | first | label "template" | reReplaceAll "[{]node[}]" (or $labels.node $host)
+            | reReplaceAll "[{]host[}]" $host | reReplaceAll "/?$" "/"
+            }}?{{ with $labels.cgroup }}cgroup={{ urlquery . }}&{{ end
+            }}since=@{{ query "time() - 900" | first | value | printf "%.0f"
+            }}&until=@{{ query "time()" | first | value | printf "%.0f" }}{{ end }}
 
       # Who delays whom, with the blocker's pod where it has one.
       - record: cgroup:runlag_cgroup_delay_blocker_seconds:rate5m
@@ -69,6 +83,7 @@ groups:
             runlag blame --cgroup '{{ reReplaceAll "'" "'\\''" $labels.cgroup }}'
             --since @{{ query "time() - 900" | first | value | printf "%.0f" }}
             --until @{{ query "time()" | first | value | printf "%.0f" }}
+          link: *link
 
       - alert: RunlagThrottled
         expr: >-
@@ -82,6 +97,7 @@ groups:
           node: *node
           summary: "{{ or $labels.pod $labels.cgroup }} is held back by a CPU quota {{ $value | humanizePercentage }} as long as it runs."
           command: *blame-cgroup
+          link: *link
 
       # The gauge leaves out tasks that asked to run last, and time held back by a CPU limit.
       - alert: RunlagStarvation
@@ -91,13 +107,15 @@ groups:
           node: *node
           summary: A task has been runnable for {{ $value | humanizeDuration }} without getting a CPU.
           command: runlag explain --since 30m --min-delay 5s
+          link: *link
 
       # Incidents dropped in a burst and records that a slow client missed affect no metric.
       - alert: RunlagDataLoss
-        expr: rate(runlag_lost_total{stage=~"task_table|cgroup_table|added_cpu|store"}[5m]) > 0
+        expr: rate(runlag_lost_total{stage=~"task_table|cgroup_table|added_cpu|store|report"}[5m]) > 0
         for: 10m
         labels: { severity: warning }
         annotations:
           node: *node
           summary: The agent keeps losing data at the stage {{ $labels.stage }}.
           command: runlag doctor
+          link: *link

@@ -30,6 +30,28 @@ tls:
   # Serves /metrics only to clients whose certificate comes from that Secret's ca.crt.
   verifyClients: false
 
+# Each incident and each minute's blame as a JSON line in the container's log. Whoever may read that
+# log then sees the names of the tasks and functions in every pod.
+reports:
+  enabled: false
+
+# The read-only API, the pprof endpoint and the page, over TLS. They show the same names.
+api:
+  enabled: false
+  port: 17866
+  # "::" for pods with IPv6 addresses; 127.0.0.1 to allow only `kubectl port-forward`.
+  address: 0.0.0.0
+  # Also opens the port on the node's address.
+  hostPort: false
+  # A Secret with the key `token`. If empty, the chart makes one, and keeps it across upgrades.
+  tokenSecretName: ""
+  # A Secret with tls.crt and tls.key. If empty, the chart makes one in the same way.
+  tlsSecretName: ""
+  # Names for that certificate, besides localhost and 127.0.0.1.
+  dnsNames: []
+  # A Secret with ca.crt. A client certificate from that authority then serves as the token does.
+  clientCaSecretName: ""
+
 # Names pods through the API server, and needs the right to list and watch them.
 podNames: true
 
@@ -62,6 +84,8 @@ networkPolicy:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: monitoring
+  # Who may reach the agents' API. `kubectl port-forward` needs no entry.
+  apiFrom: []
   # The API server's ports, before and after the Service's translation.
   apiServerPorts: [443, 6443]
 
@@ -76,3 +100,5 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  # Where a browser finds a node's page, for the alerts' `link`. {node} stands for the node's name.
+  pageUrl: ""

@@ -45,6 +45,23 @@ labels:
 {{- merge $affinity (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms))) | toJson }}
 {{- end }}
 
+{{/* The Secrets that the agent reads, by the folder in /run that each is mounted on. */}}
+{{- define "runlag.secrets" -}}
+{{- $secrets := dict }}
+{{- with .Values.tls.secretName }}
+{{- $_ := set $secrets "tls" . }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- $name := include "runlag.name" . }}
+{{- $_ := set $secrets "api-token" (.Values.api.tokenSecretName | default (print $name "-api-token")) }}
+{{- $_ := set $secrets "api-tls" (.Values.api.tlsSecretName | default (print $name "-api-tls")) }}
+{{- with .Values.api.clientCaSecretName }}
+{{- $_ := set $secrets "api-client-ca" . }}
+{{- end }}
+{{- end }}
+{{- toJson $secrets }}
+{{- end }}
+
 {{/* The agent's flags. A setting that the chart makes itself is refused here, not on every node. */}}
 {{- define "runlag.args" -}}
 {{- $flags := dict "tier" .Values.tier "store-size" .Values.store.size }}
@@ -58,6 +75,21 @@ labels:
 {{- if .Values.tls.verifyClients }}
 {{- $_ := required "tls.verifyClients needs tls.secretName" .Values.tls.secretName }}
 {{- $_ := set $flags "tls-client-ca" "/run/tls/ca.crt" }}
+{{- end }}
+{{- if (.Values.reports).enabled }}
+{{- $_ := merge $flags (dict "report-log" "-" "report-host" "$(NODE_NAME)") }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- $api := .Values.api }}
+{{- if eq (int $api.port) (int .Values.port) }}
+{{- fail "api.port and port must differ" }}
+{{- end }}
+{{- $_ := set $flags "api-listen" (printf (contains ":" $api.address | ternary "[%s]:%d" "%s:%d") $api.address (int $api.port)) }}
+{{- $_ := set $flags "api-token-file" "/run/api-token/token" }}
+{{- $_ := merge $flags (dict "api-tls-cert" "/run/api-tls/tls.crt" "api-tls-key" "/run/api-tls/tls.key") }}
+{{- if $api.clientCaSecretName }}
+{{- $_ := set $flags "api-client-ca" "/run/api-client-ca/ca.crt" }}
+{{- end }}
 {{- end }}
 {{- range $key, $value := .Values.settings }}
 {{- $name := replace "_" "-" $key }}

@@ -1,4 +1,5 @@
 {{- $scheme := empty .Values.tls.secretName | ternary "HTTP" "HTTPS" }}
+{{- $secrets := include "runlag.secrets" . | fromJson }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -40,6 +41,13 @@ spec:
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
           ports:
             - { name: metrics, containerPort: {{ .Values.port }} }
+            {{- if (.Values.api).enabled }}
+            - name: api
+              containerPort: {{ .Values.api.port }}
+              {{- if .Values.api.hostPort }}
+              hostPort: {{ .Values.api.port }}
+              {{- end }}
+            {{- end }}
           # The nodes that need the agent most are slow to answer, so the probes are patient.
           startupProbe:
             httpGet: { path: /readyz, port: metrics, scheme: {{ $scheme }} }
@@ -77,8 +85,8 @@ spec:
             - { name: state, mountPath: /var/lib/runlag }
             - { name: socket, mountPath: /run/runlag }
             - { name: scratch, mountPath: /tmp }
-            {{- if .Values.tls.secretName }}
-            - { name: tls, mountPath: /run/tls, readOnly: true }
+            {{- range $folder, $_ := $secrets }}
+            - { name: {{ $folder }}, mountPath: /run/{{ $folder }}, readOnly: true }
             {{- end }}
             {{- if eq .Values.tier "trace" }}
             - { name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true }
@@ -90,9 +98,9 @@ spec:
           emptyDir: { medium: Memory, sizeLimit: 1Mi }
         - name: scratch
           emptyDir: { sizeLimit: 1Gi }
-        {{- with .Values.tls.secretName }}
-        - name: tls
-          secret: { secretName: {{ quote . }}, defaultMode: 256 }
+        {{- range $folder, $secret := $secrets }}
+        - name: {{ $folder }}
+          secret: { secretName: {{ quote $secret }}, defaultMode: 256 }
         {{- end }}
         {{- if eq .Values.tier "trace" }}
         - name: cgroups

@@ -12,6 +12,11 @@ spec:
     - from: {{ toJson .Values.networkPolicy.from }}
       ports:
         - { port: {{ .Values.port }}, protocol: TCP }
+    {{- if and (.Values.api).enabled .Values.networkPolicy.apiFrom }}
+    - from: {{ toJson .Values.networkPolicy.apiFrom }}
+      ports:
+        - { port: {{ .Values.api.port }}, protocol: TCP }
+    {{- end }}
   {{- if .Values.podNames }}
   egress:
     {{- range .Values.networkPolicy.apiServerPorts }}
