@@ -17,7 +17,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).unwrap();
-    let (file, mapping) = (VersionedFile::new(file), &Mapping::default());
+    let mapping = &Mapping { path: b"/none/app".into(), ..Mapping::default() };
+    let file = VersionedFile::new(file);
     let addresses =
         offsets.map(|address| Address::Mapped { address, mapping, file: file.as_ref() });
     Symbolizer::live().symbolize(&addresses.collect::<Vec<_>>());

@@ -4,6 +4,7 @@ mod blame;
 mod coresight;
 mod export;
 mod layers;
+mod names;
 mod pt;
 mod sched;
 mod settings;

@@ -16,6 +16,7 @@ use super::input::file::FileInput;
 use super::lookup::{Found, Lookup, no_incident, report_unmatched};
 use super::moment::{PeriodArgs, default_is};
 use super::selection::SelectionArgs;
+use super::symbol_files::SymbolArgs;
 use super::total_delay;
 use crate::formats::incident::Explanation;
 
@@ -36,6 +37,8 @@ pub struct Args {
     selection: SelectionArgs,
     #[command(flatten)]
     lookup: Lookup,
+    #[command(flatten)]
+    symbols: SymbolArgs,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -55,9 +58,10 @@ pub fn run(args: Args) -> Result<()> {
     }
     let period = args.period.resolve(Some(DEFAULT_PERIOD))?;
     let wanted = args.id.map_or(Wanted::Worst, Wanted::Incident);
-    let Found { incidents, coverage, unmatched, .. } =
+    let Found { mut incidents, coverage, unmatched, .. } =
         args.lookup.find(Query::new(wanted, period, selection.clone()))?;
-    if let Some(incident) = incidents.first() {
+    if let Some(incident) = incidents.first_mut() {
+        incident.name_functions(&args.symbols.names(incident.unnamed_functions())?);
         report_unmatched(&unmatched, true)?;
         print(incident, &coverage, args.json)?;
         if wanted == Wanted::Worst

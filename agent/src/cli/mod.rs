@@ -16,6 +16,7 @@ mod tail;
 mod timehist;
 mod top;
 
+mod debuginfod;
 mod exit;
 mod input;
 mod interrupt;
@@ -26,6 +27,7 @@ mod output_file;
 mod progress;
 mod selection;
 mod source;
+mod symbol_files;
 mod total_delay;
 mod traced_calls;
 

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
@@ -91,7 +90,7 @@ fn busy_minute(number: u64) -> Profile {
             let account = minute.add_delay(account, delay_ns);
             let path = draw(8);
             let function = |depth: u64| {
-                Arc::from(format!(
+                runlag_blame::Function::from(&*format!(
                     "service{}::function_{}",
                     blocker % 40,
                     depth * 8 + path % (12 - depth)

@@ -1,9 +1,9 @@
 //! Adds delay up into a [`Profile`] of bounded size.
 
 use std::hash::Hash;
-use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
+use runlag_symbols::Function;
 use rustc_hash::FxBuildHasher;
 
 use crate::account::{Account, Blocker};
@@ -26,7 +26,7 @@ pub struct ProfileBuilder {
     pub period: Period,
     workloads: IndexSet<Workload, FxBuildHasher>,
     delays_ns: IndexMap<Account<u32>, u64, FxBuildHasher>,
-    functions: IndexSet<Arc<str>, FxBuildHasher>,
+    functions: IndexSet<Function, FxBuildHasher>,
     stacks: IndexSet<Box<[u32]>, FxBuildHasher>,
     samples: IndexMap<(u32, u32), Samples, FxBuildHasher>,
 }
@@ -41,7 +41,7 @@ impl ProfileBuilder {
     }
 
     /// `functions` are innermost first.
-    pub fn stack<'a>(&mut self, functions: impl IntoIterator<Item = &'a Arc<str>>) -> u32 {
+    pub fn stack<'a>(&mut self, functions: impl IntoIterator<Item = &'a Function>) -> u32 {
         let numbers = functions.into_iter().map(|name| number_of(&mut self.functions, name));
         self.stacks.insert_full(numbers.collect()).0 as u32
     }

@@ -1,9 +1,8 @@
 //! Turns the accountant's charges for one interval into named accounts that add up to the kernel's
 //! exact totals.
 
-use std::sync::Arc;
-
 use runlag_layout::Cause;
+use runlag_symbols::Function;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::account::{Account, Blocker};
@@ -136,7 +135,7 @@ impl Interval {
     pub fn finish(
         mut self,
         period_ns: u64,
-        stacks: Vec<(SampleId, Vec<Arc<str>>)>,
+        stacks: Vec<(SampleId, Vec<Function>)>,
     ) -> ProfileBuilder {
         for (&account, time) in &self.times {
             self.builder.add_delay(account, time.total_ns);

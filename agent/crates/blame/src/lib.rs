@@ -20,4 +20,5 @@ pub use breakdown::{By, Row, common_function, rows};
 pub use builder::{Detail, ProfileBuilder};
 pub use interval::{Interval, Names, Total};
 pub use profile::{Entry, Period, Profile, Samples};
+pub use runlag_symbols::Function;
 pub use task::{Occupant, TaskKey, Workload};

@@ -1,7 +1,9 @@
 //! The delay of a period, by account and stack. Names and stacks are held once, and numbered.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use runlag_symbols::{Function, Location};
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
@@ -51,7 +53,7 @@ pub struct Profile {
     pub period: Period,
     pub(crate) workloads: Vec<Workload>,
     pub(crate) delays_ns: Vec<(Account<u32>, u64)>,
-    pub(crate) functions: Vec<Arc<str>>,
+    pub(crate) functions: Vec<Function>,
     /// Innermost first. An empty one stands for samples whose stacks were not kept.
     pub(crate) stacks: Vec<Box<[u32]>>,
     /// By the account's place in `delays_ns`, in order, and the stack's in `stacks`.
@@ -64,6 +66,8 @@ pub struct Entry<'a> {
     pub account: Account<&'a Workload>,
     /// Innermost first. Empty for delay that no sample speaks for.
     pub stack: Vec<&'a str>,
+    /// For each function of the stack that has no name, where it is.
+    pub locations: Vec<Option<&'a Location>>,
     pub delay_ns: u64,
     pub samples: u64,
 }
@@ -88,13 +92,26 @@ impl Profile {
         self.delays_ns.iter().map(|&(account, delay_ns)| (self.named(account), delay_ns))
     }
 
+    /// Where the functions without a name are.
+    pub fn unnamed_functions(&self) -> impl Iterator<Item = &Location> {
+        self.functions.iter().filter_map(|function| function.location.as_deref())
+    }
+
+    pub fn name_functions(&mut self, names: &BTreeMap<Location, Arc<str>>) {
+        for function in &mut self.functions {
+            if let Some(name) = function.location.as_deref().and_then(|it| names.get(it)) {
+                *function = Function { name: name.clone(), location: None };
+            }
+        }
+    }
+
     /// About how much memory it holds.
     pub fn bytes(&self) -> usize {
         size_of::<Self>()
             + size_of_val(&self.workloads[..])
             + size_of_val(&self.delays_ns[..])
             + size_of_val(&self.samples[..])
-            + self.functions.iter().map(|name| 32 + name.len()).sum::<usize>()
+            + self.functions.iter().map(Function::bytes).sum::<usize>()
             + self.stacks.iter().map(|stack| 32 + size_of_val(&**stack)).sum::<usize>()
     }
 
@@ -107,18 +124,27 @@ impl Profile {
             let mut all = Samples::default();
             own.iter().for_each(|&(.., samples)| all += samples);
             let (account, sampled_ns) = (self.named(account), sampled_part(delay_ns, all));
-            let mut unsampled = Entry { account, stack: Vec::new(), delay_ns, samples: 0 };
+            let mut unsampled =
+                Entry { account, stack: Vec::new(), locations: Vec::new(), delay_ns, samples: 0 };
             let (mut weight_ns, mut shared_ns) = (0, 0);
             for &(_, stack, samples) in own {
                 weight_ns = samples.weight_ns.saturating_add(weight_ns);
                 let so_far = u128::from(sampled_ns) * u128::from(weight_ns);
                 let so_far = (so_far / u128::from(all.weight_ns.max(1))) as u64;
                 let delay_ns = so_far - std::mem::replace(&mut shared_ns, so_far);
-                let stack = self.stacks[stack as usize].iter();
-                let stack = Vec::from_iter(stack.map(|&it| &*self.functions[it as usize]));
+                let stack =
+                    self.stacks[stack as usize].iter().map(|&it| &self.functions[it as usize]);
+                let (stack, locations): (Vec<_>, _) =
+                    stack.map(|it| (&*it.name, it.location.as_deref())).unzip();
                 if !stack.is_empty() {
                     unsampled.delay_ns -= delay_ns;
-                    entries.push(Entry { account, stack, delay_ns, samples: samples.count });
+                    entries.push(Entry {
+                        account,
+                        stack,
+                        locations,
+                        delay_ns,
+                        samples: samples.count,
+                    });
                 }
             }
             if unsampled.delay_ns > 0 {

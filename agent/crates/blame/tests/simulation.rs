@@ -1,7 +1,6 @@
 //! A simulated scheduler that knows the truth, against the accounts that come of its switches.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -36,9 +35,8 @@ impl Names for Host {
 
 /// A sample's function is named after its time's parity.
 fn finish(interval: Interval) -> ProfileBuilder {
-    let stack = |sample: SampleId| {
-        vec![Arc::from(["even", "odd"][sample.time as usize % 2]), "main".into()]
-    };
+    let stack =
+        |sample: SampleId| vec![["even", "odd"][sample.time as usize % 2].into(), "main".into()];
     let stacks = interval.samples().into_iter().map(|sample| (sample, stack(sample))).collect();
     interval.finish(1_000_000, stacks)
 }

@@ -16,7 +16,7 @@ use runlag_blame::{Detail, Profile, ProfileBuilder};
 
 use crate::disk::{self, At, BLOCK, Error, Result};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MINUTE_MS: u64 = 60_000;
 const HOUR_MS: u64 = 60 * MINUTE_MS;
@@ -65,6 +65,10 @@ impl Part {
             Some((&VERSION, content)) => postcard::from_bytes::<Profile>(content).ok(),
             Some((&newer, _)) if newer > VERSION => {
                 return Err(Error::NewerFormat(path, newer.into()));
+            }
+            Some((1..VERSION, _)) => {
+                let error = "it is from a development version, whose format is no longer read";
+                return Err(io::Error::other(error)).at(&path);
             }
             _ => None,
         };
@@ -265,7 +269,7 @@ mod tests {
             fs::write(part.path(state.path()), zstd::bulk::compress(bytes, 1).unwrap()).unwrap();
             part.read(state.path())
         };
-        assert!(matches!(read_as(&[VERSION + 1]), Err(Error::NewerFormat(_, 2))));
+        assert!(matches!(read_as(&[VERSION + 1]), Err(Error::NewerFormat(_, 3))));
         for at in 0..whole.len() {
             assert!(read_as(&whole[..at]).unwrap_err().to_string().contains("minute-60000.zst"));
             let mut changed = whole.clone();

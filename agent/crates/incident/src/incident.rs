@@ -198,6 +198,7 @@ impl Incident {
             blocker.tids.clear();
             blocker.functions.truncate(4);
             blocker.stacks.truncate(1);
+            blocker.drop_unused_locations();
         }
         self.blockers.shrink_to_fit();
         self.blocker_groups.shrink_to_fit();

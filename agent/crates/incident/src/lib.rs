@@ -17,6 +17,7 @@ mod incident;
 pub mod minute;
 pub mod store;
 mod task;
+mod unnamed;
 
 pub use archive::DEFAULT_STATE_DIR;
 pub use call::{Branch, CallDetails, Sleep, Tree};

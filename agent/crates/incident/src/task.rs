@@ -1,9 +1,10 @@
 //! The tasks that an incident names. Names are escaped text, and what is unknown is `None`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use runlag_host::{PodDirectory, PodNames};
 use runlag_sched::Task;
+use runlag_symbols::Location;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -47,6 +48,9 @@ pub struct Blocker {
     pub samples: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub common_function: Option<CommonFunction>,
+    /// Where the functions without a name are, by what stands for their names.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub unnamed_functions: BTreeMap<String, Location>,
 }
 
 /// The deepest function that most of a blocker's samples share, or failing that their file.

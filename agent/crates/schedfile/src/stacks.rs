@@ -110,13 +110,17 @@ impl Stacks {
     pub(crate) fn observe(&mut self, time: u64, body: &Body) {
         let (pid, change) = match body {
             Body::Mmap(mmap) if mmap.is_executable => {
-                let mapping = Mapping {
+                let mut mapping = Mapping {
                     span: mmap.address..mmap.address.saturating_add(mmap.length),
                     offset: mmap.file_offset,
                     inode: None,
                     path: mmap.path.to_vec(),
                     build_id: mmap.build_id.clone(),
                 };
+                if mapping.is_generated() {
+                    mapping.path = runlag_symbols::perf_map_path(mmap.pid as u32).into();
+                    mapping.offset = mmap.address;
+                }
                 (mmap.pid, Change::Mapped(mapping))
             }
             Body::Comm(comm) if comm.is_exec => (comm.pid, Change::Exec),

@@ -1,24 +1,28 @@
 //! A file of code: ELF, or bare bytes.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use object::elf::{FileHeader32, FileHeader64};
 use object::{Endianness, Object};
 
 use crate::build_id::{hex, is_same_build};
+use crate::debug_id::DebugId;
 use crate::elf;
 use crate::error::{Error, printable};
 use crate::file::{Bytes, map};
+use crate::frame::Naming;
 use crate::sections::Segment;
 use crate::table::Symbols;
 
+type DebugFileSearch = Box<dyn Fn(&DebugId) -> Option<Bytes> + Send + Sync>;
+
 pub struct Binary {
     pub(crate) bytes: Bytes,
-    segments: Vec<Segment>,
+    pub(crate) segments: Vec<Segment>,
     build_id: Option<Vec<u8>>,
-    /// Where the symbols that were stripped from the file may be.
-    pub(crate) debug_files: Vec<PathBuf>,
+    /// Gives the symbols that were stripped from the file.
+    pub(crate) debug_file: DebugFileSearch,
     symbols: OnceLock<Symbols>,
 }
 
@@ -38,7 +42,7 @@ impl Binary {
             .unwrap_or_default();
         let file = object::File::parse(data).ok();
         let build_id = file.and_then(|file| Some(file.build_id().ok()??.to_vec()));
-        Self { bytes, segments, build_id, debug_files: Vec::new(), symbols: OnceLock::new() }
+        Self { bytes, segments, build_id, debug_file: Box::new(|_| None), symbols: OnceLock::new() }
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -70,6 +74,12 @@ impl Binary {
         self.symbols().at(self.address_of(offset)?)?.name()
     }
 
+    pub(crate) fn naming_at(&self, offset: u64) -> Option<Naming> {
+        let symbol = self.symbols().at(self.address_of(offset)?)?;
+        let function = self.segments.iter().find_map(|it| it.function_start(symbol.start));
+        Some(Naming { name: symbol.name().map(Arc::from), function })
+    }
+
     /// The offset in the file of an address as symbols have it.
     pub fn offset_of(&self, address: u64) -> Option<u64> {
         self.segments.iter().find_map(|segment| segment.offset_of(address))
@@ -87,9 +97,6 @@ impl Binary {
 
     /// Read on first use.
     pub fn symbols(&self) -> &Symbols {
-        self.symbols.get_or_init(|| {
-            let open = |path: &PathBuf| Self::open(path).ok()?.check(self.build_id(), path).ok();
-            elf::symbols(&self.bytes, || self.debug_files.iter().find_map(open).map(|it| it.bytes))
-        })
+        self.symbols.get_or_init(|| elf::symbols(&self.bytes, &self.debug_file))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use object::Endianness;
 use object::elf::{ELF_NOTE_GNU, FileHeader32, FileHeader64, NT_GNU_BUILD_ID};
@@ -44,4 +45,19 @@ pub(crate) fn is_same_build(found: &[u8], recorded: &[u8]) -> bool {
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(crate) fn from_hex(text: &str) -> Option<Vec<u8>> {
+    let byte = |at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok();
+    (0..text.len()).step_by(2).map(byte).collect()
+}
+
+/// `.build-id/ab/cdef`, and the same without the zeros that an old perf added.
+pub(crate) fn cache_entries(id: &[u8]) -> impl Iterator<Item = PathBuf> {
+    let short =
+        [8, 16].into_iter().filter(|len| id.len() > *len && id[*len..].iter().all(|it| *it == 0));
+    [id.len()].into_iter().chain(short).filter_map(|len| {
+        let (first, rest) = id[..len].split_first()?;
+        Some(format!(".build-id/{first:02x}/{}", hex(rest)).into())
+    })
 }

@@ -1,65 +1,75 @@
 //! Function boundaries from `.eh_frame`, which survives stripping.
+//!
+//! A lookup reads only its way through the sorted index in `.eh_frame_hdr`, and the head of one record.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use gimli::{BaseAddresses, EhFrameHdr, RunTimeEndian, UnwindSection};
-use object::Endian;
+use object::Endianness;
 use object::read::ReadRef;
 
-use crate::file::Bytes;
+use crate::read_at::{ReadAt, last_at_most};
 use crate::sections::{Header, Sections};
 
+/// Version 1, and the encodings that every linker uses: of the pointer to `.eh_frame`, of the count,
+/// and of the table, whose entries are two signed 32-bit distances from the index's start.
+const INDEX_HEADER: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
+
 pub(crate) struct EhFrame {
-    index: Part,
-    frames: Part,
-    bases: BaseAddresses,
-    endian: RunTimeEndian,
-    address_size: u8,
-}
-
-/// Some of `bytes`.
-pub(crate) struct Part {
-    pub bytes: Bytes,
-    pub range: Range<usize>,
-}
-
-impl Part {
-    fn get(&self) -> Option<&[u8]> {
-        (*self.bytes).as_ref().get(self.range.clone())
-    }
+    file: Arc<dyn ReadAt>,
+    endian: Endianness,
+    index_address: u64,
+    table_offset: u64,
+    count: u64,
+    record_addresses: Range<u64>,
+    records_offset: u64,
 }
 
 impl EhFrame {
-    /// `read` gives a range of the file.
     pub fn new<'a, Elf: Header>(
         sections: &Sections<'a, Elf, impl ReadRef<'a>>,
-        read: impl Fn(Range<u64>) -> Option<Part>,
+        file: Arc<dyn ReadAt>,
     ) -> Option<Self> {
-        let (index, frames) = (sections.named(".eh_frame_hdr")?, sections.named(".eh_frame")?);
-        let is_little = sections.endian.is_little_endian();
+        let (index, records) = (sections.named(".eh_frame_hdr")?, sections.named(".eh_frame")?);
+        let (endian, Range { start, end }) = (sections.endian, sections.offsets(index)?);
+        if file.array(start)? != INDEX_HEADER {
+            return None;
+        }
         Some(Self {
-            frames: read(sections.offsets(frames)?)?,
-            index: read(sections.offsets(index)?)?,
-            bases: BaseAddresses::default()
-                .set_eh_frame_hdr(sections.addresses(index).start)
-                .set_eh_frame(sections.addresses(frames).start),
-            endian: if is_little { RunTimeEndian::Little } else { RunTimeEndian::Big },
-            address_size: if sections.header.is_type_64() { 8 } else { 4 },
+            count: file.number(start + 8, 4, endian)?.min((end - start).checked_sub(12)? / 8),
+            table_offset: start + 12,
+            index_address: sections.addresses(index).start,
+            record_addresses: sections.addresses(records),
+            records_offset: sections.offsets(records)?.start,
+            file,
+            endian,
         })
     }
 
     /// The addresses of the function that holds `address`.
     pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
-        let index = EhFrameHdr::new(self.index.get()?, self.endian);
-        let index = index.parse(&self.bases, self.address_size).ok()?;
-        let mut frames = gimli::EhFrame::new(self.frames.get()?, self.endian);
-        frames.set_address_size(self.address_size);
-        // gimli's own `fde_for_address` does this subtraction unchecked.
-        let record = index.table()?.lookup(address, &self.bases).ok()?.direct().ok()?;
-        let offset = record.checked_sub(index.eh_frame_ptr().direct().ok()?)?;
-        let offset = gimli::EhFrameOffset(usize::try_from(offset).ok()?);
-        let entry = frames.fde_from_offset(&self.bases, offset, gimli::EhFrame::cie_from_offset);
-        let entry = entry.ok().filter(|entry| entry.contains(address))?;
-        Some(entry.initial_address()..entry.end_address())
+        let cell = |row: u64, column: u64| {
+            let distance =
+                self.file.number(self.table_offset + row * 8 + column * 4, 4, self.endian);
+            Some(self.index_address.wrapping_add_signed((distance? as i32).into()))
+        };
+        let row = last_at_most(self.count, address, |row| cell(row, 0))?;
+        let (start, record) = (cell(row, 0)?, cell(row, 1)?);
+        let function = start..start.checked_add(self.length_of(start, record)?)?;
+        function.contains(&address).then_some(function)
+    }
+
+    /// A record has its own length, a pointer, and then the function's start and length in one encoding.
+    /// The start is known from the index, which shows what encoding that is.
+    fn length_of(&self, start: u64, record: u64) -> Option<u64> {
+        let field = record.checked_add(8).filter(|it| self.record_addresses.contains(it))?;
+        let offset = self.records_offset.checked_add(field - self.record_addresses.start)?;
+        [(4, u64::from(u32::MAX)), (8, u64::MAX)].into_iter().find_map(|(size, mask)| {
+            let value = self.file.number(offset, size, self.endian)?;
+            let is_start = value == start.wrapping_sub(field) & mask || value == start;
+            let length = self.file.number(offset + size, size, self.endian)?;
+            // Otherwise it is the upper half of a start of 8 bytes.
+            (is_start && length != 0 && length != mask).then_some(length)
+        })
     }
 }

@@ -1,36 +1,51 @@
 //! Reads all the symbols of an ELF file that is in memory.
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::ReadRef;
 use object::read::elf::{SectionHeader, Sym};
 use object::{Endianness, SectionIndex};
 
-use crate::eh_frame::{EhFrame, Part};
+use crate::debug_id::DebugId;
+use crate::eh_frame::EhFrame;
 use crate::file::Bytes;
+use crate::go::GoTable;
+use crate::mini_debug_info;
 use crate::plt::Plt;
 use crate::sections::{Header, Sections};
 use crate::table::{Binding, Entry, Symbols};
 
 /// `debug_file` is asked for when the file has been stripped.
-pub fn symbols(bytes: &Bytes, debug_file: impl Fn() -> Option<Bytes>) -> Symbols {
+pub(crate) fn symbols(bytes: &Bytes, debug_file: impl Fn(&DebugId) -> Option<Bytes>) -> Symbols {
     read::<FileHeader64<Endianness>>(bytes, &debug_file)
         .or_else(|| read::<FileHeader32<Endianness>>(bytes, &debug_file))
         .unwrap_or_default()
 }
 
-fn read<Elf: Header>(bytes: &Bytes, debug_file: impl Fn() -> Option<Bytes>) -> Option<Symbols> {
+fn read<Elf: Header>(
+    bytes: &Bytes,
+    debug_file: impl Fn(&DebugId) -> Option<Bytes>,
+) -> Option<Symbols> {
     let sections = Sections::<Elf, _>::parse((**bytes).as_ref())?;
     let mut symbols = table::<Elf>(bytes, elf::SHT_SYMTAB)
-        .or_else(|| table::<Elf>(&debug_file()?, elf::SHT_SYMTAB))
-        .or_else(|| table::<Elf>(bytes, elf::SHT_DYNSYM))
-        .unwrap_or_default();
+        .or_else(|| table::<Elf>(&debug_file(&DebugId::new(&sections))?, elf::SHT_SYMTAB))
+        .unwrap_or_else(|| remains(bytes, &sections));
     symbols.plt = Plt::new(&sections);
-    symbols.eh_frame = EhFrame::new(&sections, |Range { start, end }| {
-        Some(Part { bytes: bytes.clone(), range: start.try_into().ok()?..end.try_into().ok()? })
-    });
+    symbols.eh_frame = EhFrame::new(&sections, Arc::new(bytes.clone()));
     Some(symbols)
+}
+
+/// What a stripped file still has. Each kind has functions that the others lack.
+fn remains<'a, Elf: Header>(bytes: &Bytes, sections: &Sections<'a, Elf, &'a [u8]>) -> Symbols {
+    let mini = mini_debug_info::unpack(sections, bytes);
+    let mini = mini.and_then(|bytes| table::<Elf>(&bytes, elf::SHT_SYMTAB));
+    let go = GoTable::find(sections, bytes).map(|table| {
+        let entries = table.functions(bytes).map(|function| Entry::of_go(&function)).collect();
+        Symbols::new(entries, bytes.clone(), table.names.start as usize)
+    });
+    let tables = [table::<Elf>(bytes, elf::SHT_DYNSYM), mini, go];
+    tables.into_iter().flatten().reduce(Symbols::join).unwrap_or_default()
 }
 
 /// `None` if the file has no code symbols of this kind.

@@ -31,20 +31,23 @@ pub(crate) fn map(path: &Path) -> Result<Bytes, Error> {
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("not a regular file"));
         }
-        #[expect(unsafe_code)]
-        // SAFETY: the map is private and only read. Programs and libraries are replaced by renaming,
-        // which leaves it as it is; the dynamic linker relies on the same.
-        unsafe {
-            Mmap::map(&File::open(path)?)
-        }
+        map_file(&File::open(path)?)
     };
     match map() {
-        Ok(map) => Ok(Arc::new(map)),
+        Ok(bytes) => Ok(bytes),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             Err(Error::NotFound(printable(path)))
         }
         Err(error) => Err(Error::Unreadable(printable(path), error)),
     }
+}
+
+pub(crate) fn map_file(file: &File) -> io::Result<Bytes> {
+    #[expect(unsafe_code)]
+    // SAFETY: the map is private and only read. Programs and libraries are replaced by renaming,
+    // which leaves it as it is; the dynamic linker relies on the same.
+    let map = unsafe { Mmap::map(file) }?;
+    Ok(Arc::new(map))
 }
 
 /// Reads parts of a file for `object`, in bounded memory whatever sizes its headers claim.

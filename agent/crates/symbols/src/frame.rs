@@ -18,17 +18,56 @@ pub struct Frame {
     /// mapping is known.
     pub file: Option<Vec<u8>>,
     pub build_id: Option<Vec<u8>>,
-    /// In the file. For the kernel, and where no mapping is known, the address.
+    /// In the file. For the kernel, for generated code, and where no mapping is known, the address.
     pub offset: u64,
+    /// Known for code in an ELF file, from its symbols or else its unwind tables.
+    pub function: Option<FunctionStart>,
 }
 
-/// The name, or else the file in brackets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FunctionStart {
+    /// In the file.
+    pub offset: u64,
+    /// As the file's symbols have it.
+    pub address: u64,
+    /// Where its segment starts, in the same terms.
+    pub segment_address: u64,
+}
+
+/// What the symbolizer finds out about an address.
+#[derive(Clone, Default)]
+pub(crate) struct Naming {
+    pub name: Option<Arc<str>>,
+    pub function: Option<FunctionStart>,
+}
+
+impl From<Option<String>> for Naming {
+    fn from(name: Option<String>) -> Self {
+        Self { name: name.map(Arc::from), function: None }
+    }
+}
+
+impl Frame {
+    /// Whether it has no name, and a runtime's map might give it one.
+    pub(crate) fn may_be_generated(&self) -> bool {
+        self.name.is_none() && self.file.as_deref().is_none_or(crate::mapping::is_generated)
+    }
+
+    /// Such as `[libjvm.so]`.
+    pub fn file_label(&self) -> String {
+        self.file.as_ref().map_or(UNKNOWN.into(), |path| unnamed_in(&escape(path)))
+    }
+}
+
+/// The name, or else the file and the function's offset in it, such as `[xz+0x4a10]`.
 impl fmt::Display for Frame {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match (&self.name, &self.file) {
+        match (&self.name, self.function) {
             (Some(name), _) => out.pad(name),
-            (None, Some(path)) => out.pad(&unnamed_in(&escape(path))),
-            (None, None) => out.pad(UNKNOWN),
+            (None, Some(FunctionStart { offset, .. })) => {
+                out.pad(&format!("{}+{offset:#x}]", self.file_label().trim_end_matches(']')))
+            }
+            (None, None) => out.pad(&self.file_label()),
         }
     }
 }

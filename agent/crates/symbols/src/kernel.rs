@@ -105,7 +105,7 @@ impl Finder {
             format!("lib/modules/{release}/build/vmlinux"),
         ];
         let mut places = Vec::from_iter(hints.vmlinux.clone());
-        let can_be_trusted = build_id.is_some() || self.has_symfs();
+        let can_be_trusted = build_id.is_some() || self.symfs().is_some();
         if can_be_trusted {
             places.extend(usual.iter().map(|path| self.rooted(path)));
         }

@@ -1,10 +1,11 @@
 //! What the dynamic linker does with a file: where it puts it, and the pointers that it fills in.
 
 use object::{
-    File, Object, ObjectSegment, ObjectSymbol, ObjectSymbolTable, RelocationFlags,
-    RelocationTarget, SegmentFlags, SymbolKind, elf,
+    File, Object, ObjectSymbol, ObjectSymbolTable, RelocationFlags, RelocationTarget, SymbolKind,
+    elf,
 };
 
+use crate::sections::Segment;
 use crate::{Binary, Mapping};
 
 /// What a GOT slot is filled with.
@@ -18,17 +19,7 @@ pub enum Link<'a> {
 impl Binary {
     /// An address in `mapping`, which holds code of this file, less the address that symbols give it.
     pub fn load_bias(&self, mapping: &Mapping) -> Option<u64> {
-        let mapped_end = mapping.offset + (mapping.span.end - mapping.span.start);
-        // A mapping is rounded out to pages, so it may overlap a segment of data too.
-        let file = File::parse(self.bytes()).ok()?;
-        let segment = file.segments().find(|segment| {
-            let (offset, len) = segment.file_range();
-            matches!(segment.flags(), SegmentFlags::Elf { p_flags, .. } if p_flags & elf::PF_X != 0)
-                && offset < mapped_end
-                && mapping.offset < offset.saturating_add(len)
-        })?;
-        let file_start = mapping.span.start.wrapping_sub(mapping.offset);
-        Some(file_start.wrapping_add(segment.file_range().0).wrapping_sub(segment.address()))
+        Segment::load_bias(&self.segments, mapping)
     }
 
     /// The address of each slot, and what it is filled with. For x86-64 and arm64.

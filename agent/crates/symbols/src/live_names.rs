@@ -1,33 +1,58 @@
 //! Names the code of running processes and of the running kernel, in a few MiB whatever their size.
 
 use std::cell::OnceCell;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
 use crate::binary::Binary;
+use crate::debug_id::DebugId;
 use crate::finder::Finder;
-use crate::mapping::Mapping;
+use crate::frame::Naming;
+use crate::mapping::{Inode, Mapping};
 use crate::running_kernel::RunningKernel;
-use crate::scan;
+use crate::scan::{Extras, Found};
+use crate::symbol::shortened;
 use crate::versioned_file::{FileVersion, VersionedFile};
+use crate::{mini_debug_info, scan};
 
-const MAX_CACHE_BYTES: usize = 1 << 20;
-/// Roughly what a cached name takes beside its text.
+const MAX_CACHE_BYTES: usize = 2 << 20;
+/// Roughly what a cached name takes beside its text, and a file beside its names.
 const ENTRY_BYTES: usize = 128;
-/// Longer names are cut, as each is copied into every stack that has it.
-const MAX_NAME_BYTES: usize = 1024;
+const FILE_BYTES: usize = 1024;
 const LIFE: Duration = Duration::from_secs(600);
 
-pub(crate) type Name = Option<Arc<str>>;
+/// What has been found in one file.
+#[derive(Default)]
+struct FileNames {
+    /// By their first offset, with the one past their last.
+    ranges: BTreeMap<u64, (u64, Naming)>,
+    bytes: usize,
+    extras: Extras,
+}
+
+impl FileNames {
+    fn get(&self, offset: u64) -> Option<&Naming> {
+        let (_, (end, naming)) = self.ranges.range(..=offset).next_back()?;
+        (offset < *end).then_some(naming)
+    }
+
+    fn add(&mut self, Found { name, function, offsets }: Found) {
+        let known = self.ranges.entry(offsets.start).or_insert_with(|| {
+            let name = name.map(shortened);
+            self.bytes += ENTRY_BYTES + name.as_deref().map_or(0, str::len);
+            (0, Naming { name, function })
+        });
+        known.0 = known.0.max(offsets.end);
+    }
+}
 
 pub(crate) struct LiveNames {
     finder: Finder,
-    by_offset: LruCache<(Arc<FileVersion>, u64), Name>,
-    cache_bytes: usize,
+    /// By root too, so that one container's debug files name nothing in another.
+    files: LruCache<(Arc<FileVersion>, Option<Inode>), FileNames>,
     cache_emptied: Instant,
     /// With its last use.
     kernel: Option<(RunningKernel, Instant)>,
@@ -38,8 +63,7 @@ impl LiveNames {
     pub fn new() -> Self {
         Self {
             finder: Finder::new(None),
-            by_offset: LruCache::unbounded(),
-            cache_bytes: 0,
+            files: LruCache::unbounded(),
             cache_emptied: Instant::now(),
             kernel: None,
             vdso: OnceCell::new(),
@@ -50,67 +74,69 @@ impl LiveNames {
         self.kernel.take_if(|(_, used)| used.elapsed() > LIFE);
         // Names in use go too, so that a debug file that has been installed is found.
         if self.cache_emptied.elapsed() > LIFE {
-            (self.by_offset, self.cache_bytes) = (LruCache::unbounded(), 0);
+            self.files = LruCache::unbounded();
             self.cache_emptied = Instant::now();
         }
     }
 
-    pub fn in_kernel(&mut self, addresses: &[u64]) -> Vec<Name> {
+    pub fn in_kernel(&mut self, addresses: &[u64]) -> Vec<Naming> {
         self.kernel.take_if(|(kernel, _)| kernel.is_stale_for(addresses));
         let (kernel, used) =
             self.kernel.get_or_insert_with(|| (RunningKernel::read(), Instant::now()));
         *used = Instant::now();
-        addresses.iter().map(|&address| kernel.name(address).map(Arc::from)).collect()
+        addresses.iter().map(|&address| kernel.name(address).into()).collect()
     }
 
-    pub fn in_vdso(&self, mapping: &Mapping, offsets: &[u64]) -> Vec<Name> {
+    pub fn in_vdso(&self, mapping: &Mapping, offsets: &[u64]) -> Vec<Naming> {
         // A 32-bit process has another vDSO than ours.
         let is_ours = mapping.path == b"[vdso]" && mapping.span.start > u32::MAX.into();
         if is_ours && let Some(vdso) = self.vdso.get_or_init(|| Finder::own_vdso().ok()) {
-            offsets.iter().map(|&offset| vdso.name_at_offset(offset).map(Arc::from)).collect()
+            offsets.iter().map(|&offset| vdso.naming_at(offset).unwrap_or_default()).collect()
         } else {
-            vec![None; offsets.len()]
+            vec![Naming::default(); offsets.len()]
         }
     }
 
     /// Reads the file once at most. It is known as `path`.
-    pub fn in_file(&mut self, file: &VersionedFile, path: &[u8], offsets: &[u64]) -> Vec<Name> {
-        let key = |offset| (file.version.clone(), offset);
+    pub fn in_file(&mut self, file: &VersionedFile, path: &[u8], offsets: &[u64]) -> Vec<Naming> {
+        let key = (file.version.clone(), file.root.as_ref().map(|root| root.inode));
+        let known = self.files.get_or_insert_mut(key.clone(), FileNames::default);
         let mut missing = offsets.to_vec();
+        missing.retain(|&offset| known.get(offset).is_none());
         missing.sort_unstable();
         missing.dedup();
-        missing.retain(|&offset| !self.by_offset.contains(&key(offset)));
         if !missing.is_empty() {
-            let path = OsStr::from_bytes(path).as_ref();
-            let debug_files = self.finder.debug_files(path, file.version.build_id());
-            let names = scan::names(&file.file, &debug_files, &missing);
+            let debug_file = |id: &DebugId| self.finder.debug_file(id, path, file.root.as_ref());
+            let found = scan::find(&file.file, debug_file, &mut known.extras, &missing);
             if file.is_intact() {
-                for (offset, name) in missing.into_iter().zip(names) {
-                    let name = name.map(shortened);
-                    self.cache_bytes += bytes_of(&name);
-                    self.by_offset.put(key(offset), name);
+                found.into_iter().for_each(|found| known.add(found));
+            } else {
+                known.extras = Extras::default();
+            }
+        }
+        let naming = |&offset: &u64| known.get(offset).cloned().unwrap_or_default();
+        let namings = offsets.iter().map(naming).collect();
+        if !missing.is_empty() {
+            self.shrink();
+        }
+        namings
+    }
+
+    /// Keeps as much of the most recently used files as there is room for.
+    fn shrink(&mut self) {
+        let (mut bytes, mut unpacked_bytes, mut kept) = (0, 0, 0);
+        for (_, file) in &mut self.files {
+            bytes += FILE_BYTES + file.bytes;
+            kept += usize::from(bytes <= MAX_CACHE_BYTES);
+            if let Some(Some(unpacked)) = &file.extras.mini_debug_info {
+                unpacked_bytes += (**unpacked).as_ref().len();
+                if unpacked_bytes > mini_debug_info::MAX_BYTES {
+                    file.extras.mini_debug_info = None;
                 }
             }
         }
-        let names = offsets.iter().map(|&offset| self.by_offset.get(&key(offset))?.clone());
-        let names = names.collect();
-        while self.cache_bytes > MAX_CACHE_BYTES
-            && let Some((_, name)) = self.by_offset.pop_lru()
-        {
-            self.cache_bytes -= bytes_of(&name);
+        while self.files.len() > kept {
+            self.files.pop_lru();
         }
-        names
     }
-}
-
-fn bytes_of(name: &Name) -> usize {
-    ENTRY_BYTES + name.as_deref().map_or(0, str::len)
-}
-
-fn shortened(mut name: String) -> Arc<str> {
-    if name.len() > MAX_NAME_BYTES {
-        name.truncate(name.floor_char_boundary(MAX_NAME_BYTES));
-        name.push_str("...");
-    }
-    name.into()
 }

@@ -33,6 +33,16 @@ impl Mapping {
         address.wrapping_sub(self.span.start).wrapping_add(self.offset)
     }
 
+    /// Whether a runtime has made the code, which is then in no file.
+    pub fn is_generated(&self) -> bool {
+        is_generated(&self.path)
+    }
+
+    pub(crate) fn file_name(&self) -> &[u8] {
+        let path = self.path.strip_suffix(b" (deleted)").unwrap_or(&self.path);
+        path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+    }
+
     /// The executable mappings among the lines of `maps`.
     pub fn of_code(maps: &[u8]) -> impl Iterator<Item = Self> {
         Self::lines(maps).filter(|(_, is_code)| *is_code).map(|(mapping, _)| mapping)
@@ -85,6 +95,12 @@ impl Mapping {
         let path = fields.next().unwrap_or_default().trim_ascii_start().into();
         Some((Self { span, offset, path, inode, build_id: None }, is_code))
     }
+}
+
+pub(crate) fn is_generated(path: &[u8]) -> bool {
+    let prefixes =
+        ["//anon", "[anon", "[heap]", "/anon_hugepage", "/dev/zero", "/memfd:doublemapper"];
+    path.is_empty() || prefixes.iter().any(|prefix| path.starts_with(prefix.as_bytes()))
 }
 
 #[cfg(test)]

@@ -84,6 +84,15 @@ impl Process {
         self.program
     }
 
+    /// What its pid runs by now.
+    pub fn current_program(&self) -> Option<Program> {
+        Program::read(self.tid).ok()
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.pid
+    }
+
     /// The thread through which it was read.
     pub fn live_thread(&self) -> u32 {
         self.tid
@@ -125,7 +134,7 @@ impl Process {
         let found =
             files.find(|it| it.version.inode() == inode || as_mapped(&it.file) == Some(inode))?;
         let is_older_than_mapping = found.version.changed < self.read_at;
-        (is_older_than_mapping || self.still_has(mapping)).then_some(found)
+        (is_older_than_mapping || self.still_has(mapping)).then(|| found.in_root_of(self.tid))
     }
 
     fn still_has(&self, mapping: &Mapping) -> bool {

@@ -29,7 +29,7 @@ impl RecordedKernel {
             .or_else(|| {
                 let names = of_file(finder.rooted("/proc/kallsyms"))?;
                 let is_same = build_id.is_none() && hints.anchor.is_some() && names.shift == 0;
-                (finder.has_symfs() || is_same).then_some(names)
+                (finder.symfs().is_some() || is_same).then_some(names)
             })
     }
 

@@ -6,19 +6,23 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use object::Endianness;
 use object::elf::{self, FileHeader32, FileHeader64};
+use object::read::ReadRef;
 use object::read::elf::{SectionHeader, Sym};
 
-use crate::eh_frame::{EhFrame, Part};
+use crate::debug_id::DebugId;
+use crate::eh_frame::EhFrame;
 use crate::elf::{code_entry, is_label};
-use crate::file::{BoundedReader, open_regular};
+use crate::file::{BoundedReader, Bytes};
+use crate::frame::FunctionStart;
+use crate::go::GoTable;
+use crate::mini_debug_info;
 use crate::pacer::Pacer;
 use crate::plt::Plt;
+use crate::read_at::ReadAt;
 use crate::sections::{Header, Sections, Segment};
 use crate::table::{Entry, Symbols};
 
@@ -29,117 +33,215 @@ const MAX_ALIASES: usize = 16;
 const MAX_NAME_BYTES: usize = 16 << 10;
 const MAX_TEXT_BYTES: usize = 2 << 20;
 
-type FileSections<'a, Elf> = Sections<'a, Elf, &'a BoundedReader<'a>>;
-
-/// The names of the functions at `offsets`. A stripped file's symbols may be in one of `debug_files`.
-pub(crate) fn names(file: &File, debug_files: &[PathBuf], offsets: &[u64]) -> Vec<Option<String>> {
-    names_in::<FileHeader64<Endianness>>(file, debug_files, offsets)
-        .or_else(|| names_in::<FileHeader32<Endianness>>(file, debug_files, offsets))
-        .unwrap_or_else(|| vec![None; offsets.len()])
+/// What is known of the code at an offset.
+#[derive(Default)]
+pub(crate) struct Found {
+    pub name: Option<String>,
+    pub function: Option<FunctionStart>,
+    /// The offsets that have the same answer.
+    pub offsets: Range<u64>,
 }
 
-fn names_in<Elf: Header>(
+/// What took long to find in a file, for its next scan. The outer `None` is for not yet looked for.
+#[derive(Default)]
+pub(crate) struct Extras {
+    go: Option<Option<GoTable>>,
+    pub mini_debug_info: Option<Option<Bytes>>,
+}
+
+/// `debug_file` is asked for if the file has been stripped.
+pub(crate) fn find(
     file: &File,
-    debug_files: &[PathBuf],
+    debug_file: impl Fn(&DebugId) -> Option<File>,
+    extras: &mut Extras,
     offsets: &[u64],
-) -> Option<Vec<Option<String>>> {
+) -> Vec<Found> {
+    find_in::<FileHeader64<Endianness>>(file, &debug_file, extras, offsets)
+        .or_else(|| find_in::<FileHeader32<Endianness>>(file, &debug_file, extras, offsets))
+        .unwrap_or_else(|| offsets.iter().map(|&offset| Found::nothing_at(offset)).collect())
+}
+
+/// The names in the symbol table of `file`, which may be a debug file, of the functions that start at
+/// `addresses`.
+pub(crate) fn names_at(file: &File, addresses: &[u64]) -> Vec<Option<String>> {
+    let mut nearest = Nearest::new(addresses.to_vec());
+    nearest
+        .add_symbol_table_of::<FileHeader64<Endianness>>(file)
+        .or_else(|| nearest.add_symbol_table_of::<FileHeader32<Endianness>>(file));
+    let symbols = Symbols::new(nearest.entries, Arc::new(nearest.text), 0);
+    let name = |&address: &u64| {
+        symbols
+            .at(address)
+            .filter(|it| it.start == address || !symbols.is_unsized_at(address))?
+            .name()
+    };
+    addresses.iter().map(name).collect()
+}
+
+impl Found {
+    fn nothing_at(offset: u64) -> Self {
+        Self { offsets: offset..offset.saturating_add(1), ..Self::default() }
+    }
+}
+
+fn find_in<Elf: Header>(
+    file: &File,
+    debug_file: impl Fn(&DebugId) -> Option<File>,
+    extras: &mut Extras,
+    offsets: &[u64],
+) -> Option<Vec<Found>> {
     let reader = BoundedReader::new(file);
     let (segments, sections) = (Segment::all::<Elf>(&reader)?, Sections::<Elf, _>::parse(&reader)?);
-    let address_of = |&offset: &u64| segments.iter().find_map(|it| it.address_of(offset));
-    let mut addresses: Vec<_> = offsets.iter().filter_map(address_of).collect();
-    addresses.sort_unstable();
-
-    let from_debug_file = |path: &PathBuf| {
-        let file = open_regular(path)?;
-        let reader = BoundedReader::new(&file);
-        let debug = Sections::<Elf, _>::parse(&reader)?;
-        if debug.build_id()? != sections.build_id()? {
-            return None;
-        }
-        nearest(&file, &debug, elf::SHT_SYMTAB, &addresses)
-    };
-    let mut symbols = nearest(file, &sections, elf::SHT_SYMTAB, &addresses)
-        .or_else(|| debug_files.iter().find_map(from_debug_file))
-        .or_else(|| nearest(file, &sections, elf::SHT_DYNSYM, &addresses))
-        .unwrap_or_default();
+    let place = |offset: u64| segments.iter().find_map(|it| Some((it, it.address_of(offset)?)));
+    let mut nearest = Nearest::new(offsets.iter().filter_map(|&it| Some(place(it)?.1)).collect());
+    let is_complete = nearest
+        .add_table(file, &sections, elf::SHT_SYMTAB)
+        .or_else(|| nearest.add_symbol_table_of::<Elf>(&debug_file(&DebugId::new(&sections))?))
+        .is_some();
+    if !is_complete {
+        nearest.add_remains(file, &sections, extras);
+    }
+    let Nearest { addresses, entries, text, next_starts } = nearest;
+    let mut symbols = Symbols::new(entries, Arc::new(text), 0);
     if Plt::covers_any(&sections, &addresses) {
         symbols.plt = Plt::new(&sections);
     }
+    symbols.eh_frame = EhFrame::new(&sections, Arc::new(file.try_clone().ok()?));
     // Only `.eh_frame` shows where a symbol without a size ends.
-    let mut trusts_unsized = true;
-    if addresses.iter().any(|&address| symbols.is_unsized_at(address)) {
-        symbols.eh_frame = EhFrame::new(&sections, |range| read_part(file, range));
-        trusts_unsized = symbols.eh_frame.is_some() || sections.named(".eh_frame_hdr").is_none();
+    let trusts_unsized = symbols.eh_frame.is_some() || sections.named(".eh_frame_hdr").is_none();
+    let mut pacer = Pacer::new();
+    let mut found_at = |offset: u64| {
+        pacer.pause_if_due();
+        let (segment, address) = place(offset)?;
+        let symbol = symbols.at(address);
+        let symbol = symbol.filter(|_| trusts_unsized || !symbols.is_unsized_at(address))?;
+        let next_start = next_starts[addresses.partition_point(|&it| it < address)];
+        let Range { start, end } = symbols.certain_part(&symbol, address);
+        let offset_of = |address| segment.offset_of(address);
+        let last = end.min(next_start).saturating_sub(1).max(address);
+        Some(Found {
+            name: symbol.name(),
+            function: segment.function_start(symbol.start),
+            offsets: offset_of(start).unwrap_or(offset)
+                ..offset_of(last).unwrap_or(offset).saturating_add(1),
+        })
+    };
+    Some(offsets.iter().map(|&it| found_at(it).unwrap_or_else(|| Found::nothing_at(it))).collect())
+}
+
+/// The symbols that decide the names of some addresses.
+struct Nearest {
+    /// Sorted.
+    addresses: Vec<u64>,
+    entries: Vec<Entry>,
+    text: Vec<u8>,
+    /// For each address, where the first symbol above it starts.
+    next_starts: Vec<u64>,
+}
+
+impl Nearest {
+    fn new(mut addresses: Vec<u64>) -> Self {
+        addresses.sort_unstable();
+        let next_starts = vec![u64::MAX; addresses.len()];
+        Self { addresses, entries: Vec::new(), text: vec![0], next_starts }
     }
-    let name = |offset| {
-        let address = address_of(offset)?;
-        if !trusts_unsized && symbols.is_unsized_at(address) {
+
+    fn add_symbol_table_of<Elf: Header>(&mut self, file: &File) -> Option<()> {
+        let reader = BoundedReader::new(file);
+        self.add_table(file, &Sections::<Elf, _>::parse(&reader)?, elf::SHT_SYMTAB)
+    }
+
+    /// What a stripped file still has. Each kind has functions that the others lack.
+    fn add_remains<'a, Elf: Header>(
+        &mut self,
+        file: &File,
+        sections: &Sections<'a, Elf, impl ReadRef<'a>>,
+        extras: &mut Extras,
+    ) {
+        self.add_table(file, sections, elf::SHT_DYNSYM);
+        let unpack = || mini_debug_info::unpack(sections, file);
+        if let Some(bytes) = extras.mini_debug_info.get_or_insert_with(unpack)
+            && let Some(inner) = Sections::<Elf, _>::parse((**bytes).as_ref())
+        {
+            self.add_table(bytes, &inner, elf::SHT_SYMTAB);
+        }
+        if let Some(table) = extras.go.get_or_insert_with(|| GoTable::find(sections, file)) {
+            let (mut strings, mut pacer) = (Strings::new(file, table.names.clone()), Pacer::new());
+            let mut known_until = 0;
+            for index in 0..self.addresses.len() {
+                pacer.pause_if_due();
+                let address = self.addresses[index];
+                if address >= known_until
+                    && let Some(function) = table.function_at(file, address)
+                {
+                    known_until = function.addresses.end;
+                    self.add_entry(Entry::of_go(&function), &mut strings);
+                }
+            }
+        }
+    }
+
+    /// `None` if the file has no code symbols of this kind.
+    fn add_table<'a, Elf: Header>(
+        &mut self,
+        file: &dyn ReadAt,
+        sections: &Sections<'a, Elf, impl ReadRef<'a>>,
+        kind: u32,
+    ) -> Option<()> {
+        let table = sections.table.iter().find(|it| it.sh_type(sections.endian) == kind)?;
+        let text = sections.table.section(table.link(sections.endian)).ok()?;
+        let mut strings = Strings::new(file, sections.offsets(text)?);
+        let table = sections.offsets(table).filter(|it| it.end - it.start <= MAX_TABLE_BYTES)?;
+
+        // For each address, the last symbols since the address before: without a size, and with one.
+        let mut candidates = vec![[Aliases::default(), Aliases::default()]; self.addresses.len()];
+        let mut has_code = false;
+        for_each_symbol::<Elf>(file, table, |symbol, index| {
+            let Some(entry) = code_entry(sections, symbol, index) else { return };
+            let is_typed = symbol.st_type() != elf::STT_NOTYPE;
+            has_code |= is_typed;
+            let next = self.addresses.partition_point(|&address| address < entry.start);
+            if let Some(before) = next.checked_sub(1) {
+                self.next_starts[before] = self.next_starts[before].min(entry.start);
+            }
+            let Some(pair) = candidates.get_mut(next) else { return };
+            let aliases = &mut pair[usize::from(entry.is_sized)];
+            if aliases.wants(&entry) && (is_typed || is_label(strings.first_byte(entry.name))) {
+                aliases.add(entry);
+                has_code = true;
+            }
+        })?;
+        if !has_code {
             return None;
         }
-        symbols.at(address)?.name()
-    };
-    Some(offsets.iter().map(name).collect())
-}
-
-fn read_part(file: &File, range: Range<u64>) -> Option<Part> {
-    if range.end - range.start > BoundedReader::MAX_BYTES {
-        return None;
-    }
-    let mut bytes = vec![0; (range.end - range.start) as usize];
-    file.read_exact_at(&mut bytes, range.start).ok()?;
-    Some(Part { range: 0..bytes.len(), bytes: Arc::new(bytes) })
-}
-
-/// The symbols that decide the names of the sorted `addresses`. `None` if the file has no code
-/// symbols of this kind.
-fn nearest<Elf: Header>(
-    file: &File,
-    sections: &FileSections<Elf>,
-    kind: u32,
-    addresses: &[u64],
-) -> Option<Symbols> {
-    let table = sections.table.iter().find(|section| section.sh_type(sections.endian) == kind)?;
-    let text = sections.table.section(table.link(sections.endian)).ok()?;
-    let mut strings = Strings::new(file, sections.offsets(text)?);
-    let table = sections.offsets(table).filter(|it| it.end - it.start <= MAX_TABLE_BYTES)?;
-
-    // For each address, the last symbols since the address before: without a size, and with one.
-    let mut candidates = vec![[Aliases::default(), Aliases::default()]; addresses.len()];
-    let mut has_code = false;
-    for_each_symbol::<Elf>(file, table, |symbol, index| {
-        let Some(entry) = code_entry(sections, symbol, index) else { return };
-        let is_typed = symbol.st_type() != elf::STT_NOTYPE;
-        has_code |= is_typed;
-        let next = addresses.partition_point(|&address| address < entry.start);
-        let Some(pair) = candidates.get_mut(next) else { return };
-        let aliases = &mut pair[usize::from(entry.is_sized)];
-        if aliases.wants(&entry) && (is_typed || is_label(strings.first_byte(entry.name))) {
-            aliases.add(entry);
-            has_code = true;
+        let mut lowest = u64::MAX;
+        for next_start in self.next_starts.iter_mut().rev() {
+            lowest = lowest.min(*next_start);
+            *next_start = lowest;
         }
-    })?;
-    if !has_code {
-        return None;
+        let mut pacer = Pacer::new();
+        for entry in candidates.into_iter().flatten().flat_map(|it| it.0) {
+            pacer.pause_if_due();
+            self.add_entry(entry, &mut strings);
+        }
+        Some(())
     }
 
-    let mut entries: Vec<_> = candidates.into_iter().flatten().flat_map(|it| it.0).collect();
-    let (mut text, mut pacer) = (vec![0], Pacer::new());
-    for entry in &mut entries {
-        pacer.pause_if_due();
+    fn add_entry(&mut self, mut entry: Entry, strings: &mut Strings) {
         match strings.get(entry.name) {
-            Some(name) if text.len() < MAX_TEXT_BYTES => {
-                entry.name = text.len() as u32;
-                text.extend_from_slice(name);
+            Some(name) if self.text.len() < MAX_TEXT_BYTES => {
+                entry.name = self.text.len() as u32;
+                self.text.extend_from_slice(name);
             }
             // The entry stays, nameless, or the symbol before it would get its addresses.
             _ => entry.name = 0,
         }
+        self.entries.push(entry);
     }
-    Some(Symbols::new(entries, Arc::new(text), 0))
 }
 
 fn for_each_symbol<Elf: Header>(
-    file: &File,
+    file: &dyn ReadAt,
     table: Range<u64>,
     mut visit: impl FnMut(&Elf::Sym, u32),
 ) -> Option<()> {
@@ -148,7 +250,7 @@ fn for_each_symbol<Elf: Header>(
     for start in table.clone().step_by(buffer.len()) {
         pacer.pause_if_due();
         let len = buffer.len().min((table.end - start) as usize);
-        file.read_exact_at(&mut buffer[..len], start).ok()?;
+        file.fill(&mut buffer[..len], start)?;
         for symbol in object::pod::slice_from_bytes(&buffer, len / size).ok()?.0 {
             visit(symbol, index);
             index += 1;
@@ -176,7 +278,7 @@ impl Aliases {
 
 /// A string table, read through a window, as names mostly stand in their symbols' order.
 struct Strings<'a> {
-    file: &'a File,
+    file: &'a dyn ReadAt,
     table: Range<u64>,
     window: Vec<u8>,
     window_start: u64,
@@ -185,7 +287,7 @@ struct Strings<'a> {
 impl<'a> Strings<'a> {
     const WINDOW_BYTES: usize = 1024;
 
-    fn new(file: &'a File, table: Range<u64>) -> Self {
+    fn new(file: &'a dyn ReadAt, table: Range<u64>) -> Self {
         Self { file, table, window: Vec::new(), window_start: 0 }
     }
 
@@ -211,7 +313,7 @@ impl<'a> Strings<'a> {
     fn fill(&mut self, name: u32, len: usize) -> Option<()> {
         let start = self.table.start.checked_add(name.into())?;
         let mut window = vec![0; self.table.end.checked_sub(start)?.min(len as u64) as usize];
-        self.file.read_exact_at(&mut window, start).ok()?;
+        self.file.fill(&mut window, start)?;
         (self.window, self.window_start) = (window, name.into());
         Some(())
     }

@@ -7,6 +7,8 @@ use object::read::ReadRef;
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable};
 
 use crate::build_id;
+use crate::frame::FunctionStart;
+use crate::mapping::Mapping;
 
 pub(crate) trait Header: FileHeader<Endian = Endianness> {}
 impl<Elf: FileHeader<Endian = Endianness>> Header for Elf {}
@@ -24,6 +26,8 @@ pub(crate) struct Segment {
     pub address: u64,
     pub offset: u64,
     pub len: u64,
+    pub alignment: u64,
+    pub is_code: bool,
 }
 
 impl<'a, Elf: Header, R: ReadRef<'a>> Sections<'a, Elf, R> {
@@ -67,9 +71,29 @@ impl Segment {
         let loaded = all.filter(|segment| segment.p_type(endian) == object::elf::PT_LOAD);
         let segments = loaded.map(|segment| {
             let (offset, len) = segment.file_range(endian);
-            Self { address: segment.p_vaddr(endian).into(), offset, len }
+            let (address, alignment) =
+                (segment.p_vaddr(endian).into(), segment.p_align(endian).into());
+            let is_code = segment.p_flags(endian) & object::elf::PF_X != 0;
+            Self { address, offset, len, alignment, is_code }
         });
         Some(segments.collect())
+    }
+
+    /// An address in a process that has the file's code at `mapping`, less the same as symbols have it.
+    pub fn load_bias(segments: &[Self], mapping: &Mapping) -> Option<u64> {
+        let mapped_end = mapping.offset_of(mapping.span.end);
+        // A mapping is rounded out to pages, so it may overlap a segment of data too.
+        let segment = segments.iter().find(|it| {
+            it.is_code
+                && it.offset < mapped_end
+                && mapping.offset < it.offset.saturating_add(it.len)
+        })?;
+        Some(segment.offset.wrapping_sub(segment.address).wrapping_sub(mapping.offset_of(0)))
+    }
+
+    pub fn function_start(&self, address: u64) -> Option<FunctionStart> {
+        let segment_address = self.address - self.address % self.alignment.max(1);
+        Some(FunctionStart { offset: self.offset_of(address)?, address, segment_address })
     }
 
     pub fn offset_of(&self, address: u64) -> Option<u64> {

@@ -1,11 +1,14 @@
 //! A function's extent and name.
 
 use std::fmt::{self, Write};
+use std::sync::Arc;
 
 use runlag_text::escape;
 
 /// A mangled name can refer to its own parts, and so grow exponentially.
 const MAX_DEMANGLED_BYTES: usize = 16 << 10;
+/// Longer names are cut in stacks, as each is copied into every stack that has it.
+const MAX_NAME_BYTES: usize = 1024;
 
 /// A stretch of one function's code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +32,14 @@ impl Symbol<'_> {
         let name = escape(demangled.as_ref().map_or(raw, String::as_bytes));
         Some(format!("{name}{}", if self.is_plt { "@plt" } else { "" }))
     }
+}
+
+pub(crate) fn shortened(mut name: String) -> Arc<str> {
+    if name.len() > MAX_NAME_BYTES {
+        name.truncate(name.floor_char_boundary(MAX_NAME_BYTES));
+        name.push_str("...");
+    }
+    name.into()
 }
 
 fn demangle(name: &str) -> Option<String> {

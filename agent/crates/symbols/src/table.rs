@@ -7,6 +7,7 @@ use runlag_text::until_nul;
 
 use crate::eh_frame::EhFrame;
 use crate::file::Bytes;
+use crate::go::GoFunction;
 use crate::plt::Plt;
 use crate::symbol::Symbol;
 
@@ -28,6 +29,13 @@ pub(crate) struct Entry {
     pub index: u32,
     pub is_sized: bool,
     pub binding: Binding,
+}
+
+impl Entry {
+    pub fn of_go(function: &GoFunction) -> Self {
+        let (Range { start, end }, name) = (function.addresses.clone(), function.name);
+        Self { start, end, name, index: 0, is_sized: true, binding: Binding::Local }
+    }
 }
 
 /// Names are not read until they are asked for, so a table of many thousands loads quickly.
@@ -83,6 +91,25 @@ impl Symbols {
         Self { entries, text, text_start, plt, eh_frame: None, by_name }
     }
 
+    /// One table of the functions in both.
+    pub(crate) fn join(self, other: Self) -> Self {
+        let (mut entries, mut text) = (Vec::new(), vec![0]);
+        for table in [self, other] {
+            // Names may overlap, and so add up to far more than the file.
+            let limit = text.len() + (*table.text).as_ref().len();
+            for entry in &table.entries {
+                let mut name = 0;
+                if text.len() < limit {
+                    name = text.len() as u32;
+                    text.extend_from_slice(table.raw_name(entry));
+                    text.push(0);
+                }
+                entries.push(Entry { name, ..*entry });
+            }
+        }
+        Self::new(entries, Arc::new(text), 0)
+    }
+
     fn raw_name(&self, entry: &Entry) -> &[u8] {
         let text = (*self.text).as_ref();
         until_nul(
@@ -120,6 +147,20 @@ impl Symbols {
     /// Whether the symbol that would name `address` has no size.
     pub(crate) fn is_unsized_at(&self, address: u64) -> bool {
         self.entry_at(address).is_some_and(|(entry, _)| !entry.is_sized)
+    }
+
+    /// The addresses that have the same `symbol` as `address`, up to the next symbol's start. It holds
+    /// even if the table has only the symbols nearest below `address`.
+    pub(crate) fn certain_part(&self, symbol: &Symbol, address: u64) -> Range<u64> {
+        let last = self.entries[..self.entries.partition_point(|it| it.start <= address)].last();
+        let is_certain = match self.entry_at(address) {
+            _ if symbol.is_plt => true,
+            Some((entry, _)) if entry.start == symbol.start => entry.is_sized,
+            _ => last.is_none_or(|it| {
+                it.start < symbol.start && (!it.is_sized || it.end <= symbol.start)
+            }),
+        };
+        if is_certain { symbol.start..symbol.end } else { address..address.saturating_add(1) }
     }
 
     /// The entry that covers `address`, and where it ends.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crate::build_id::build_id_of;
 use crate::mapping::Inode;
+use crate::root::Root;
 
 /// One state of a file's contents. An inode is not enough: `cp` keeps it, and a new file can get it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -53,11 +54,18 @@ pub struct VersionedFile {
     pub(crate) file: File,
     /// As it was when it was opened.
     pub(crate) version: Arc<FileVersion>,
+    /// That of its process, where its debug file may be.
+    pub(crate) root: Option<Root>,
 }
 
 impl VersionedFile {
     pub fn new(file: File) -> Option<Self> {
-        Some(Self { version: Arc::new(FileVersion::of(&file)?), file })
+        Some(Self { version: Arc::new(FileVersion::of(&file)?), file, root: None })
+    }
+
+    /// Says that the process `pid`, as our /proc numbers it, has the file.
+    pub fn in_root_of(self, pid: u32) -> Self {
+        Self { root: Root::of(pid), ..self }
     }
 
     pub fn version(&self) -> &FileVersion {

@@ -28,9 +28,11 @@ fn a_scan_gives_the_names_of_the_whole_table() {
         let (file, len) = (open(path.as_ref()), binary.bytes().len() as u64);
         let mut named = 0;
         // Dense and sparse, as the scan keeps only the last symbols between two addresses.
-        for count in [5000, 40] {
+        // The later rounds also show that what is cached of a function holds for all of it.
+        let mut symbolizer = Symbolizer::live();
+        for count in [40, 700, 5000] {
             let offsets: Vec<_> = (0..len).step_by((len / count) as usize | 1).collect();
-            for frame in frames(&mut Symbolizer::live(), &file, &offsets) {
+            for frame in frames(&mut symbolizer, &file, &offsets) {
                 let expected = binary.name_at_offset(frame.offset).map(|name| match name.len() {
                     ..=1024 => name,
                     _ => format!("{}...", &name[..1024]),

@@ -18,6 +18,7 @@ use super::lookup::Lookup;
 use super::moment::{PeriodArgs, default_is};
 use super::output_file::temporary_for;
 use super::selection::SelectionArgs;
+use super::symbol_files::SymbolArgs;
 use crate::formats::blame::{flame_graph, folded, json, pprof, text};
 use crate::support::path::shown;
 
@@ -42,6 +43,8 @@ pub struct Args {
     input: Option<PathBuf>,
     #[command(flatten)]
     lookup: Lookup,
+    #[command(flatten)]
+    symbols: SymbolArgs,
     /// Print a JSON object per row
     #[arg(long)]
     json: bool,
@@ -78,7 +81,8 @@ pub fn run(args: Args) -> Result<()> {
     let since = period.since.unwrap_or(SystemTime::UNIX_EPOCH);
     let until = period.until.unwrap_or_else(SystemTime::now);
     let query = BlameQuery { since, until, selection, blockers: args.blocker.clone() };
-    let BlameAnswer { profile, unnamed_ns, warnings, mut unmatched } = args.lookup.blame(query)?;
+    let BlameAnswer { mut profile, unnamed_ns, warnings, mut unmatched } =
+        args.lookup.blame(query)?;
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
     if profile.period.covered_ns == 0 {
         let [since, until] = [since, until].map(humantime::format_rfc3339_seconds);
@@ -87,6 +91,7 @@ pub fn run(args: Args) -> Result<()> {
         );
     }
     report_unmatched(args.lookup.unmatched_messages(&mut unmatched), &profile)?;
+    profile.name_functions(&args.symbols.names(profile.unnamed_functions())?);
     let asked = until.duration_since(since).unwrap_or_default();
     print(&args, &profile, &text::coverage(profile.period, asked, unnamed_ns))
 }
@@ -98,6 +103,9 @@ fn report_unmatched(messages: Vec<String>, profile: &Profile) -> Result<()> {
 
 fn print(args: &Args, profile: &Profile, coverage: &str) -> Result<()> {
     let (entries, period) = (profile.entries(), profile.period);
+    let stacks = Vec::from_iter(entries.iter().map(|it| (&it.stack[..], it.delay_ns as f64)));
+    let notes = runlag_symbols::Runtime::notes(&stacks);
+    let coverage = &[notes, vec![coverage.into()]].concat().join("\n");
     let verdict = text::verdict(&entries, period.covered_ns, !args.blocker.is_empty());
     if let Some(path) = &args.pprof {
         write_file(path, |file| pprof::write(file, period, &entries))?;

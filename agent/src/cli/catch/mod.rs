@@ -4,6 +4,7 @@
 //! agent is only handed the finished incident.
 
 mod code;
+mod generated;
 mod monitor;
 mod open_calls;
 mod overhead;

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use runlag_symbols::{Binary, Finder, Link, Mapping};
+use runlag_symbols::{Binary, Link, Mapping};
 use runlag_text::escape;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -44,7 +44,7 @@ impl Image {
         let file = process.open(mapping)?;
         let mapped = Binary::open(&path_of(&file)).ok()?;
         // The finder knows where the symbols of a stripped file are.
-        let finder = Finder::new(Some(&process.root()));
+        let finder = crate::cli::symbol_files::finder(Some(&process.root()));
         let named = mapped.build_id().and_then(|id| finder.open(&mapping.path, Some(id)).ok());
         let binary = named.filter(|it| it.bytes().len() == mapped.bytes().len()).unwrap_or(mapped);
         let bias = binary.load_bias(mapping)?;

@@ -7,6 +7,7 @@ use runlag_symbols::Found;
 use runlag_text::escape;
 
 use super::code::{MAX_PROBES, Plan};
+use super::generated;
 use super::process::{Image, Process};
 
 const LISTED_NAMES: usize = 8;
@@ -88,6 +89,11 @@ fn functions_named<'a>(process: &'a Process, wanted: &str) -> Result<Vec<(&'a Im
     let mut found: Vec<_> = process.images.iter().flat_map(search).collect();
     if found.iter().any(|(_, function)| function.is_exact) {
         found.retain(|(_, function)| function.is_exact);
+    }
+    if found.is_empty()
+        && let Some(reason) = generated::why_not_found(process.pid.get(), wanted)
+    {
+        bail!(reason);
     }
     let wanted = escape(wanted.as_bytes());
     ensure!(

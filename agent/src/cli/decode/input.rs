@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use runlag_decode::pt::Config;
-use runlag_symbols::Finder;
 use runlag_text::escape;
 use runlag_tracefile::{Input, Options, RawImage};
 
@@ -61,7 +60,7 @@ impl ImageArgs {
         if let Some(vmlinux) = self.vmlinux.as_deref().filter(|vmlinux| !vmlinux.is_file()) {
             bail!("--vmlinux: {} is not a file", printable(vmlinux));
         }
-        let options = Options::new(Finder::new(self.symfs.as_deref()));
+        let options = Options::new(crate::cli::symbol_files::finder(self.symfs.as_deref()));
         Ok(Options { vmlinux: self.vmlinux.clone(), ..options })
     }
 }

@@ -8,6 +8,8 @@ use runlag_schedfile::{Recording, SharedStacks};
 use runlag_symbols::{Finder, KernelHints, RecordingHints, Symbolizer, UNKNOWN};
 use runlag_text::escape;
 
+use crate::cli::symbol_files;
+
 /// Every chain begins with two of these, so perf reads two frames more and leaves them out.
 const SCHEDULER: [&str; 3] = ["__schedule", "schedule", "preempt_schedule"];
 
@@ -64,7 +66,7 @@ impl StackArgs {
             log::warn!("there are no call chains; `perf sched record -g` records them");
         }
         let (stacks, header) = found?;
-        let (finder, hints) = (Finder::new(self.symfs.as_deref()), self.hints(header));
+        let (finder, hints) = (symbol_files::finder(self.symfs.as_deref()), self.hints(header));
         Some(StackNames { stacks, finder, hints, symbolizer: None, names: Vec::new() })
     }
 

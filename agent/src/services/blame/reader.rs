@@ -1,12 +1,12 @@
 //! Reads the flight recorder and the stack samples, an interval at a time, within a CPU budget.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use runlag_blame::{Accountant, Delay, Interval, Period, Profile, SampleId, TaskKey, Total};
 use runlag_capture::{Capture, Cause, Event, StackSample, Stream};
 use runlag_incident::blame_history::MINUTE_DETAIL;
 use runlag_sched::Name;
+use runlag_symbols::Function;
 use rustc_hash::FxHashMap;
 
 use super::names::HostNames;
@@ -179,7 +179,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn name_stacks(&mut self, interval: &Interval) -> Vec<(SampleId, Vec<Arc<str>>)> {
+    fn name_stacks(&mut self, interval: &Interval) -> Vec<(SampleId, Vec<Function>)> {
         let mut wanted = FxHashMap::<u32, Vec<u64>>::default();
         for SampleId { cpu, time } in interval.samples().into_iter().take(MAX_NAMED) {
             wanted.entry(cpu).or_default().push(time);
@@ -197,8 +197,7 @@ impl<'a> Reader<'a> {
             }
             let stacks = self.incidents.name_stacks(&samples).into_iter();
             let ids = samples.iter().map(|&StackSample { cpu, time, .. }| SampleId { cpu, time });
-            ids.zip(stacks.map(|functions| functions.into_iter().map(Arc::from).collect()))
-                .collect()
+            ids.zip(stacks).collect()
         };
         self.naming.attempt(name).unwrap_or_default()
     }

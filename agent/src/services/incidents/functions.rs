@@ -108,14 +108,16 @@ fn set_samples(blocker: &mut Blocker, samples: &[(&[Frame], usize)]) {
             (labels(frames), Some(labels(&frames[..in_kernel]).len()))
         }));
     let files = || {
-        let file = |frame: &Frame| Frame { name: None, ..frame.clone() }.to_string();
-        Vec::from_iter(samples.iter().map(|(frames, _)| Vec::from_iter(frames.iter().map(file))))
+        Vec::from_iter(
+            samples.iter().map(|(frames, _)| Vec::from_iter(frames.iter().map(Frame::file_label))),
+        )
     };
     // Without frame pointers a program's samples may share no function, only its file.
     blocker.common_function = most_shared(stacks.iter().map(|(labels, _)| labels))
         .or_else(|| most_shared(files().iter()));
     blocker.samples = Some(samples.len() as u64);
     set_profile(blocker, stacks.into_iter().map(|stack| (stack, 1)));
+    blocker.locate_unnamed(samples.iter().flat_map(|(frames, _)| *frames));
 }
 
 fn most_shared<'a>(

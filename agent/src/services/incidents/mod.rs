@@ -35,6 +35,7 @@ use runlag_capture::{Capture, Cause, StackSample};
 use runlag_host::CgroupLevel;
 use runlag_incident::archive::{Archive, Limits};
 use runlag_incident::{Incident, archive, store};
+use runlag_symbols::Function;
 use runlag_sync::lock;
 
 pub use self::analyzer::Analyzer;
@@ -173,9 +174,9 @@ impl IncidentService {
     }
 
     /// Each sample's functions, innermost first.
-    pub fn name_stacks(&self, samples: &[StackSample]) -> Vec<Vec<String>> {
+    pub fn name_stacks(&self, samples: &[StackSample]) -> Vec<Vec<Function>> {
         let stacks = self.processes().name_samples(&self.capture, samples.iter());
-        stacks.iter().map(|frames| labels(frames)).collect()
+        stacks.iter().map(|frames| Function::of_stack(frames)).collect()
     }
 
     fn analyzer(&self) -> Analyzer<'_> {

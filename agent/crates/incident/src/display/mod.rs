@@ -247,6 +247,7 @@ impl Display for Incident {
         ];
         rest.iter()
             .filter(|(time, _)| *time > 0)
-            .try_for_each(|(time, what)| self.write_time(out, *time, what))
+            .try_for_each(|(time, what)| self.write_time(out, *time, what))?;
+        self.runtime_notes().iter().try_for_each(|note| writeln!(out, "\n{note}"))
     }
 }

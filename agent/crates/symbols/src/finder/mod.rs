@@ -1,23 +1,34 @@
 //! Looks for the file that a recording names.
 
+mod debug_file;
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::{env, io};
+use std::sync::Arc;
+use std::{env, fmt, io};
 
 use crate::binary::Binary;
-use crate::build_id::hex;
+use crate::build_id::{cache_entries, hex};
 use crate::error::Error;
+use crate::file::map_file;
 use crate::mapping::Mapping;
+
+/// Fetches debug files from elsewhere.
+pub trait Downloader: fmt::Debug + Send + Sync {
+    /// Where it has put the debug file of a build, whose id is in hexadecimal.
+    fn debug_file(&self, build_id: &str) -> Option<PathBuf>;
+}
 
 #[derive(Clone, Debug)]
 pub struct Finder {
     symfs: Option<PathBuf>,
     /// perf's build-id caches.
     pub(crate) caches: Vec<PathBuf>,
+    downloader: Option<Arc<dyn Downloader>>,
 }
 
 impl Finder {
@@ -26,22 +37,31 @@ impl Finder {
         let own = env::var_os("PERF_BUILDID_DIR").map(PathBuf::from);
         let own = own.or_else(|| Some(env::home_dir()?.join(".debug")));
         let caches = symfs.map(|symfs| symfs.join(".debug")).into_iter().chain(own).collect();
-        Self { symfs: symfs.map(Path::to_owned), caches }
+        Self { symfs: symfs.map(Path::to_owned), caches, downloader: None }
+    }
+
+    /// It is asked for the debug files that are not found here.
+    pub fn with_downloader(self, downloader: Arc<dyn Downloader>) -> Self {
+        Self { downloader: Some(downloader), ..self }
+    }
+
+    pub(crate) fn download(&self, build_id: &[u8]) -> Option<PathBuf> {
+        self.downloader.as_ref()?.debug_file(&hex(build_id))
+    }
+
+    pub(crate) fn symfs(&self) -> Option<&Path> {
+        self.symfs.as_deref()
     }
 
     /// A finder that looks nowhere but in `root`.
     pub fn confined(root: &Path) -> Self {
-        Self { symfs: Some(root.to_owned()), caches: Vec::new() }
+        Self { symfs: Some(root.to_owned()), caches: Vec::new(), downloader: None }
     }
 
     /// `path` as it is here.
     pub(crate) fn rooted(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();
         self.symfs.as_deref().unwrap_or("/".as_ref()).join(path.strip_prefix("/").unwrap_or(path))
-    }
-
-    pub(crate) fn has_symfs(&self) -> bool {
-        self.symfs.is_some()
     }
 
     /// The places in the caches for the file `name` of a build.
@@ -75,15 +95,9 @@ impl Finder {
             }
             found => found?,
         };
-        binary.debug_files = self.debug_files(path, binary.build_id());
+        let (finder, path) = (self.clone(), path.as_os_str().as_bytes().to_vec());
+        binary.debug_file = Box::new(move |id| map_file(&finder.debug_file(id, &path, None)?).ok());
         Ok(binary)
-    }
-
-    pub(crate) fn debug_files(&self, path: &Path, build_id: Option<&[u8]>) -> Vec<PathBuf> {
-        let Some(id) = build_id.and_then(|id| cache_entries(id).next()) else { return Vec::new() };
-        let by_id = Path::new("/usr/lib/debug").join(id).with_extension("debug");
-        let beside = self.rooted(path).with_added_extension("debug");
-        [vec![self.rooted(&by_id), by_id, beside], self.cached(build_id, "debug")].concat()
     }
 
     /// The vDSO that the running kernel gives this process.
@@ -97,16 +111,6 @@ impl Finder {
         };
         read().map(Binary::from_bytes).map_err(|error| Error::Unreadable("the vDSO".into(), error))
     }
-}
-
-/// `.build-id/ab/cdef`, and the same without the zeros that an old perf added.
-fn cache_entries(id: &[u8]) -> impl Iterator<Item = PathBuf> {
-    let short =
-        [8, 16].into_iter().filter(|len| id.len() > *len && id[*len..].iter().all(|it| *it == 0));
-    [id.len()].into_iter().chain(short).filter_map(|len| {
-        let (first, rest) = id[..len].split_first()?;
-        Some(format!(".build-id/{first:02x}/{}", hex(rest)).into())
-    })
 }
 
 /// The first of `places` that has the right build, or else the most telling failure.
