@@ -6,14 +6,14 @@
 use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::{bpf_ktime_get_ns, generated::bpf_probe_read_kernel_str};
 use runlag_layout::{
-    CGROUP_LEVELS, CGROUP_NOTICE_BYTES, CgroupCounters, Cpu, Loss, OTHER_CGROUP, RENAMED_CGROUP,
-    TaskSlot,
+    CGROUP_LEVELS, CGROUP_NOTICE_BYTES, CgroupCounters, Cpu, Interruptions, Loss, OTHER_CGROUP,
+    RENAMED_CGROUP, TaskSlot,
 };
 
 use crate::kernel::{Cgroup, Node, Reader, Task, config, load};
 use crate::maps::{
-    CGROUP_COUNTERS, CGROUP_DRAFT, CGROUP_FREE, CGROUP_NOTICES, CGROUP_SLOTS, CGROUP_STATES,
-    CONTROL, entry,
+    CGROUP_COUNTERS, CGROUP_DRAFT, CGROUP_FREE, CGROUP_INTERRUPTIONS, CGROUP_NOTICES, CGROUP_SLOTS,
+    CGROUP_STATES, CONTROL, entry,
 };
 
 use crate::throttle;
@@ -58,7 +58,7 @@ pub fn follow(
     cpu: &mut Cpu,
     generation: u32,
 ) -> Change {
-    if task.css_set().address() == slot.css_set && generation == slot.cgroup_generation {
+    if task.css_set().address() as u32 == slot.css_set && generation == slot.cgroup_generation {
         return Change::None;
     }
     slot.cgroup_generation = generation;
@@ -70,6 +70,11 @@ pub fn counters(cpu: u32, slot: u32) -> Option<&'static mut CgroupCounters> {
     entry(&CGROUP_COUNTERS, cpu * config!(cgroup_slots) + slot)
 }
 
+#[inline(always)]
+pub fn interruptions(cpu: u32, slot: u32) -> Option<&'static mut Interruptions> {
+    entry(&CGROUP_INTERRUPTIONS, cpu * config!(cgroup_slots) + slot)
+}
+
 #[cold]
 #[inline(never)]
 fn assign(task: Task<impl Reader>, task_slot: &mut TaskSlot, cpu: &mut Cpu) -> Change {
@@ -77,10 +82,14 @@ fn assign(task: Task<impl Reader>, task_slot: &mut TaskSlot, cpu: &mut Cpu) -> C
     let css_set = task.css_set();
     let cgroup = Cgroup::of(css_set);
     let id = cgroup.node().id();
-    task_slot.css_set = css_set.address();
+    task_slot.css_set = css_set.address() as u32;
     task_slot.address = task.0.address();
     task_slot.cgroup_id = id;
-    task_slot.class = task.class() as u16;
+    if old_id == 0 {
+        // It is met for the first time, and may not leave its CPU for hours.
+        task_slot.switch_count = task.switch_count();
+    }
+    task_slot.class = task.class() as u8;
     if task_slot.has_quota == 0 {
         // Nothing was noted when the task became ready.
         (task_slot.throttle_noted_at, task_slot.throttled_elsewhere) = (0, 0);

@@ -2,13 +2,13 @@
 
 use runlag_layout::{
     Cause, CgroupCounters, Claim, Cpu, DELAY_TAG, DelayNotice, Field, KernelView, Quota, Stamp,
-    TaskSlot, ran_unseen, split,
+    TaskSlot, deduct, ran_unseen, split,
 };
 
 use crate::cgroups::Change;
 use crate::kernel::{Address, Reader, Task, between, config};
 use crate::throttle::Moment;
-use crate::{causes, deadline, throttle};
+use crate::{causes, deadline, interruptions, throttle};
 
 /// A wait for a CPU, as the hooks saw it.
 pub struct Wait {
@@ -79,6 +79,17 @@ pub fn measure(
         0
     };
     notice.causes = split(wait.delay, throttled, elapsed);
+    if wait.delay < throttle::SHORTEST_NS || slot.clocks.updated == 0 {
+        return;
+    }
+    let clocks = interruptions::read(cpu, wait.at.now, || task.run_queue()).minus(slot.clocks);
+    if clocks.interrupt | clocks.steal != 0 {
+        let is_woken_from_afar =
+            !wait.left.left_runnable() && u32::from(slot.waker_cpu) != wait.cpu_id;
+        let waking_ns = if is_woken_from_afar { between(0, elapsed.idle) } else { 0 };
+        let taken = clocks.during(wait.delay, cpu.clocks.interrupt == 0, waking_ns);
+        deduct(&mut notice.causes, wait.delay, taken);
+    }
 }
 
 /// Fills in who the task is.

@@ -9,6 +9,7 @@ mod cgroups;
 mod deadline;
 mod delay;
 mod inspect;
+mod interruptions;
 mod kernel;
 mod maps;
 mod namespaces;
@@ -25,7 +26,7 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext as Context;
 use aya_log_ebpf::warn;
-use runlag_layout::{Body, Cpu, Stamp, State, TaskSlot, waker};
+use runlag_layout::{Body, Cpu, Stamp, State, TaskSlot};
 
 use crate::kernel::{Cgroup, Pointer, Task, load};
 use crate::maps::{CPUS, entry, publish};
@@ -75,11 +76,20 @@ fn wake(task: Task, slot: &mut TaskSlot) {
     let (now, cpu) = unsafe { (bpf_ktime_get_ns(), bpf_get_smp_processor_id()) };
     // Where returns are guarded against speculation, a helper call costs as much as all the rest.
     let running = entry(&CPUS, cpu).filter(|cpu| cpu.since != 0).map(|cpu| cpu.tid);
-    slot.waker = waker(running.unwrap_or_else(|| bpf_get_current_pid_tgid() as u32), cpu);
+    slot.waker_tid = running.unwrap_or_else(|| bpf_get_current_pid_tgid() as u32);
+    slot.waker_cpu = cpu as u16;
     publish(&mut slot.woken, now);
     // A task that was preempted on its way to sleep has been ready since then.
     if !load(&slot.switched).left_runnable() {
-        slot.readings = causes::read_on(task.cpu(), slot, now).unwrap_or_default();
+        let cpu_id = task.cpu();
+        if let (Some(cpu), Some(own)) =
+            (entry(&CPUS, cpu_id), cgroups::counters(cpu_id, slot.cgroup_slot))
+        {
+            slot.readings = causes::read(cpu, own, now);
+            slot.clocks = interruptions::read(cpu, now, || task.run_queue());
+        } else {
+            (slot.readings, slot.clocks) = Default::default();
+        }
         throttle::begin(task, slot, now);
     }
 }
@@ -96,6 +106,7 @@ pub fn sched_migrate_task(context: Context) {
     if let Some(slot) = tasks::slot(moved, tid) {
         let readings = |cpu| causes::read_on(cpu, slot, event.now).unwrap_or_default();
         slot.readings = readings(to).minus(readings(from).minus(slot.readings));
+        interruptions::migrate(moved, slot, to, event.now);
         throttle::migrate(moved, slot, to, event.now);
     }
     let (from, to, by_tid) = (from as u16, to as u16, bpf_get_current_pid_tgid() as u32);

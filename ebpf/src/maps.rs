@@ -4,8 +4,8 @@ use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, Queue, RingBuf};
 use runlag_layout::{
-    CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Control, Cpu, Inspection, NOTICE_RING_BYTES,
-    Record, StackSample, TaskSlot, WATCHED_TASKS,
+    CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Control, Cpu, Inspection, Interruptions,
+    NOTICE_RING_BYTES, Record, StackSample, TaskSlot, WATCHED_TASKS,
 };
 
 #[map]
@@ -34,6 +34,9 @@ pub static DELAY_NOTICES: RingBuf = RingBuf::with_byte_size(NOTICE_RING_BYTES, 0
 /// Each CPU's counters for every cgroup slot, one CPU after the other.
 #[map]
 pub static CGROUP_COUNTERS: Array<CgroupCounters> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// Likewise.
+#[map]
+pub static CGROUP_INTERRUPTIONS: Array<Interruptions> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// From a cgroup's id to its slot.
 #[map]
 pub static CGROUP_SLOTS: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);

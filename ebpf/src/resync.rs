@@ -7,7 +7,7 @@ use runlag_layout::{Class, Cpu, Field, Loss, Stamp, State};
 
 use crate::kernel::{Address, Reader, Task, between, config, load};
 use crate::maps::{CPUS, entry, publish};
-use crate::{causes, cgroups, tasks};
+use crate::{causes, cgroups, interruptions, tasks};
 
 /// Attached to nothing. The agent runs it on a CPU, which may not switch for hours.
 #[raw_tracepoint]
@@ -15,6 +15,11 @@ pub fn resync_cpu(_: RawTracePointContext) {
     // SAFETY: these helpers have no preconditions.
     let (now, cpu_id) = unsafe { (bpf_ktime_get_ns(), bpf_get_smp_processor_id()) };
     let task = Task::current();
+    if let Some(cpu) = entry(&CPUS, cpu_id)
+        && cpu.copied_at == 0
+    {
+        interruptions::copy_clocks(cpu, task, now);
+    }
     if let Some(cpu) = entry(&CPUS, cpu_id)
         && cpu.task != task.0.address()
     {

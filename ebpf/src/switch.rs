@@ -3,7 +3,7 @@
 use aya_log_ebpf::warn;
 use runlag_layout::{
     Arrival, BACKGROUND, Body, Cause, CgroupCounters, Class, Cpu, Histogram, LONGEST_DELAY, Loss,
-    Stamp, State, TaskSlot, UNKNOWN, WHOLE_SHARE,
+    Stamp, State, TaskSlot, UNKNOWN, WHOLE_SHARE, WHOLE_SMALL_SHARE, waker,
 };
 
 use crate::delay::Wait;
@@ -12,7 +12,7 @@ use crate::maps::{CONTROL, entry, publish};
 use crate::recorder::{LOG, Recorder, count_loss};
 use crate::resync::resync;
 use crate::throttle::Moment;
-use crate::{causes, cgroups, delay, notices, tasks, throttle};
+use crate::{causes, cgroups, delay, interruptions, notices, tasks, throttle};
 
 #[inline(always)]
 pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
@@ -25,6 +25,9 @@ pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     if prev.0.address() != event.cpu.task {
         resync(event.cpu, event.cpu_id, event.now, Task::<Address>::current());
     }
+    if interruptions::is_copy_old(event.cpu, event.now) {
+        interruptions::copy_clocks(event.cpu, next, event.now);
+    }
     let counters = causes::stop(event.cpu, event.cpu_id, event.now);
     let cgroup_id = if tid == 0 {
         event.cpu.totals.idle_switches += 1;
@@ -36,7 +39,8 @@ pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     };
     let last_switch = core::mem::replace(&mut event.cpu.since, event.now);
     let next = arrive(&mut event, next, generation, last_switch);
-    event.finish(prev.subject(tid), Body::Switch { state: state as u8, cgroup_id, next });
+    let (state, interrupted_share) = (state as u8, event.cpu.interrupted_share as u8);
+    event.finish(prev.subject(tid), Body::Switch { state, cgroup_id, interrupted_share, next });
     Some(())
 }
 
@@ -73,6 +77,7 @@ fn leave(
         if let Some(counters) = counters {
             slot.readings = causes::read(event.cpu, counters, now);
         }
+        slot.clocks = interruptions::read_here(event.cpu, now);
         throttle::begin(task, slot, now);
     } else if state >= State::Zombie as u32 {
         tasks::release(slot);
@@ -105,7 +110,8 @@ fn arrive(event: &mut Recorder, task: Task, generation: u32, last_switch: u64) -
     if left.left_runnable() || was_woken {
         let mut ready = left.time();
         if !left.left_runnable() {
-            (ready, arrival.waker) = (ready.max(woken), slot.waker);
+            ready = ready.max(woken);
+            arrival.waker = waker(slot.waker_tid, slot.waker_cpu.into());
         }
         let delay = between(ready, now);
         match &mut counters {
@@ -122,6 +128,8 @@ fn arrive(event: &mut Recorder, task: Task, generation: u32, last_switch: u64) -
                     (settled & UNKNOWN, (settled >> 48) as u16);
                 if settled == UNKNOWN {
                     (arrival.left, arrival.waker) = (verified(task, slot, left), 0);
+                } else {
+                    [arrival.interrupt_share, arrival.steal_share] = load(&event.cpu.delay_shares);
                 }
             }
             None => observe(&mut event.cpu.totals.delay, delay),
@@ -173,6 +181,18 @@ fn settle(
     for (total, part) in counters.causes.iter_mut().zip(&notice.causes) {
         let part = load(part);
         (*total, delay) = (total.wrapping_add(part), delay.wrapping_add(part));
+    }
+    let part = |cause: Cause| load(&notice.causes[cause as usize]);
+    let (interrupt, steal) = (part(Cause::Interrupt), part(Cause::Steal));
+    cpu.delay_shares = [0; _];
+    if interrupt | steal != 0
+        && let Some(total) = cgroups::interruptions(wait.cpu_id, slot.cgroup_slot)
+    {
+        total.interrupt = total.interrupt.wrapping_add(interrupt);
+        total.steal = total.steal.wrapping_add(steal);
+        delay += interrupt + steal;
+        let share = |part: u64| ((part * WHOLE_SMALL_SHARE + delay / 2) / delay.max(1)) as u8;
+        cpu.delay_shares = [share(interrupt), share(steal)];
     }
     count_delay(cpu, counters, delay);
     if delay >= config!(notable_ns) {

@@ -3,7 +3,9 @@
 //! Throttling has no tracepoint, but each cgroup's run queue times it. Those times are on the
 //! scheduler's clocks, so only their differences are used.
 
-use runlag_layout::{CGROUP_LEVELS, Field, Quota, TaskSlot, ThrottleClock, TimeCounter};
+use runlag_layout::{
+    CGROUP_LEVELS, COARSE_SHIFT, Field, Quota, TaskSlot, ThrottleClock, TimeCounter, coarse,
+};
 
 use crate::kernel::{Address, Cgroup, Pointer, Reader, Task, between, config, load, probe};
 use crate::maps::{CONTROL, entry};
@@ -95,6 +97,11 @@ fn since_noted<R: Reader>(queue: R, slot: &TaskSlot, at: Moment) -> u64 {
     between(slot.throttle.at(clock_then), time_counter_of(queue).at(clock))
 }
 
+#[inline(always)]
+fn elsewhere(slot: &TaskSlot) -> u64 {
+    u64::from(slot.throttled_elsewhere) << COARSE_SHIFT
+}
+
 /// The time throttled since [`begin`], for a task that has stayed in its cgroup.
 #[inline(always)]
 pub fn elapsed<R: Reader>(task: Task<R>, slot: &mut TaskSlot, at: Moment) -> u64 {
@@ -108,9 +115,9 @@ pub fn elapsed<R: Reader>(task: Task<R>, slot: &mut TaskSlot, at: Moment) -> u64
         slot.has_quota = 1;
     }
     if slot.throttle_noted_at == 0 {
-        return slot.throttled_elsewhere;
+        return elsewhere(slot);
     }
-    slot.throttled_elsewhere + since_noted(task.0.field::<R>(Field::TaskQueue), slot, at)
+    elsewhere(slot) + since_noted(task.0.field::<R>(Field::TaskQueue), slot, at)
 }
 
 /// The same for a task that has moved to another cgroup, or is seen for the first time.
@@ -124,7 +131,7 @@ pub fn elapsed_across_move<R: Reader>(
     at: Moment,
     idle: u64,
 ) -> u64 {
-    let mut throttled = slot.throttled_elsewhere;
+    let mut throttled = elsewhere(slot);
     if slot.throttle_noted_at != 0 && slot.group_entity != 0 {
         let queue: Address = Address(slot.group_entity).field(Field::EntityQueue);
         let mut noted = since_noted(queue, slot, at);
@@ -182,7 +189,7 @@ pub fn migrate(task: Task, slot: &mut TaskSlot, cpu: u32, now: u64) {
     }
     let is_brief = now.wrapping_sub(slot.throttle_noted_at) < SHORTEST_NS;
     if !is_brief {
-        slot.throttled_elsewhere = elapsed(task, slot, Moment { now, lag: 0 });
+        slot.throttled_elsewhere = coarse(elapsed(task, slot, Moment { now, lag: 0 }));
     }
     if clock_is(ThrottleClock::PerTask) {
         // A queued task gets to run first.

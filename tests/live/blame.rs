@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::scene::{RUNLAG, alone, assert_near, json_lines, ms, start, stdout};
 
-fn blame(agent: &Agent, flags: &[&str]) -> Result<Vec<Value>> {
+pub fn blame(agent: &Agent, flags: &[&str]) -> Result<Vec<Value>> {
     json_lines(agent.command("blame").args(flags))
 }
 
@@ -22,12 +22,12 @@ fn sum(rows: &[Value], field: &str, is_wanted: impl Fn(&Value) -> bool) -> f64 {
     rows.iter().filter(|row| is_wanted(row)).map(|row| row[field].as_f64().unwrap()).sum()
 }
 
-fn seconds(rows: &[Value], is_wanted: impl Fn(&Value) -> bool) -> f64 {
+pub fn seconds(rows: &[Value], is_wanted: impl Fn(&Value) -> bool) -> f64 {
     sum(rows, "delay_ns", is_wanted) / 1e9
 }
 
 /// The cgroup's tasks must have ended.
-fn assert_adds_up(agent: &Agent, home: &Cgroup, rows: &[Value]) -> Result<()> {
+pub fn assert_adds_up(agent: &Agent, home: &Cgroup, rows: &[Value]) -> Result<()> {
     let exact = agent.scrape()?.of_cgroup("runlag_cgroup_sched_delay_seconds_sum", &home.path);
     assert_near("all rows", seconds(rows, |_| true), exact.unwrap(), 1e-6);
     Ok(())
@@ -77,13 +77,15 @@ fn host_only_short_bursts_are_blamed_by_their_run_time_and_their_functions() -> 
         blame(&agent, &[])?;
         [large.kernel_run()?, small.kernel_run()?].map(|run| run as f64 / 1e9)
     };
-    // The kernel leaves steal time out of a task's run time, and counts it in steps of 10 ms.
+    // Steal comes out of a delay's blockers only roughly. The kernel counts it in steps of 10 ms.
     let stolen = (steal::total()? - stolen_before + ms(10)).as_secs_f64();
     let rows = blame(&agent, &["--cgroup", &home.path, "--by", "function"])?;
     let by = |blocker: &Cgroup| seconds(&rows, |row| row["blocker_cgroup"] == blocker.path);
+    // This kernel may count softirqs in a task's run time.
+    let interrupted = seconds(&rows, |row| row["cause"] == "interrupt");
     for (blamed, run) in [by(&large), by(&small)].into_iter().zip(runs) {
         println!("blamed {blamed} s, ran {run} s, at most {stolen} s stolen");
-        assert!((0.95 * run..=1.05 * run + stolen).contains(&blamed));
+        assert!((0.95 * run - stolen - interrupted..=1.05 * run + stolen).contains(&blamed));
     }
     assert_eq!(by(&elsewhere), 0.0);
     assert_adds_up(&agent, &home, &rows)?;

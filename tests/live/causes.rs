@@ -4,6 +4,7 @@ use std::process::Command;
 use std::thread::sleep;
 
 use anyhow::Result;
+use runlag_capture::{Cause, Causes};
 use runlag_testkit::agent::Agent;
 use runlag_testkit::cgroup::Cgroup;
 use runlag_testkit::workload::{ENDLESS, Process, keep_on, named, nap_on, spin, spin_on};
@@ -14,12 +15,12 @@ use crate::scene::{
     alone, ended_incident, hog_the_cpu, json_lines, ms, set_in_guest, stdout, usual,
 };
 
-const CAUSES: [&str; 5] = ["own_cgroup", "other_cgroup", "kernel_thread", "throttled", "idle_cpu"];
+const CAUSES: [&str; 7] = Causes::NAMES;
 
 /// A cgroup's counters, between two readings of the kernel's total delay of some of its tasks.
 struct Reading {
     kernel_before: f64,
-    causes: [f64; 5],
+    causes: [f64; CAUSES.len()],
     delays: f64,
     skipped_hooks: f64,
     kernel_after: f64,
@@ -74,7 +75,10 @@ fn shares(
         println!("schedstat: {least} to {most}; causes: {total}");
         assert!((least * 0.98..=most * 1.02).contains(&total));
     }
-    Ok(move |cause: &str| grown[CAUSES.iter().position(|&known| known == cause).unwrap()] / total)
+    // No scene stages these. `interruptions.rs` and `blame_real.rs` check them against the kernel.
+    let staged = total - grown[Cause::Interrupt as usize] - grown[Cause::Steal as usize];
+    assert!(staged > 0.05, "interrupts and steal left only {staged} s of delay");
+    Ok(move |cause: &str| grown[CAUSES.iter().position(|&known| known == cause).unwrap()] / staged)
 }
 
 /// The incident of a task's worst delay in the last second.

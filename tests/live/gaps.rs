@@ -41,13 +41,13 @@ fn arrivals(capture: &Capture, task: &Process, since: u64) -> Vec<Arrival> {
 
 /// A real-time task on CPU 1 that sleeps and spins on command. Start it before attaching: a forked
 /// process would keep the hooks attached.
-struct Puppet {
-    process: Process,
+pub struct Puppet {
+    pub process: Process,
     commands: PipeWriter,
 }
 
 impl Puppet {
-    fn start(priority: i32) -> Result<Self> {
+    pub fn start(priority: i32) -> Result<Self> {
         let (mut reader, commands) = io::pipe()?;
         let process = named("puppet").on(1).real_time(priority).spawn(move || {
             while reader.read_exact(&mut [0]).is_ok() {
@@ -64,13 +64,13 @@ impl Puppet {
         Ok((&self.commands).write_all(&[0])?)
     }
 
-    fn spin(&self) -> Result<()> {
+    pub fn spin(&self) -> Result<()> {
         let before = self.process.kernel_run()?;
         self.wake()?;
         eventually("it to run", || Ok((self.process.kernel_run()? > before).then_some(())))
     }
 
-    fn sleep(&self) -> Result<()> {
+    pub fn sleep(&self) -> Result<()> {
         (&self.commands).write_all(&[0])?;
         self.wait_for_sleep()
     }
@@ -134,6 +134,25 @@ fn a_hog_that_came_unseen_is_not_taken_for_an_idle_cpu() -> Result<()> {
         assert_eq!(delays.len(), 1 + usize::from(asks_meanwhile), "{delays:?}");
         assert!(delays.iter().all(|delay| delay.causes[Cause::IdleCpu] < MS), "{delays:?}");
     }
+    Ok(())
+}
+
+/// `blame` asks this before it charges a time slice that has not ended.
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_task_that_left_unseen_is_not_taken_to_be_running() -> Result<()> {
+    let (_alone, task) = (alone(), Puppet::start(5)?);
+    // So that it has switches which the hooks cannot have counted.
+    task.spin().and_then(|()| task.sleep())?;
+    let capture = attach()?;
+    let is_trusted = || capture.has_seen_last_switch_of(task.process.pid());
+    let switches = || task.process.status("nonvoluntary_ctxt_switches");
+    let before = switches()?;
+    task.spin()?;
+    // Once it has been preempted, the answer depends on whether the kernel skipped that hook.
+    assert!(is_trusted() || switches()? != before);
+    capture.without_hook("sched_switch", || task.sleep())??;
+    assert!(!is_trusted());
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use crate::report::Report;
 pub const LIVE_FLAGS: [&str; 3] = ["--ignored", "--test-threads", "1"];
 
 /// The tests that depend on the kernel.
-const EVERYWHERE: &str = "kernel:: gaps:: cgroups:: quota mid_wait";
+const EVERYWHERE: &str = "kernel:: gaps:: cgroups:: quota mid_wait softirqs_are";
 
 const PROLOGUE: &str = include_str!("vm.sh");
 

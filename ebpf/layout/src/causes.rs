@@ -3,6 +3,8 @@
 //! Each CPU keeps a time counter for its idle task, one for kernel threads and one per cgroup. A task
 //! notes their readings when it becomes ready, and the differences when it runs are its causes.
 
+use crate::Interruptions;
+
 /// Accumulated nanoseconds in one word, so that another CPU can read it while it runs.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
@@ -24,6 +26,11 @@ impl TimeCounter {
     #[inline(always)]
     pub const fn stopped(self, now: u64) -> Self {
         Self(self.0.wrapping_add(now << 1).wrapping_sub(1))
+    }
+
+    #[inline(always)]
+    pub const fn is_running(self) -> bool {
+        self.0 & 1 != 0
     }
 
     #[inline(always)]
@@ -71,11 +78,20 @@ pub enum Cause {
     KernelThread,
     Throttled,
     IdleCpu,
+    Interrupt,
+    Steal,
 }
 
 impl Cause {
-    pub const ALL: [Self; CAUSES] =
-        [Self::OwnCgroup, Self::OtherCgroup, Self::KernelThread, Self::Throttled, Self::IdleCpu];
+    pub const ALL: [Self; CAUSES] = [
+        Self::OwnCgroup,
+        Self::OtherCgroup,
+        Self::KernelThread,
+        Self::Throttled,
+        Self::IdleCpu,
+        Self::Interrupt,
+        Self::Steal,
+    ];
 
     /// As in metrics, JSON and stored incidents.
     pub const fn name(self) -> &'static str {
@@ -85,6 +101,8 @@ impl Cause {
             Self::KernelThread => "kernel_thread",
             Self::Throttled => "throttled",
             Self::IdleCpu => "idle_cpu",
+            Self::Interrupt => "interrupt",
+            Self::Steal => "steal",
         }
     }
 
@@ -93,7 +111,9 @@ impl Cause {
     }
 }
 
-pub const CAUSES: usize = 5;
+pub const CAUSES: usize = 7;
+/// Those before [`Cause::Interrupt`]. The rest are the fields of [`Interruptions`].
+pub const COMMON_CAUSES: usize = Cause::Interrupt as usize;
 
 /// Nanoseconds by [`Cause`].
 pub type Causes = [u64; CAUSES];
@@ -114,5 +134,22 @@ pub fn split(delay: u64, throttled: u64, elapsed: Readings) -> Causes {
         [elapsed.idle, elapsed.kernel, elapsed.own].into_iter().fold(delay, u64::wrapping_sub);
     let throttled = take(throttled);
     let (own, others, kernel) = (take(elapsed.own), take(others), take(elapsed.kernel));
-    [own, others, kernel, throttled, left]
+    [own, others, kernel, throttled, left, 0, 0]
+}
+
+/// Takes the interruptions of a delay out of its other causes, in proportion. Throttling keeps its part.
+#[inline(always)]
+pub fn deduct(causes: &mut Causes, delay: u64, taken: Interruptions) {
+    const BITS: u32 = 16;
+    let share = |time: u64| (time.min(delay) << BITS) / delay.max(1);
+    let steal = share(taken.steal);
+    // The kernel can count steal during an interrupt as both.
+    let interrupt = share(taken.interrupt).min((1 << BITS) - steal);
+    for cause in [Cause::OwnCgroup, Cause::OtherCgroup, Cause::KernelThread, Cause::IdleCpu] {
+        let time = causes[cause as usize];
+        let (interrupt, steal) = ((time * interrupt) >> BITS, (time * steal) >> BITS);
+        causes[cause as usize] = time - interrupt - steal;
+        causes[Cause::Interrupt as usize] += interrupt;
+        causes[Cause::Steal as usize] += steal;
+    }
 }

@@ -27,6 +27,9 @@ pub struct Config {
     pub has_run_queue: u32,
     /// Whether tasks have `sched_info` too.
     pub has_sched_info: u64,
+    /// Whether the run queue has a clock of interrupt time, and one of steal time. They may stand at 0.
+    pub has_interrupt_clock: u32,
+    pub has_steal_clock: u32,
     /// By [`Field`], for reads from an address whose type the verifier does not know.
     pub offsets: [u32; Field::ROOM],
     pub probed: ProbedOffsets,
@@ -131,6 +134,8 @@ pub enum Field {
     RunQueueTaskClock,
     RunQueueThrottleClock,
     RunQueueLostIdle,
+    RunQueueInterrupt,
+    RunQueueSteal,
 }
 
 impl Field {

@@ -1,7 +1,8 @@
 //! Counters. Each CPU writes only its own.
 
 use crate::{
-    CGROUP_BUCKETS, Causes, DelayNotice, Histogram, NoticeFilter, State, TaskSlot, TimeCounter,
+    CGROUP_BUCKETS, COMMON_CAUSES, CpuClocks, DelayNotice, Histogram, NoticeFilter, State,
+    TaskSlot, TimeCounter,
 };
 
 /// Why the kernel side could not measure or keep something.
@@ -43,6 +44,13 @@ pub struct Cpu {
     pub sequence: u64,
     /// The last switch, or 0 if that is unknown.
     pub since: u64,
+    /// Time in softirqs, where the kernel does not time interrupts.
+    pub softirq: TimeCounter,
+    /// A copy of the run queue's, and the coarse time at which it was made.
+    pub clocks: CpuClocks,
+    pub copied_at: u32,
+    /// By [`crate::Class`]. A waker on another CPU needs only the cache line that ends before the last.
+    pub time_counters: [TimeCounter; 4],
     /// The task that is running. Its address is known too, because exec can change its tid.
     pub task: u64,
     pub tid: u32,
@@ -50,8 +58,15 @@ pub struct Cpu {
     pub cgroup_slot: u32,
     /// Scratch.
     pub leaving: u32,
-    /// By [`crate::Class`].
-    pub time_counters: [TimeCounter; 4],
+    /// How much was taken between the last two copies of the clocks, out of [`crate::WHOLE_SLICE`].
+    pub interrupted_share: u32,
+    /// Scratch: the interrupt and steal shares of the delay that has just ended.
+    pub delay_shares: [u8; 2],
+    /// The time of the softirqs that have ended, now and at the last copy of the clocks.
+    pub softirq_ended: u64,
+    pub softirq_copied: u64,
+    /// Its address, or 0.
+    pub run_queue: u64,
     pub totals: Totals,
     /// No new cgroup slot is sought before this time, once they have run out.
     pub cgroups_full_until: u64,
@@ -69,8 +84,9 @@ pub struct Cpu {
 pub struct CgroupCounters {
     /// Its kernel threads, and its user tasks.
     pub run: [TimeCounter; 2],
-    /// These add up to the sum of its delays.
-    pub causes: Causes,
+    /// With its [`crate::Interruptions`], these add up to the sum of its delays. Those are in an array
+    /// of their own, so that a brief delay touches one cache line here.
+    pub causes: [u64; COMMON_CAUSES],
     pub delays: [u64; CGROUP_BUCKETS],
 }
 

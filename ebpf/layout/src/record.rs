@@ -13,6 +13,13 @@ pub const BACKGROUND: u64 = 1 << 47;
 pub const LONGEST_DELAY: u64 = BACKGROUND - 2;
 
 pub const WHOLE_SHARE: u64 = (1 << 10) - 1;
+pub const WHOLE_SMALL_SHARE: u64 = (1 << 7) - 1;
+pub const WHOLE_SLICE: u64 = (1 << 4) - 1;
+
+/// As in a [`Stamp`].
+const TIME_BITS: u32 = 60;
+/// A name's last byte is always NUL, so its place is free.
+const COMM_HIGH_BITS: u32 = 56;
 
 const TID_MASK: u64 = (1 << 22) - 1;
 const IS_MIGRATION: u64 = 1 << 63;
@@ -40,17 +47,38 @@ pub struct Arrival {
     pub waker: u64,
     /// How much of the delay a CPU quota caused, out of [`WHOLE_SHARE`].
     pub throttled_share: u16,
+    /// The same for interrupts and for steal, out of [`WHOLE_SMALL_SHARE`].
+    pub interrupt_share: u8,
+    pub steal_share: u8,
 }
 
 impl Arrival {
-    pub const UNMEASURED: Self =
-        Self { tid: 0, prio: 0, left: Stamp(0), delay: UNKNOWN, waker: 0, throttled_share: 0 };
+    pub const UNMEASURED: Self = Self {
+        tid: 0,
+        prio: 0,
+        left: Stamp(0),
+        delay: UNKNOWN,
+        waker: 0,
+        throttled_share: 0,
+        interrupt_share: 0,
+        steal_share: 0,
+    };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body {
-    Switch { state: u8, cgroup_id: u32, next: Arrival },
-    Migration { from: u16, to: u16, by_tid: u32 },
+    Switch {
+        state: u8,
+        cgroup_id: u32,
+        /// Roughly how much of the time slice interrupts and steal took, out of [`WHOLE_SLICE`].
+        interrupted_share: u8,
+        next: Arrival,
+    },
+    Migration {
+        from: u16,
+        to: u16,
+        by_tid: u32,
+    },
 }
 
 #[derive(Clone, Copy, Default)]
@@ -59,11 +87,15 @@ pub struct Record(pub [u64; 8]);
 
 impl Record {
     #[inline(always)]
-    pub fn pack(position: u64, time: u64, subject: Subject, body: Body) -> Self {
+    pub fn pack(position: u64, mut time: u64, subject: Subject, body: Body) -> Self {
         let task = u64::from(subject.tid) | u64::from(subject.pid) << 22;
         let task = task | u64::from(subject.prio) << 44;
+        let mut comm_high = subject.comm[1] % (1 << COMM_HIGH_BITS);
         let (task, [a, b, c], last) = match body {
-            Body::Switch { state, cgroup_id, next } => {
+            Body::Switch { state, cgroup_id, interrupted_share, next } => {
+                time |= u64::from(interrupted_share) << TIME_BITS;
+                comm_high |= u64::from(next.interrupt_share) << COMM_HIGH_BITS;
+                let task = task | u64::from(next.steal_share) << 56;
                 let tids = next.waker << 32 | u64::from(next.tid) << 8 | u64::from(next.prio);
                 let tids = tids | u64::from(next.throttled_share) << 54;
                 let delay = next.waker >> 32 << 48 | next.delay;
@@ -73,7 +105,7 @@ impl Record {
                 (task | IS_MIGRATION, [from.into(), to.into(), 0], by_tid)
             }
         };
-        let mut words = [time, task, subject.comm[0], subject.comm[1], a, b, c, last.into()];
+        let mut words = [time, task, subject.comm[0], comm_high, a, b, c, last.into()];
         words[7] |= checksum(position, &words) << 32;
         Self(words)
     }
@@ -90,7 +122,7 @@ impl Record {
             tid: (task & TID_MASK) as u32,
             pid: (task >> 22 & TID_MASK) as u32,
             prio: (task >> 44) as u8,
-            comm: [comm_low, comm_high],
+            comm: [comm_low, comm_high % (1 << COMM_HIGH_BITS)],
         };
         let body = if task & IS_MIGRATION == 0 {
             let next = Arrival {
@@ -100,12 +132,19 @@ impl Record {
                 delay: c & UNKNOWN,
                 waker: c >> 48 << 32 | b >> 32 & TID_MASK,
                 throttled_share: (b >> 54) as u16,
+                interrupt_share: (comm_high >> COMM_HIGH_BITS) as u8,
+                steal_share: (task >> 56) as u8,
             };
-            Body::Switch { state: (task >> 52) as u8, cgroup_id: last as u32, next }
+            Body::Switch {
+                state: (task >> 52) as u8 % 16,
+                cgroup_id: last as u32,
+                interrupted_share: (time >> TIME_BITS) as u8,
+                next,
+            }
         } else {
             Body::Migration { from: a as u16, to: b as u16, by_tid: last as u32 }
         };
-        Some((time, subject, body))
+        Some((time % (1 << TIME_BITS), subject, body))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Per-task state.
 
-use crate::{DelayNotice, Readings, TimeCounter};
+use crate::{CpuClocks, DelayNotice, Readings, TimeCounter};
 
 /// How a task last left a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,36 +89,41 @@ pub struct TaskSlot {
     // Written when the task is switched, under the run queue's lock.
     /// The rest of this group holds while this and `css_set` are unchanged.
     pub cgroup_generation: u32,
-    pub css_set: u64,
+    /// The low half of its address.
+    pub css_set: u32,
     pub cgroup_id: u32,
     pub cgroup_slot: u32,
-    /// A [`crate::Class`].
-    pub class: u16,
-    pub has_quota: u16,
     /// The kernel's count of the task's switches, as of the last one that was seen.
     pub switch_count: u32,
+    /// Of its `task_struct`. Written when the slot is claimed, too.
+    pub address: u64,
     pub switched: Stamp,
     /// `woken` as it stood when the task last got a CPU.
     pub woken_before: u64,
+    /// A [`crate::Class`].
+    pub class: u8,
+    pub has_quota: u8,
 
     // Written when the task is woken, under its `pi_lock`.
+    pub waker_cpu: u16,
+    pub waker_tid: u32,
     pub woken: u64,
-    /// See [`waker`].
-    pub waker: u64,
 
     // Written by whichever hook makes the task ready, and when it migrates.
     /// Its CPU's time counters, set back by what it has already waited on other CPUs.
     pub readings: Readings,
+    /// Its CPU's clocks of interrupts and steal, set back likewise.
+    pub clocks: CpuClocks,
+    /// A coarse time.
+    pub throttled_elsewhere: u32,
     pub throttle: TimeCounter,
     /// 0 if `throttle` says nothing of the task's present queue.
     pub throttle_noted_at: u64,
-    pub throttled_elsewhere: u64,
     /// The address of the scheduling entity of the queue that `throttle` is about, or 0.
     pub group_entity: u64,
-
-    /// Of its `task_struct`.
-    pub address: u64,
 }
+
+const _: () = assert!(size_of::<TaskSlot>() == 128, "a task takes two cache lines");
 
 /// How many slots a tid may try before it goes without.
 pub const TASK_PROBES: u32 = 32;

@@ -18,7 +18,7 @@ use crate::query::Query;
 use crate::{Selection, Unmatched, hardware_trace};
 
 /// Raised with every change to the types below, or to the events.
-const VERSION: u32 = 5;
+const VERSION: u32 = 6;
 const MAX_CALL_BYTES: u64 = 1 << 20;
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 const MAX_BATCH_BYTES: u32 = 64 << 20;

@@ -31,13 +31,19 @@ pub struct Time {
     pub total_ns: u64,
     /// The part in delays that followed a wakeup. A CPU hog has little, and a server much.
     pub after_wakeup_ns: u64,
+    /// Roughly the part in which the blocker had the CPU in name only, because of interrupts or steal.
+    pub interrupted_ns: u64,
 }
 
 impl Time {
     #[inline]
     fn weighted(time_ns: u64, weight: f64, follows_wakeup: bool) -> Self {
         let total_ns = (time_ns as f64 * weight) as u64;
-        Self { total_ns, after_wakeup_ns: if follows_wakeup { total_ns } else { 0 } }
+        Self {
+            total_ns,
+            after_wakeup_ns: if follows_wakeup { total_ns } else { 0 },
+            interrupted_ns: 0,
+        }
     }
 }
 
@@ -46,6 +52,7 @@ impl std::ops::AddAssign for Time {
     fn add_assign(&mut self, more: Self) {
         self.total_ns += more.total_ns;
         self.after_wakeup_ns += more.after_wakeup_ns;
+        self.interrupted_ns += more.interrupted_ns;
     }
 }
 
@@ -115,6 +122,8 @@ struct Cpu {
     new_samples: usize,
     /// Only one in this many of the CPU's switches is being read, if that is known to be so.
     weight: Option<f64>,
+    /// Of the latest time slice, out of 255.
+    interrupted_share: u8,
 }
 
 #[derive(Default)]
@@ -192,6 +201,12 @@ impl Accountant {
         self.cpu(cpu).weight = weight;
     }
 
+    /// Says how much of the time slice that ends next went to interrupts and steal, out of 255.
+    #[inline]
+    pub fn set_interrupted_share(&mut self, cpu: u32, share: u8) {
+        self.cpu(cpu).interrupted_share = share;
+    }
+
     /// A CPU's samples must come in order, and before the switches that follow them.
     pub fn sample(&mut self, SampleId { cpu, time }: SampleId, tid: u32) {
         let state = self.cpu(cpu);
@@ -231,7 +246,7 @@ impl Accountant {
     #[inline]
     fn extend(&mut self, cpu: u32, time: u64, tid: u32, occupant: Occupant) {
         let state = &mut self.cpus[cpu as usize];
-        state.timeline.extend(time, occupant);
+        state.timeline.extend(time, occupant, state.interrupted_share);
         while state.new_samples > 0 {
             let index = state.samples.len() - state.new_samples;
             let sample = &mut state.samples[index];
@@ -287,8 +302,9 @@ impl Accountant {
             return state.waits.push(wait);
         }
         let Wait { victim, span, follows_wakeup, weight } = wait;
-        state.timeline.share(span.clone(), |occupant, time| {
-            let time = Time::weighted(time, weight, follows_wakeup);
+        state.timeline.share(span.clone(), |occupant, time, interrupted_share| {
+            let mut time = Time::weighted(time, weight, follows_wakeup);
+            time.interrupted_ns = time.total_ns * u64::from(interrupted_share) / u64::from(u8::MAX);
             *charges.delays.entry((victim, occupant)).or_default() += time;
         });
         let settled = state.samples.range(..state.samples.len() - state.new_samples);

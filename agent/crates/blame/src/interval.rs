@@ -74,38 +74,24 @@ impl Interval {
     /// Makes each cgroup's delay of each cause what the kernel side counted. What was not seen is
     /// filed as unknown, unless `is_sampled` says that only a part was looked at on purpose.
     pub fn reconcile(&mut self, totals: Vec<Total>, is_sampled: bool) {
-        let workloads = &self.workloads;
-        let key = |account: &Account<u32>| {
-            (workloads[account.victim as usize].cgroup.clone(), account.cause)
-        };
-        let mut sums = FxHashMap::<_, [u64; 2]>::default();
-        for (account, time) in &self.times {
-            sums.entry(key(account)).or_default()[0] += time.total_ns;
+        let mut groups = FxHashMap::<_, (u64, Vec<&mut Time>)>::default();
+        for (account, time) in &mut self.times {
+            let cgroup = self.workloads[account.victim as usize].cgroup.clone();
+            groups.entry((cgroup, account.cause)).or_default().1.push(time);
         }
         for total in &totals {
-            sums.entry((total.victim.cgroup.clone(), Some(total.cause))).or_default()[1] +=
+            groups.entry((total.victim.cgroup.clone(), Some(total.cause))).or_default().0 +=
                 total.delay_ns;
         }
-        // By how much is still to be shared, so that rounding leaves nothing over.
-        let mut left = FxHashMap::default();
         let mut unexplained = FxHashMap::default();
-        for (key, [seen_ns, exact_ns]) in sums {
-            let explained_ns = explained_part(seen_ns, exact_ns, is_sampled);
-            unexplained.insert(key.clone(), exact_ns - explained_ns);
-            left.insert(key, (seen_ns, explained_ns));
-        }
-        for (account, time) in &mut self.times {
-            let Some((seen_ns, explained_ns)) = left.get_mut(&key(account)) else { continue };
-            let scaled = time.scaled(*explained_ns, *seen_ns);
-            *seen_ns -= time.total_ns;
-            *explained_ns -= scaled.total_ns;
-            *time = scaled;
+        for (key, (exact_ns, mut times)) in groups {
+            unexplained.insert(key, fit(&mut times, exact_ns, is_sampled));
         }
         for Total { victim, cause, .. } in totals {
             let key = (victim.cgroup.clone(), Some(cause));
             let Some(total_ns @ 1..) = unexplained.remove(&key) else { continue };
             let blocker = match cause {
-                Cause::IdleCpu => Blocker::Nobody,
+                Cause::IdleCpu | Cause::Interrupt | Cause::Steal => Blocker::Nobody,
                 Cause::OwnCgroup | Cause::OtherCgroup | Cause::KernelThread | Cause::Throttled => {
                     Blocker::Unknown
                 }
@@ -116,7 +102,7 @@ impl Interval {
                 blocker,
                 quota: None,
             };
-            *self.times.entry(account).or_default() += Time { total_ns, after_wakeup_ns: 0 };
+            *self.times.entry(account).or_default() += Time { total_ns, ..Time::default() };
         }
         self.times.retain(|_, time| time.total_ns > 0);
     }
@@ -247,8 +233,43 @@ impl Time {
         let scale = |time| {
             (u128::from(time) * u128::from(numerator) / u128::from(denominator.max(1))) as u64
         };
-        Self { total_ns: scale(self.total_ns), after_wakeup_ns: scale(self.after_wakeup_ns) }
+        Self {
+            total_ns: scale(self.total_ns),
+            after_wakeup_ns: scale(self.after_wakeup_ns),
+            interrupted_ns: scale(self.interrupted_ns),
+        }
     }
+}
+
+/// Scales the times that were seen to their exact total, and returns what they cannot stand for.
+///
+/// The total leaves interrupts and steal out, so those who were interrupted give up time first.
+fn fit(times: &mut [&mut Time], exact_ns: u64, is_sampled: bool) -> u64 {
+    let sum = |times: &[&mut Time]| {
+        let mut sum = Time::default();
+        times.iter().for_each(|time| sum += **time);
+        sum
+    };
+    let seen = sum(times);
+    let mut explained_ns = explained_part(seen.total_ns, exact_ns, is_sampled);
+    let unexplained_ns = exact_ns - explained_ns;
+    // A part of the switches says little about how much is too much.
+    let excess_ns = if is_sampled { u64::MAX } else { seen.total_ns.saturating_sub(exact_ns) };
+    // Something has to be left to scale.
+    let taken_ns = excess_ns.min(seen.interrupted_ns).min(seen.total_ns - seen.total_ns / 256);
+    for time in times.iter_mut() {
+        let own_ns = time.scaled(taken_ns, seen.interrupted_ns).interrupted_ns;
+        **time = time.scaled(time.total_ns - own_ns, time.total_ns);
+    }
+    // By how much is still to be shared, so that rounding leaves nothing over.
+    let mut left_ns = sum(times).total_ns;
+    for time in times {
+        let scaled = time.scaled(explained_ns, left_ns);
+        left_ns -= time.total_ns;
+        explained_ns -= scaled.total_ns;
+        **time = scaled;
+    }
+    unexplained_ns + explained_ns
 }
 
 /// How much of an exact total may be shared like the part that was seen.

@@ -23,6 +23,8 @@ struct Slice {
     /// It starts where the one before it ends.
     end: u64,
     occupant: Occupant,
+    /// How much of it went to interrupts and steal, out of 255.
+    interrupted_share: u8,
 }
 
 pub struct Timeline {
@@ -36,7 +38,7 @@ pub struct Timeline {
 impl Default for Timeline {
     fn default() -> Self {
         Self {
-            slices: vec![Slice { end: 0, occupant: Occupant::Unknown }],
+            slices: vec![Slice { end: 0, occupant: Occupant::Unknown, interrupted_share: 0 }],
             merge_at: 2 * EXACT_SLICES,
             saved_visits: MAX_SAVED_VISITS,
             draws: Draws(0),
@@ -52,12 +54,16 @@ impl Timeline {
 
     /// Says that `occupant` had the CPU from [`Self::end`] until `end`.
     #[inline]
-    pub fn extend(&mut self, end: u64, occupant: Occupant) {
+    pub fn extend(&mut self, end: u64, occupant: Occupant, interrupted_share: u8) {
         self.saved_visits = MAX_SAVED_VISITS.min(self.saved_visits + VISITS_PER_SLICE);
         match self.slices.last_mut() {
             Some(last) if end <= last.end => {}
-            Some(last) if last.occupant == occupant => last.end = end,
-            _ => self.slices.push(Slice { end, occupant }),
+            Some(last)
+                if last.interrupted_share == interrupted_share && last.occupant == occupant =>
+            {
+                last.end = end
+            }
+            _ => self.slices.push(Slice { end, occupant, interrupted_share }),
         }
         if self.slices.len() == self.merge_at {
             self.merge_old_slices();
@@ -65,8 +71,9 @@ impl Timeline {
     }
 
     /// Shares `span` among its occupants. It must be neither empty nor reach past [`Self::end`].
+    /// `charge` gets each part's length, and the share of it that was interrupted.
     #[inline]
-    pub fn share(&mut self, span: Range<u64>, mut charge: impl FnMut(Occupant, u64)) {
+    pub fn share(&mut self, span: Range<u64>, mut charge: impl FnMut(Occupant, u64, u8)) {
         let last = self.index_at(span.end - 1);
         let first = self.index_at(span.start);
         if let Some(saved) = self.saved_visits.checked_sub(last - first) {
@@ -74,7 +81,7 @@ impl Timeline {
             let mut start = span.start;
             for slice in &self.slices[first..=last] {
                 let end = slice.end.min(span.end);
-                charge(slice.occupant, end - start);
+                charge(slice.occupant, end - start, slice.interrupted_share);
                 start = end;
             }
             return;
@@ -83,7 +90,8 @@ impl Timeline {
         for parts_left in (1..=INSTANTS).rev() {
             let length = (span.end - start) / parts_left;
             let instant = start + self.draws.below(length);
-            charge(self.slices[self.index_at(instant)].occupant, length);
+            let slice = &self.slices[self.index_at(instant)];
+            charge(slice.occupant, length, slice.interrupted_share);
             start += length;
         }
     }
@@ -140,11 +148,11 @@ mod tests {
     fn share_of_the_first(turns_per_delay: u64, delay_every: u64) -> f64 {
         let (mut timeline, mut times) = (Timeline::default(), [0, 0]);
         for turn in 0..200_000 {
-            timeline.extend(4000 * turn + 3000, task(1));
-            timeline.extend(4000 * turn + 4000, task(2));
+            timeline.extend(4000 * turn + 3000, task(1), 0);
+            timeline.extend(4000 * turn + 4000, task(2), 0);
             if turn >= turns_per_delay && turn % delay_every == 0 {
                 let (span, before) = (4000 * turns_per_delay, times[0] + times[1]);
-                timeline.share(timeline.end() - span..timeline.end(), |occupant, time| {
+                timeline.share(timeline.end() - span..timeline.end(), |occupant, time, _| {
                     times[usize::from(occupant == task(2))] += time;
                 });
                 assert_eq!(times[0] + times[1], before + span);

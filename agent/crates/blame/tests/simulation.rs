@@ -165,6 +165,39 @@ fn what_was_not_seen_is_unknown_unless_it_was_skipped_on_purpose() {
 }
 
 #[test]
+fn interrupted_time_comes_out_of_the_blocker_that_was_interrupted() {
+    const MS: u64 = 1_000_000;
+    let mut accountant = Accountant::default();
+    accountant.assume_running(0, MS, || Some(2));
+    accountant.switch((0, 31 * MS), (2, key(2)), 3, None);
+    accountant.set_interrupted_share(0, 170);
+    let delay = Delay { length_ns: 60 * MS, ..Delay::default() };
+    accountant.switch((0, 61 * MS), (3, key(3)), 1, Some(delay));
+    accountant.switch((0, 71 * MS), (1, key(1)), 0, None);
+    let mut interval = interval(&mut accountant);
+    let total = |cause, delay_ns| Total { victim: Host.workload(key(1)), cause, delay_ns };
+    interval.reconcile(
+        vec![total(Cause::OtherCgroup, 42 * MS), total(Cause::Interrupt, 18 * MS)],
+        false,
+    );
+    let nobody = interval.times().filter(|(account, _)| account.blocker == Blocker::Nobody);
+    assert_eq!(nobody.map(|(_, time)| time.total_ns).sum::<u64>(), 18 * MS);
+    assert_eq!(milliseconds(interval), [("/2".into(), 30), ("/3".into(), 12), ("?".into(), 18)]);
+}
+
+#[test]
+fn a_task_whose_switch_was_skipped_is_not_blamed_for_what_followed() {
+    const MS: u64 = 1_000_000;
+    let mut accountant = Accountant::default();
+    accountant.assume_running(0, MS, || Some(2));
+    accountant.switch((0, 11 * MS), (2, key(2)), 3, None);
+    let delay = Delay { length_ns: 60 * MS, ..Delay::default() };
+    accountant.switch((0, 61 * MS), (4, key(4)), 1, Some(delay));
+    accountant.switch((0, 71 * MS), (1, key(1)), 0, None);
+    assert_eq!(milliseconds(interval(&mut accountant)), [("/2".into(), 10), ("?".into(), 50)]);
+}
+
+#[test]
 fn throttled_time_goes_to_those_who_spent_the_quota() {
     assert_eq!(milliseconds(one_delay(40_000_000)), [("/1".into(), 10), ("/2".into(), 30)]);
 }

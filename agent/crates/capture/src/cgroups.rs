@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering;
 use aya::Ebpf;
 use aya::maps::{HashMap, MapData, Queue, RingBuf};
 use runlag_layout::{
-    CGROUP_BUCKETS, CgroupCounters, CgroupState, Control, OTHER_CGROUP, RENAMED_CGROUP,
+    CGROUP_BUCKETS, COMMON_CAUSES, CgroupCounters, CgroupState, Control, Interruptions,
+    OTHER_CGROUP, RENAMED_CGROUP,
 };
 use runlag_sync::lock;
 use rustc_hash::FxHashMap;
@@ -66,6 +67,7 @@ struct Sums {
 
 pub(crate) struct Cgroups {
     counters: Mapped<CgroupCounters>,
+    interruptions: Mapped<Interruptions>,
     states: Mapped<CgroupState>,
     control: Mapped<Control>,
     slots: HashMap<MapData, u32, u32>,
@@ -100,6 +102,7 @@ impl Cgroups {
     pub fn new(programs: &mut Ebpf, group_of: Option<GroupOf>) -> Result<Self, Error> {
         let mut cgroups = Self {
             counters: Mapped::new(programs, "CGROUP_COUNTERS")?,
+            interruptions: Mapped::new(programs, "CGROUP_INTERRUPTIONS")?,
             states: Mapped::new(programs, "CGROUP_STATES")?,
             control: Mapped::new(programs, "CONTROL")?,
             slots: take_map(programs, "CGROUP_SLOTS")?,
@@ -119,7 +122,7 @@ impl Cgroups {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.counters.bytes() + self.states.bytes()
+        self.counters.bytes() + self.interruptions.bytes() + self.states.bytes()
     }
 
     /// Becomes readable when there is a new cgroup.
@@ -177,6 +180,9 @@ impl Cgroups {
                 let part = self.counters.get(first + slot as usize);
                 sum.run = part.run.iter().fold(sum.run, |sum, run| sum.wrapping_add(run.at(now)));
                 add_each(&mut sum.causes, &part.causes);
+                let Interruptions { interrupt, steal } =
+                    self.interruptions.get(first + slot as usize);
+                add_each(&mut sum.causes[COMMON_CAUSES..], &[interrupt, steal]);
                 add_each(&mut sum.delays, &part.delays);
             }
         }

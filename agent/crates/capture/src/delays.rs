@@ -5,13 +5,13 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use runlag_layout::{
-    BUSY_TAG, BusyNotice, CAUSES, Cause, DELAY_TAG, DelayNotice, Readings, Subject,
+    BUSY_TAG, BusyNotice, CAUSES, Cause, DELAY_TAG, DelayNotice, Interruptions, Readings, Subject,
 };
 use runlag_sync::lock;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::mapped::from_bytes;
-use crate::{Capture, Task};
+use crate::{Arrival, Capture, Task};
 
 /// Nanoseconds of a delay by cause, in the order of [`Causes::NAMES`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,8 +28,25 @@ impl Causes {
     };
 
     /// Divides a delay as the kernel side does, from the times that each kind of task had the CPU.
-    pub fn split(delay: u64, throttled: u64, idle: u64, kernel: u64, own: u64) -> Self {
-        Self(runlag_layout::split(delay, throttled, Readings { idle, kernel, own }))
+    ///
+    /// `recorded` has the causes that do not depend on the task: throttling, interrupts and steal.
+    pub fn split(delay: u64, recorded: Self, idle: u64, kernel: u64, own: u64) -> Self {
+        let throttled = recorded[Cause::Throttled].min(delay);
+        let mut causes = runlag_layout::split(delay, throttled, Readings { idle, kernel, own });
+        let taken =
+            Interruptions { interrupt: recorded[Cause::Interrupt], steal: recorded[Cause::Steal] };
+        runlag_layout::deduct(&mut causes, delay - throttled, taken);
+        Self(causes)
+    }
+
+    /// Those that the flight recorder keeps of a delay.
+    pub fn recorded(arrival: &Arrival) -> Self {
+        Self(Cause::ALL.map(|cause| match cause {
+            Cause::Throttled => arrival.throttled,
+            Cause::Interrupt => arrival.interrupt,
+            Cause::Steal => arrival.steal,
+            Cause::OwnCgroup | Cause::OtherCgroup | Cause::KernelThread | Cause::IdleCpu => 0,
+        }))
     }
 
     pub fn total(&self) -> u64 {

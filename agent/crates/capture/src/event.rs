@@ -37,6 +37,8 @@ pub struct Switch {
     pub cgroup: u32,
     /// How `task` came to the CPU, unless that switch was not recorded.
     pub slice: Option<TimeSlice>,
+    /// Roughly how much of that time slice went to interrupts and steal, out of 255.
+    pub interrupted_share: u8,
     pub next: Arrival,
 }
 
@@ -61,6 +63,9 @@ pub struct Arrival {
     pub delay: Option<u64>,
     /// The part of the delay that a CPU quota caused, to a thousandth of the delay.
     pub throttled: u64,
+    /// The parts that interrupts and a hypervisor caused, to a hundredth of the delay.
+    pub interrupt: u64,
+    pub steal: u64,
     /// The task had asked to run last. Looked at only for delays of a millisecond or more.
     pub is_background: bool,
     /// `None` when it had stayed runnable.
@@ -184,6 +189,8 @@ impl Arrival {
             delay: is_measured.then_some(delay),
             is_background: is_measured && next.delay & layout::BACKGROUND != 0,
             throttled: delay * u64::from(next.throttled_share) / layout::WHOLE_SHARE,
+            interrupt: delay * u64::from(next.interrupt_share) / layout::WHOLE_SMALL_SHARE,
+            steal: delay * u64::from(next.steal_share) / layout::WHOLE_SMALL_SHARE,
             waker: cpu.map(|cpu| Waker { tid: next.waker as u32, cpu }),
         }
     }

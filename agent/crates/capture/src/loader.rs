@@ -42,6 +42,9 @@ const HOOKS: [&str; 8] = [
     "sched_migrate_task",
 ];
 
+/// Only for kernels that do not time interrupts. The end comes first, so that every start has one.
+const SOFTIRQ_HOOKS: [&str; 2] = ["softirq_exit", "softirq_entry"];
+
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 struct Global(Config);
@@ -86,6 +89,11 @@ impl Capture {
         // A task that is running now may never switch. A CPU that is offline has none.
         (0..sizes.cpus.present).for_each(|cpu| inspector.resync(cpu));
         let at_start = AtStart::new(inspector.waiting_tasks()?, clock.now());
+        if !settings.skips_softirqs && !rings.kernel_times_interrupts() {
+            for hook in SOFTIRQ_HOOKS {
+                links.insert(hook, attach(&mut programs, hook)?);
+            }
+        }
 
         Ok(Self {
             at_start,
@@ -148,6 +156,8 @@ fn fit(settings: &Settings, sizes: Sizes) -> Result<(Vec<u8>, Config), Error> {
         has_idle_groups: offsets.has_idle_groups.into(),
         has_run_queue: offsets.has_run_queue.into(),
         has_sched_info: offsets.has_sched_info.into(),
+        has_interrupt_clock: offsets.has_interrupt_clock.into(),
+        has_steal_clock: offsets.has_steal_clock.into(),
         offsets: offsets.by_field(),
         probed: offsets.probed,
         program: crate::offsets::of_program(&types)?,
@@ -165,6 +175,7 @@ fn load(settings: &Settings, sizes: Sizes) -> Result<Ebpf, Error> {
         .map_max_entries("TASKS", sizes.task_slots)
         .map_max_entries("RINGS", recorded * sizes.ring_records)
         .map_max_entries("CGROUP_COUNTERS", recorded * sizes.cgroup_slots)
+        .map_max_entries("CGROUP_INTERRUPTIONS", recorded * sizes.cgroup_slots)
         .map_max_entries("CGROUP_SLOTS", sizes.cgroup_slots)
         .map_max_entries("CGROUP_FREE", sizes.cgroup_slots)
         .map_max_entries("SAMPLES", recorded * runlag_layout::SAMPLES_PER_CPU)
@@ -172,7 +183,7 @@ fn load(settings: &Settings, sizes: Sizes) -> Result<Ebpf, Error> {
         .load(&object)
         .during("create the eBPF maps")?;
     let btf = Btf::from_sys_fs().map_err(|error| Error::NoBtf(error.to_string()))?;
-    for hook in HOOKS {
+    for hook in HOOKS.into_iter().chain(SOFTIRQ_HOOKS) {
         program::<BtfTracePoint>(&mut programs, hook)?
             .load(hook, &btf)
             .map_err(shortened)

@@ -28,6 +28,7 @@ macro_rules! plain {
 plain!(
     u64,
     runlag_layout::BusyNotice,
+    runlag_layout::Interruptions,
     runlag_layout::NamespacedId,
     runlag_layout::TaskReport,
     TimeCounter,

@@ -72,9 +72,15 @@ const RUN_QUEUE: &[(Field, &str, &str)] = &[
 const SCHED_INFO: &[(Field, &str, &str)] =
     &[(Field::TaskLastArrival, "task_struct", "sched_info.last_arrival")];
 
+const INTERRUPT_CLOCK: &[(Field, &str, &str)] =
+    &[(Field::RunQueueInterrupt, "rq", "prev_irq_time")];
+const STEAL_CLOCK: &[(Field, &str, &str)] = &[(Field::RunQueueSteal, "rq", "prev_steal_time_rq")];
+
 pub struct Offsets {
     pub has_run_queue: bool,
     pub has_sched_info: bool,
+    pub has_interrupt_clock: bool,
+    pub has_steal_clock: bool,
     pub has_idle_groups: bool,
     pub fields: Vec<(Field, u32)>,
     pub probed: ProbedOffsets,
@@ -97,6 +103,8 @@ impl Offsets {
         let mut offsets = Self {
             has_run_queue: false,
             has_sched_info: false,
+            has_interrupt_clock: false,
+            has_steal_clock: false,
             has_idle_groups: false,
             fields: Vec::new(),
             probed,
@@ -106,6 +114,8 @@ impl Offsets {
         offsets.has_idle_groups = offsets.add(types, IDLE_GROUPS).is_ok();
         offsets.has_run_queue = offsets.add(types, RUN_QUEUE).is_ok();
         offsets.has_sched_info = offsets.has_run_queue && offsets.add(types, SCHED_INFO).is_ok();
+        offsets.has_interrupt_clock = offsets.add(types, INTERRUPT_CLOCK).is_ok();
+        offsets.has_steal_clock = offsets.add(types, STEAL_CLOCK).is_ok();
         offsets.fields.push((Field::TaskCommHigh, types.offset("task_struct", "comm")? + 8));
         let member = if is_cgroup_v1 {
             types.offset("css_set", "subsys")? + 8 * types.cpu_controller()?

@@ -124,7 +124,7 @@ impl Capture {
 
     pub fn describe(&self, tid: u32) -> Option<Description> {
         let slot = self.slot_of(tid).filter(|slot| tid != 0 && slot.cgroup_id != 0)?;
-        Some(Description { cgroup: slot.cgroup_id, is_kernel: slot.class == Class::Kernel as u16 })
+        Some(Description { cgroup: slot.cgroup_id, is_kernel: slot.class == Class::Kernel as u8 })
     }
 
     /// The name and process of a live task that the hooks have met, in any pid namespace.

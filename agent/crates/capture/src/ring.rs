@@ -102,6 +102,13 @@ impl Rings {
         }
     }
 
+    /// A kernel that was built to do so still does not if its clock is unfit.
+    pub fn kernel_times_interrupts(&self) -> bool {
+        let offset = offset_of!(Cpu, clocks.interrupt);
+        let half = |word: u64| (word >> (offset % 8 * 8)) as u32;
+        (0..self.count()).any(|cpu| half(self.cpus.part(cpu, offset)) != 0)
+    }
+
     pub fn totals(&self) -> impl Iterator<Item = Totals> {
         let used = (0..self.cpus.len())
             .filter(|&cpu| self.sequence(cpu) != 0 || self.last_switch(cpu) != 0);

@@ -24,6 +24,8 @@ pub struct Settings {
     pub group_of: Option<GroupOf>,
     /// Given this, [`crate::Capture::notable_delays`] has something to tell.
     pub incident_ns: Option<u64>,
+    /// Saves two hooks on each softirq. Unless the kernel times interrupts, they are then no cause.
+    pub skips_softirqs: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,8 +66,8 @@ impl Settings {
 #[cfg(test)]
 mod tests {
     use runlag_layout::{
-        CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Cpu, SAMPLES_PER_CPU, StackSample,
-        TaskSlot,
+        CGROUP_NOTICE_BYTES, CgroupCounters, CgroupState, Cpu, Interruptions, SAMPLES_PER_CPU,
+        StackSample, TaskSlot,
     };
 
     use super::*;
@@ -76,7 +78,8 @@ mod tests {
     fn default_mib(present: u32, possible: u32) -> u64 {
         let sizes = Settings::default().sizes(Cpus { present, possible }).unwrap();
         let per_cpu = sizes.ring_records as usize * size_of::<Record>()
-            + sizes.cgroup_slots as usize * size_of::<CgroupCounters>()
+            + sizes.cgroup_slots as usize
+                * (size_of::<CgroupCounters>() + size_of::<Interruptions>())
             + SAMPLES_PER_CPU as usize * size_of::<StackSample>();
         let bytes = per_cpu * sizes.cpus.recorded() as usize
             + possible as usize * (size_of::<Cpu>() + CGROUP_NOTICE_BYTES + 512)

@@ -24,12 +24,12 @@ impl Relation {
 /// Splits a delay by its blockers. `None` if over a tenth of it is not covered by events.
 pub fn split(
     delay_ns: u64,
-    throttled_ns: u64,
+    recorded: Causes,
     blame: &Blame,
     relation: impl Fn(&Blocker) -> Relation,
 ) -> Option<Causes> {
     // Throttling takes precedence, so it does not matter who had the CPU during it.
-    if blame.unknown.saturating_sub(throttled_ns) * 10 > delay_ns {
+    if blame.unknown.saturating_sub(recorded[Cause::Throttled]) * 10 > delay_ns {
         return None;
     }
     let time_of = |cause| {
@@ -37,7 +37,7 @@ pub fn split(
         blockers.map(|blocker| blocker.run).sum()
     };
     let (kernel, own) = (time_of(Cause::KernelThread), time_of(Cause::OwnCgroup));
-    Some(Causes::split(delay_ns, throttled_ns, blame.idle, kernel, own))
+    Some(Causes::split(delay_ns, recorded, blame.idle, kernel, own))
 }
 
 pub fn main_cause(causes: &Causes) -> Option<Cause> {
@@ -61,16 +61,31 @@ mod tests {
         let blockers = vec![blocker(0, 10), blocker(1, 20), blocker(2, 65)];
         let blame = Blame { blockers, idle: 5, ..Blame::default() };
         let relations = [Relation::KernelThread, Relation::SameGroup, Relation::OtherGroup];
-        let causes = split(100, 0, &blame, |it| relations[it.task.tid as usize]).unwrap();
+        let causes =
+            split(100, Causes::default(), &blame, |it| relations[it.task.tid as usize]).unwrap();
         let order = [Cause::KernelThread, Cause::OwnCgroup, Cause::OtherCgroup, Cause::IdleCpu];
         assert_eq!(order.map(|cause| causes[cause]), [10, 20, 65, 5]);
         assert_eq!(main_cause(&causes), Some(Cause::OtherCgroup));
     }
 
+    fn only(cause: Cause, time: u64) -> Causes {
+        Causes(Cause::ALL.map(|it| if it == cause { time } else { 0 }))
+    }
+
+    #[test]
+    fn stolen_time_is_not_the_blockers() {
+        let blockers = vec![Blocker { task: Task::new(1, None, b""), cgroup: 0, run: 100 }];
+        let blame = Blame { blockers, ..Blame::default() };
+        let causes = split(100, only(Cause::Steal, 75), &blame, |_| Relation::OtherGroup).unwrap();
+        assert_eq!([causes[Cause::Steal], causes[Cause::OtherCgroup]], [75, 25]);
+    }
+
     #[test]
     fn missing_events_leave_the_causes_unknown_unless_the_task_was_throttled() {
         let blame = Blame { unknown: 50, ..Blame::default() };
-        let split = |throttled_ns| split(100, throttled_ns, &blame, |_| Relation::OtherGroup);
+        let split = |throttled_ns| {
+            split(100, only(Cause::Throttled, throttled_ns), &blame, |_| Relation::OtherGroup)
+        };
         assert_eq!(split(39), None);
         assert_eq!(split(40).unwrap()[Cause::Throttled], 40);
     }

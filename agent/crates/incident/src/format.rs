@@ -151,7 +151,7 @@ mod tests {
 
     #[test]
     fn a_cause_from_a_later_version_is_unknown_and_no_error() {
-        let json = r#"{"cause":"steal","causes_ns":{"steal":9,"throttled":2}}"#;
+        let json = r#"{"cause":"later","causes_ns":{"later":9,"throttled":2}}"#;
         let incident: Incident = serde_json::from_str(json).unwrap();
         let delay = incident.delay().unwrap();
         assert_eq!((delay.cause, delay.causes.unwrap()[Cause::Throttled]), (None, 2));

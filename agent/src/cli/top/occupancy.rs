@@ -20,6 +20,8 @@ pub enum WaitReason<Cgroup = u32> {
     Tasks(Name, Cgroup),
     Quota,
     IdleCpu,
+    Interrupts,
+    Steal,
     Unknown,
 }
 
@@ -29,6 +31,8 @@ impl WaitReason {
             Self::Tasks(name, cgroup) => WaitReason::Tasks(name, label(cgroup)),
             Self::Quota => WaitReason::Quota,
             Self::IdleCpu => WaitReason::IdleCpu,
+            Self::Interrupts => WaitReason::Interrupts,
+            Self::Steal => WaitReason::Steal,
             Self::Unknown => WaitReason::Unknown,
         }
     }
@@ -77,9 +81,17 @@ impl Occupancy {
         let Some((slice, delay)) = switch.slice.and_then(|it| Some((it, it.arrival.delay?))) else {
             return;
         };
-        let throttled = slice.arrival.throttled.min(delay);
-        if throttled > 0 {
-            charge(WaitReason::Quota, throttled);
+        let (arrival, mut left) = (slice.arrival, delay);
+        for (reason, time) in [
+            (WaitReason::Quota, arrival.throttled),
+            (WaitReason::Interrupts, arrival.interrupt),
+            (WaitReason::Steal, arrival.steal),
+        ] {
+            let time = time.min(left);
+            if time > 0 {
+                charge(reason, time);
+                left -= time;
+            }
         }
         let looks = delay.div_ceil(LOOK_NS).clamp(1, MAX_LOOKS);
         let step = delay / looks;
@@ -88,7 +100,7 @@ impl Occupancy {
         let first = slice.since.saturating_sub(delay) + offset;
         for time in (0..looks).map(|look| first + look * step) {
             let cpu = moved.filter(|&(at, _)| time < at).map_or(switch.cpu, |(_, from)| from);
-            charge(self.at(cpu, time).unwrap_or(WaitReason::Unknown), (delay - throttled) / looks);
+            charge(self.at(cpu, time).unwrap_or(WaitReason::Unknown), left / looks);
         }
     }
 

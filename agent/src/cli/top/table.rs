@@ -21,6 +21,8 @@ fn words(cause: Cause) -> (&'static str, &'static str) {
         Cause::KernelThread => ("kernel", "kernel threads"),
         Cause::Throttled => ("quota", "throttled"),
         Cause::IdleCpu => ("idle", "idle CPU"),
+        Cause::Interrupt => ("irq", "interrupts"),
+        Cause::Steal => ("steal", "steal"),
     }
 }
 
@@ -193,6 +195,8 @@ fn reasons(row: &Row, width: usize) -> Vec<(String, u64)> {
         }
         WaitReason::Quota => "(quota)".into(),
         WaitReason::IdleCpu => "(idle CPU)".into(),
+        WaitReason::Interrupts => "(interrupts)".into(),
+        WaitReason::Steal => "(steal)".into(),
         WaitReason::Unknown => "(unknown)".into(),
     };
     shares(row.reasons.iter().map(|(reason, time)| (name(reason), *time)), row.total)

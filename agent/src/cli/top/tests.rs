@@ -31,6 +31,8 @@ fn slice(task: Task, cpu: u32, delay: u64, start: u64, end: u64) -> Event {
         is_new: false,
         delay: Some(delay * MS),
         throttled: 0,
+        interrupt: 0,
+        steal: 0,
         is_background: false,
         waker: None,
     };
@@ -42,13 +44,18 @@ fn slice(task: Task, cpu: u32, delay: u64, start: u64, end: u64) -> Event {
         state,
         cgroup: task.tid,
         slice,
+        interrupted_share: 0,
         next: arrival,
     })
 }
 
 fn overview(group: &str, counter: u64) -> Overview {
-    let cgroup =
-        CgroupCauses { id: 9, group: group.into(), pod: None, causes_ns: [0, counter, 0, 0, 0] };
+    let cgroup = CgroupCauses {
+        id: 9,
+        group: group.into(),
+        pod: None,
+        causes_ns: [0, counter, 0, 0, 0, 0, 0],
+    };
     Overview { cgroups: vec![cgroup], waiting: Vec::new() }
 }
 

@@ -74,6 +74,7 @@ impl Settings {
             recorder_bytes: self.recorder.recorder_memory,
             max_tasks: self.recorder.max_tasks,
             max_cgroups: self.recorder.max_cgroups,
+            skips_softirqs: !self.recorder.softirq_hooks,
         }
     }
 }

@@ -84,6 +84,8 @@ fn reason(row: &Row) -> String {
         }
         (_, Some(blocker)) => format!("for {blocker}"),
         (Some(Cause::IdleCpu), None) => "while its CPU was idle".into(),
+        (Some(Cause::Interrupt), None) => "while its CPU was handling interrupts".into(),
+        (Some(Cause::Steal), None) => "while the hypervisor had taken its CPU away".into(),
         (Some(Cause::OwnCgroup), None) => "for tasks of its own cgroup".into(),
         (Some(Cause::OtherCgroup), None) => "for tasks of other cgroups".into(),
         (Some(Cause::KernelThread), None) => "for kernel threads".into(),

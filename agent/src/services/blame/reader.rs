@@ -132,7 +132,7 @@ impl<'a> Reader<'a> {
 
     fn read_records(&mut self, end: u64, names: &mut HostNames) {
         let accountant = &mut self.accountant;
-        let mut observe = |event| match event {
+        let observe = |event| match event {
             Event::Switch(switch) => {
                 let (task, next) = (switch.task, switch.next);
                 let key = TaskKey { cgroup: switch.cgroup, name: Name::new(&task.comm) };
@@ -145,20 +145,13 @@ impl<'a> Reader<'a> {
                     throttled_ns: next.throttled,
                     follows_wakeup: next.waker.is_some(),
                 });
+                accountant.set_interrupted_share(switch.cpu, switch.interrupted_share);
                 accountant.switch((switch.cpu, switch.time), (task.tid, key), next.tid, delay);
             }
             Event::Migration(it) => accountant.migrate(it.time, it.task.tid, it.from),
             Event::Lost { time, cpu, .. } => accountant.lose(cpu, time),
         };
-        // The last records are released once no other CPU's can still precede them.
-        let deadline = Instant::now() + Duration::from_millis(100);
-        loop {
-            match self.stream.read(self.capture.now(), end, 4096, &mut observe) {
-                None => {}
-                Some(until) if until >= end || Instant::now() > deadline => return,
-                Some(_) => std::thread::sleep(Duration::from_micros(250)),
-            }
-        }
+        self.stream.read_until(self.capture, end, Duration::from_millis(100), observe);
     }
 
     /// A switch names only the task that leaves.

@@ -184,6 +184,8 @@ mod tests {
                 is_new: false,
                 delay: Some(50),
                 throttled: 0,
+                interrupt: 0,
+                steal: 0,
                 is_background: false,
                 waker: Some(capture::Waker { tid: 1, cpu: 0 }),
             };
@@ -195,6 +197,7 @@ mod tests {
                 state,
                 cgroup: 0,
                 slice: None,
+                interrupted_share: 0,
                 next,
             })
         };

@@ -1,4 +1,4 @@
-//! The sizes of the flight recorder and of the kernel side's tables.
+//! The sizes of the flight recorder and of the kernel side's tables, and its optional hooks.
 
 use clap::value_parser;
 
@@ -17,4 +17,9 @@ pub struct RecorderSettings {
     /// Cgroups with running tasks to make room for [default: 4095]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 20))]
     pub max_cgroups: Option<u32>,
+
+    /// Time softirqs for the cause `interrupt`, if the kernel does not time interrupts itself
+    #[arg(long, value_name = "on|off", default_value = "on", hide_possible_values = true)]
+    #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
+    pub softirq_hooks: bool,
 }

@@ -1,5 +1,7 @@
 //! Makes a delay's incident from the flight recorder's events.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use runlag_capture::{Capture, Cause, Causes, NotableDelay, Quota};
 use runlag_host::CgroupLevel;
@@ -15,6 +17,7 @@ use crate::services::events::EventConverter;
 pub const LEAD_NS: u64 = 20_000_000;
 /// Past this, only the events of the CPU that ended the delay are taken, and the task's own.
 const MAX_EVENTS: usize = 20_000;
+const PATIENCE: Duration = Duration::from_secs(25);
 
 pub struct Analyzer<'a> {
     pub capture: &'a Capture,
@@ -24,8 +27,8 @@ pub struct Analyzer<'a> {
 /// What made a delay as long as it was.
 pub enum Measured {
     All(Causes),
-    /// The flight recorder keeps only this; the other causes follow from the blockers.
-    Throttling(u64),
+    /// The flight recorder keeps only some. The others follow from the blockers.
+    Recorded(Causes),
 }
 
 pub struct ObservedDelay {
@@ -65,23 +68,15 @@ impl Analyzer<'_> {
             Migration(migration) => migration.task.tid == delay.task.tid,
             _ => true,
         };
-        // The last events are not released until the other CPUs' can no longer precede them.
-        for _ in 0..100_000 {
-            let keep = |record| {
-                if !is_narrow || is_close(&record) {
-                    records.push(record);
-                }
-            };
-            match stream.read(self.capture.now(), delay.end, 4096, keep) {
-                Some(until) if until >= delay.end => break,
-                Some(_) => std::thread::sleep(std::time::Duration::from_micros(250)),
-                None => {}
+        stream.read_until(self.capture, delay.end, PATIENCE, |record| {
+            if !is_narrow || is_close(&record) {
+                records.push(record);
             }
             if records.len() > MAX_EVENTS && !is_narrow {
                 is_narrow = true;
                 records.retain(is_close);
             }
-        }
+        });
         let (mut converter, mut events, mut part) =
             (EventConverter::new(start), Vec::new(), Vec::new());
         converter.add(&records)?;
@@ -135,8 +130,8 @@ impl Analyzer<'_> {
         };
         let causes = match observed.causes {
             Measured::All(causes) => Some(causes),
-            Measured::Throttling(throttled) => {
-                attribution::split(delay.length(), throttled, &blame, relation)
+            Measured::Recorded(recorded) => {
+                attribution::split(delay.length(), recorded, &blame, relation)
             }
         };
         let was_throttled = causes.is_some_and(|causes| causes[Cause::Throttled] > 0);
@@ -159,7 +154,7 @@ impl Analyzer<'_> {
     fn quota(&self, observed: &ObservedDelay) -> Option<runlag_incident::Quota> {
         let Quota { cgroup, runtime_ns, period_ns } = match observed.causes {
             Measured::All(_) => observed.quota?,
-            Measured::Throttling(_) => {
+            Measured::Recorded(_) => {
                 self.capture.quota_near(observed.cgroup, observed.delay.end)?
             }
         };

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use humantime::format_rfc3339_seconds;
 use runlag_api::query::{Answer, Query, Wanted};
-use runlag_capture::Event;
+use runlag_capture::{Causes, Event};
 use runlag_incident::history::minute_of;
 use runlag_incident::{Incident, ShortDuration, store};
 use runlag_sched::Task;
@@ -173,7 +173,7 @@ fn ended_delay(event: &Event) -> Option<ObservedDelay> {
         (switch.slice?, Task::new(switch.task.tid, Some(switch.task.pid), &switch.task.comm));
     let ready = slice.since.saturating_sub(slice.arrival.delay?);
     let delay = Delay { task, ready, end: slice.since, cpu: switch.cpu };
-    let causes = Measured::Throttling(slice.arrival.throttled);
+    let causes = Measured::Recorded(Causes::recorded(&slice.arrival));
     let is_background = slice.arrival.is_background;
     Some(ObservedDelay {
         delay,

@@ -209,7 +209,11 @@ mod tests {
 
     fn add(series: &mut BlockerSeries, victim: u8, blocker: u8, total_ns: u64) {
         let key = [victim, blocker].map(|number| Some(number.to_string().into()));
-        series.add([(key, Time { total_ns, after_wakeup_ns: total_ns })].into_iter().collect());
+        series.add(
+            [(key, Time { total_ns, after_wakeup_ns: total_ns, interrupted_ns: 0 })]
+                .into_iter()
+                .collect(),
+        );
     }
 
     #[test]

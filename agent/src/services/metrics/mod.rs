@@ -25,8 +25,8 @@ pub use self::settings::MetricsSettings;
 /// With no scraper, the kernel's sums are still read before they can wrap.
 const LONGEST_UNREAD: Duration = Duration::from_secs(600);
 
-/// One series in this many is for pairs of a victim and its blocker.
-const SERIES_PER_PAIR: usize = 10;
+/// The part of the series that is for pairs of a victim and its blocker.
+const PAIRS_PERCENT: usize = 7;
 /// Each cgroup's series for its other blockers, its delay after wakeups, and what it inflicts.
 const BLOCKER_SERIES_PER_CGROUP: usize = 3;
 
@@ -85,7 +85,7 @@ impl Exporter {
         let mut pair_series = 0;
         if self.sources.blame.is_some() {
             per_cgroup += BLOCKER_SERIES_PER_CGROUP;
-            pair_series = self.max_series / SERIES_PER_PAIR;
+            pair_series = self.max_series * PAIRS_PERCENT / 100;
         }
         let slots = limiter::slots(self.max_series, series(&families) + pair_series, per_cgroup);
         self.limiter.scrape(

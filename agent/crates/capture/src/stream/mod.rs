@@ -7,8 +7,9 @@ mod tests;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
+use std::time::{Duration, Instant};
 
-use runlag_layout::Body;
+use runlag_layout::{Body, WHOLE_SLICE};
 
 use crate::ring::{Entry, Rings};
 use crate::{Arrival, Capture, Event, Migration, Switch, TaskState, TimeSlice};
@@ -104,6 +105,26 @@ impl<'a> Stream<'a> {
         head.saturating_sub(cursor.position)
     }
 
+    /// Delivers everything up to `end`, which is not in the future.
+    ///
+    /// The last events are released only once no other CPU's can precede them. A CPU that stalls in
+    /// a hook is waited for as long as `patience`.
+    pub fn read_until(
+        &mut self,
+        capture: &Capture,
+        end: u64,
+        patience: Duration,
+        mut deliver: impl FnMut(Event),
+    ) {
+        let deadline = Instant::now() + patience;
+        while let Some(until) = self.read(capture.now(), end, usize::MAX, &mut deliver)
+            && until < end
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_nanos(SETTLE_NS));
+        }
+    }
+
     /// Delivers, in time order, about `limit` events at most, none later than `end`.
     ///
     /// `now` is a reading of the clock. Returns the time up to which all has now been delivered,
@@ -180,13 +201,23 @@ impl Cursor {
                 let (from, to) = (from.into(), to.into());
                 Event::Migration(Migration { time, cpu, task, from, to, by_tid })
             }
-            Body::Switch { state, cgroup_id, next } => {
+            Body::Switch { state, cgroup_id, interrupted_share, next } => {
                 let next = Arrival::new(time, next);
                 let slice = self.slice.replace(TimeSlice { since: time, arrival: next });
                 // They differ if the kernel skipped the hook for a switch in between.
                 let slice = slice.filter(|slice| slice.arrival.tid == subject.tid);
                 let state = TaskState::of(state).unwrap_or(TaskState::Runnable);
-                Event::Switch(Switch { time, cpu, task, state, cgroup: cgroup_id, slice, next })
+                let interrupted_share = interrupted_share * (u8::MAX / WHOLE_SLICE as u8);
+                Event::Switch(Switch {
+                    time,
+                    cpu,
+                    task,
+                    state,
+                    cgroup: cgroup_id,
+                    slice,
+                    interrupted_share,
+                    next,
+                })
             }
         });
     }

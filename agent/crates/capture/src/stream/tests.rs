@@ -20,7 +20,8 @@ fn write(rings: &Rings, cpu: usize, time: u64) {
     let position = rings.cpus.word(cpu, 0).load(Ordering::Relaxed) >> 1;
     let tid = position as u32;
     let next = layout::Arrival { tid: tid + 1, prio: 121, delay: 7, ..layout::Arrival::UNMEASURED };
-    let body = Body::Switch { state: State::Sleeping as u8, cgroup_id: 1, next };
+    let body =
+        Body::Switch { state: State::Sleeping as u8, cgroup_id: 1, interrupted_share: 0, next };
     let record =
         Record::pack(position, time, Subject { tid, pid: 1, prio: 121, comm: [0; 2] }, body);
     for (at, word) in record.0.into_iter().enumerate() {
@@ -65,8 +66,9 @@ fn a_loss_is_reported_even_if_all_that_survives_is_past_the_end() {
 }
 
 fn subjects() -> impl Strategy<Value = Subject> {
-    (0..1u32 << 22, 0..1u32 << 22, any::<u8>(), any::<[u64; 2]>())
-        .prop_map(|(tid, pid, prio, comm)| Subject { tid, pid, prio, comm })
+    (0..1u32 << 22, 0..1u32 << 22, any::<u8>(), any::<[u64; 2]>()).prop_map(
+        |(tid, pid, prio, comm)| Subject { tid, pid, prio, comm: [comm[0], comm[1] >> 8] },
+    )
 }
 
 fn bodies() -> impl Strategy<Value = Body> {
@@ -74,22 +76,37 @@ fn bodies() -> impl Strategy<Value = Body> {
         Just(0),
         (0..1u32 << 22, 0..8192u32).prop_map(|(tid, cpu)| layout::waker(tid, cpu))
     ];
-    let arrivals =
-        (0..1u32 << 22, any::<u8>(), any::<u64>(), 0..=layout::UNKNOWN, wakers, 0..1024u16)
-            .prop_map(|(tid, prio, left, delay, waker, throttled_share)| layout::Arrival {
-                tid,
-                prio,
-                left: Stamp(left),
-                delay,
-                waker,
-                throttled_share,
-            });
+    let arrivals = (
+        0..1u32 << 22,
+        any::<u8>(),
+        any::<u64>(),
+        0..=layout::UNKNOWN,
+        wakers,
+        (0..1024u16, 0..128u8, 0..128u8),
+    )
+        .prop_map(
+            |(tid, prio, left, delay, waker, (throttled_share, interrupt_share, steal_share))| {
+                layout::Arrival {
+                    tid,
+                    prio,
+                    left: Stamp(left),
+                    delay,
+                    waker,
+                    throttled_share,
+                    interrupt_share,
+                    steal_share,
+                }
+            },
+        );
     prop_oneof![
-        (0..16u8, any::<u32>(), arrivals).prop_map(|(state, cgroup_id, next)| Body::Switch {
-            state,
-            cgroup_id,
-            next
-        }),
+        (0..16u8, any::<u32>(), 0..16u8, arrivals).prop_map(
+            |(state, cgroup_id, interrupted_share, next)| Body::Switch {
+                state,
+                cgroup_id,
+                interrupted_share,
+                next
+            }
+        ),
         any::<(u16, u16, u32)>().prop_map(|(from, to, by_tid)| Body::Migration {
             from,
             to,
@@ -103,7 +120,7 @@ proptest! {
 
     #[test]
     fn records_round_trip_and_torn_ones_are_refused(
-        (position, time) in (0..1u64 << 50, any::<u64>()),
+        (position, time) in (0..1u64 << 50, 0..1u64 << 59),
         old in (subjects(), bodies()),
         new in (subjects(), bodies()),
         arrived in any::<[bool; 8]>(),

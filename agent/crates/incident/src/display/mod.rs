@@ -108,6 +108,8 @@ impl Incident {
                 return "while its CPU was idle: a slow wake-up, or the limit on real-time tasks"
                     .into();
             }
+            Some(Cause::Interrupt) => return "while its CPU was handling interrupts".into(),
+            Some(Cause::Steal) => return "while the hypervisor had taken its CPU away".into(),
             Some(Cause::OwnCgroup) => "tasks of its own cgroup",
             Some(Cause::OtherCgroup) => "tasks of other cgroups",
             Some(Cause::KernelThread) => "kernel threads",
