@@ -6,6 +6,7 @@
 
 mod agent;
 mod blame;
+mod blame_real;
 mod blockers;
 mod catch;
 mod catch_safety;
@@ -21,7 +22,10 @@ mod kernel;
 mod kubernetes;
 mod limits;
 mod many_cpus;
+mod noisy_neighbour;
 mod ongoing;
+mod perf_sched;
+mod programs;
 mod prometheus;
 mod quotas;
 mod reports;

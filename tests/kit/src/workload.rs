@@ -5,6 +5,8 @@
 use std::ffi::CString;
 use std::fs;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -78,6 +80,14 @@ impl<'a> Placement<'a> {
         drop(report);
         progress.read_exact(&mut [0; 6]).context("the workload could not take its placement")?;
         Ok(Process { pid, progress })
+    }
+
+    /// Runs a program with this placement. It gives itself its name.
+    pub fn run(self, command: &mut Command) -> Result<Process> {
+        self.spawn(|| {
+            let error = command.exec();
+            panic!("cannot run {command:?}: {error}");
+        })
     }
 
     /// The figure that `work` gives when a process of its own does it with this placement.
