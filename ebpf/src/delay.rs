@@ -87,7 +87,7 @@ pub fn measure(
         let is_woken_from_afar =
             !wait.left.left_runnable() && u32::from(slot.waker_cpu) != wait.cpu_id;
         let waking_ns = if is_woken_from_afar { between(0, elapsed.idle) } else { 0 };
-        let taken = clocks.during(wait.delay, cpu.clocks.interrupt == 0, waking_ns);
+        let taken = clocks.during(wait.delay, cpu.kernel_interrupt == 0, waking_ns);
         deduct(&mut notice.causes, wait.delay, taken);
     }
 }

@@ -1,15 +1,14 @@
 //! Keeps each CPU's clocks of interrupt and steal time.
 //!
 //! The scheduler has them in its run queue, which is costly to read from another CPU. So a CPU copies
-//! them at a context switch, at most every 50 us, and that copy serves while it is fresh or the CPU
-//! is idle. Where the kernel does not time interrupts, two hooks time the softirqs.
+//! them at a context switch, unless it did in the last 50 us. That copy serves while it is fresh or
+//! the CPU is idle. Where the kernel does not time interrupts, two hooks time the softirqs.
 
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext as Context;
 use runlag_layout::{
-    COARSE_SHIFT, Class, Cpu, CpuClocks, Field, Interruptions, TaskSlot, TimeCounter, WHOLE_SLICE,
-    coarse,
+    Class, Cpu, CpuClocks, Field, Interruptions, TaskSlot, TimeCounter, WHOLE_SLICE, coarse,
 };
 
 use crate::kernel::{Address, Reader, Task, between, config, load};
@@ -24,6 +23,7 @@ pub fn softirq_entry(_: Context) {
         // SAFETY: the helper has no preconditions.
         let now = unsafe { bpf_ktime_get_ns() };
         publish(&mut cpu.softirq, TimeCounter::new(cpu.softirq_ended, Some(now)));
+        publish(&mut cpu.fresh_until, 0);
     }
 }
 
@@ -34,11 +34,6 @@ pub fn softirq_exit(_: Context) {
         cpu.softirq_ended = cpu.softirq.at(unsafe { bpf_ktime_get_ns() });
         publish(&mut cpu.softirq, TimeCounter::new(cpu.softirq_ended, None));
     }
-}
-
-#[inline(always)]
-pub fn is_copy_old(cpu: &Cpu, now: u64) -> bool {
-    coarse(now).wrapping_sub(load(&cpu.copied_at)) >= coarse(SHORTEST_NS)
 }
 
 #[inline(always)]
@@ -67,36 +62,30 @@ pub fn copy_clocks(cpu: &mut Cpu, task: Task<impl Reader>, now: u64) {
         // The kernel skipped the hook at its end or, under PREEMPT_RT, preempted it.
         publish(&mut cpu.softirq, TimeCounter::new(cpu.softirq_ended, None));
     }
+    cpu.kernel_interrupt = clocks.interrupt;
+    clocks.interrupt = clocks.interrupt.wrapping_add(coarse(cpu.softirq_ended));
     let Interruptions { interrupt, steal } = clocks.minus(cpu.clocks).elapsed();
-    let taken = interrupt + steal + cpu.softirq_ended.wrapping_sub(cpu.softirq_copied);
-    let span = (u64::from(coarse(now).wrapping_sub(cpu.copied_at)) + 1) << COARSE_SHIFT;
+    let span = between(cpu.copied_at, now) + 1;
     // Rounded at random, so that small shares add up right.
     let rounding = (now.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 16) % span;
-    cpu.interrupted_share = ((taken * WHOLE_SLICE + rounding) / span).min(WHOLE_SLICE) as u32;
-    (cpu.clocks, cpu.softirq_copied) = (clocks, cpu.softirq_ended);
-    publish(&mut cpu.copied_at, coarse(now));
-}
-
-#[inline(always)]
-fn with_softirqs(mut clocks: CpuClocks, cpu: &Cpu, now: u64) -> CpuClocks {
-    clocks.interrupt = clocks.interrupt.wrapping_add(coarse(load(&cpu.softirq).at(now)));
-    clocks
-}
-
-/// This CPU's clocks during a context switch.
-#[inline(always)]
-pub fn read_here(cpu: &Cpu, now: u64) -> CpuClocks {
-    with_softirqs(cpu.clocks, cpu, now)
+    let share = ((interrupt + steal) * WHOLE_SLICE + rounding) / span;
+    (cpu.interrupted_share, cpu.copied_at) = (share.min(WHOLE_SLICE) as u32, now);
+    publish(&mut cpu.clocks, clocks);
+    publish(&mut cpu.fresh_until, now + SHORTEST_NS);
 }
 
 /// Any CPU's clocks.
 #[inline(always)]
 pub fn read<R: Reader>(cpu: &Cpu, now: u64, run_queue: impl FnOnce() -> R) -> CpuClocks {
-    let is_busy = || !load(&cpu.time_counters[Class::Idle as usize]).is_running();
-    if config!(has_run_queue) != 0 && is_copy_old(cpu, now) && is_busy() {
-        return with_softirqs(of_run_queue(run_queue()), cpu, now);
+    if now < load(&cpu.fresh_until) {
+        return cpu.clocks;
     }
-    read_here(cpu, now)
+    let mut clocks = CpuClocks { interrupt: cpu.kernel_interrupt, ..cpu.clocks };
+    if config!(has_run_queue) != 0 && !load(&cpu.time_counters[Class::Idle as usize]).is_running() {
+        clocks = of_run_queue(run_queue());
+    }
+    clocks.interrupt = clocks.interrupt.wrapping_add(coarse(load(&cpu.softirq).at(now)));
+    clocks
 }
 
 /// Sets the clocks of the task's next CPU back by what has been taken during its wait so far.

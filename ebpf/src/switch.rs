@@ -25,7 +25,7 @@ pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     if prev.0.address() != event.cpu.task {
         resync(event.cpu, event.cpu_id, event.now, Task::<Address>::current());
     }
-    if interruptions::is_copy_old(event.cpu, event.now) {
+    if event.now >= event.cpu.fresh_until {
         interruptions::copy_clocks(event.cpu, next, event.now);
     }
     let counters = causes::stop(event.cpu, event.cpu_id, event.now);
@@ -77,7 +77,7 @@ fn leave(
         if let Some(counters) = counters {
             slot.readings = causes::read(event.cpu, counters, now);
         }
-        slot.clocks = interruptions::read_here(event.cpu, now);
+        slot.clocks = event.cpu.clocks;
         throttle::begin(task, slot, now);
     } else if state >= State::Zombie as u32 {
         tasks::release(slot);

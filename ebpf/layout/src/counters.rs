@@ -42,15 +42,17 @@ pub struct Totals {
 pub struct Cpu {
     /// Twice the number of records written, plus one while a hook is at work.
     pub sequence: u64,
-    /// The last switch, or 0 if that is unknown.
-    pub since: u64,
     /// Time in softirqs, where the kernel does not time interrupts.
     pub softirq: TimeCounter,
-    /// A copy of the run queue's, and the coarse time at which it was made.
+    /// Up to when `clocks` stands for the present. A softirq ends that at once.
+    pub fresh_until: u64,
+    /// A copy of the run queue's, with `softirq` added, and the copy's interrupt time without that.
     pub clocks: CpuClocks,
-    pub copied_at: u32,
+    pub kernel_interrupt: u32,
     /// By [`crate::Class`]. A waker on another CPU needs only the cache line that ends before the last.
     pub time_counters: [TimeCounter; 4],
+    /// The last switch, or 0 if that is unknown.
+    pub since: u64,
     /// The task that is running. Its address is known too, because exec can change its tid.
     pub task: u64,
     pub tid: u32,
@@ -62,9 +64,10 @@ pub struct Cpu {
     pub interrupted_share: u32,
     /// Scratch: the interrupt and steal shares of the delay that has just ended.
     pub delay_shares: [u8; 2],
-    /// The time of the softirqs that have ended, now and at the last copy of the clocks.
+    /// The time of the softirqs that have ended.
     pub softirq_ended: u64,
-    pub softirq_copied: u64,
+    /// When `clocks` was written.
+    pub copied_at: u64,
     /// Its address, or 0.
     pub run_queue: u64,
     pub totals: Totals,

@@ -90,7 +90,7 @@ impl Record {
     pub fn pack(position: u64, mut time: u64, subject: Subject, body: Body) -> Self {
         let task = u64::from(subject.tid) | u64::from(subject.pid) << 22;
         let task = task | u64::from(subject.prio) << 44;
-        let mut comm_high = subject.comm[1] % (1 << COMM_HIGH_BITS);
+        let mut comm_high = subject.comm[1];
         let (task, [a, b, c], last) = match body {
             Body::Switch { state, cgroup_id, interrupted_share, next } => {
                 time |= u64::from(interrupted_share) << TIME_BITS;

@@ -104,7 +104,7 @@ impl Rings {
 
     /// A kernel that was built to do so still does not if its clock is unfit.
     pub fn kernel_times_interrupts(&self) -> bool {
-        let offset = offset_of!(Cpu, clocks.interrupt);
+        let offset = offset_of!(Cpu, kernel_interrupt);
         let half = |word: u64| (word >> (offset % 8 * 8)) as u32;
         (0..self.count()).any(|cpu| half(self.cpus.part(cpu, offset)) != 0)
     }
