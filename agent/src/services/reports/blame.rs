@@ -146,6 +146,7 @@ mod tests {
         let entry = |victim, cause, blocker, stack: &[&'static str], delay_ns| Entry {
             account: Account { victim, cause: Some(cause), blocker, quota: None },
             stack: stack.into(),
+            locations: vec![None; stack.len()],
             delay_ns,
             samples: if stack.is_empty() { 0 } else { 10 },
         };
