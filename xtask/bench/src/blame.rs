@@ -15,15 +15,14 @@ use runlag_testkit::workload::{ENDLESS, keep_on, named, ping_pong};
 use crate::agent::timings;
 
 const MINUTE_NS: u64 = 60_000_000_000;
-const CGROUPS: u64 = 130;
+pub const CGROUPS: u64 = 130;
 
-pub fn run(runlag: &Path) -> Result<()> {
+pub fn costs(runlag: &Path) -> Result<()> {
     println!("| Switches a second | Accounting | The whole agent |\n|--:|--:|--:|");
     for rounds_per_millisecond in [Some(25), None] {
         cost(runlag, rounds_per_millisecond)?;
     }
-    println!("\n| Measure | Result |\n|---|---|");
-    answers(runlag)
+    Ok(())
 }
 
 /// Two threads wake each other, at a set rate or as fast as they can.
@@ -55,13 +54,17 @@ fn cost(runlag: &Path, rounds_per_millisecond: Option<u32>) -> Result<()> {
     Ok(())
 }
 
-/// Each cgroup has three task names, which wait for 20 others that change by the minute.
-fn busy_minute(number: u64) -> Profile {
-    let mut state = number;
-    let mut draw = |limit: u64| {
+/// Pseudo-random numbers below a limit.
+pub fn draws(mut state: u64) -> impl FnMut(u64) -> u64 {
+    move |limit| {
         state = state.wrapping_mul(0xd134_2543_de82_ef95).wrapping_add(1);
         (state >> 32) % limit
-    };
+    }
+}
+
+/// Each cgroup has three task names, which wait for 20 others that change by the minute.
+fn busy_minute(number: u64) -> Profile {
+    let mut draw = draws(number);
     let mut minute = ProfileBuilder::default();
     let start_ns = number * MINUTE_NS;
     minute.period =
@@ -107,7 +110,8 @@ fn busy_minute(number: u64) -> Profile {
     minute.build(MINUTE_DETAIL)
 }
 
-fn answers(runlag: &Path) -> Result<()> {
+pub fn answers(runlag: &Path) -> Result<()> {
+    println!("| Measure | Result |\n|---|---|");
     let state = tempfile::tempdir()?;
     std::fs::create_dir(state.path().join("incidents"))?;
     let mut history = BlameHistory::new(state.path(), u64::MAX, Duration::MAX);

@@ -8,6 +8,7 @@ mod timehist;
 
 mod agent;
 mod blame;
+mod blame_simulation;
 mod hooks;
 mod scale;
 
@@ -22,7 +23,9 @@ const SUITES: &[Suite] = &[
     ("hooks", hooks::run),
     ("agent", agent::run),
     ("scale", scale::run),
-    ("blame", blame::run),
+    ("blame-cost", blame::costs),
+    ("blame-answers", blame::answers),
+    ("blame-simulation", blame_simulation::run),
     ("decode-pt-libipt", decoders::beside_libipt),
     ("decode-pt-packets", decoders::beside_iptr),
     ("decode-pt-perf", decoders::pt_beside_perf),

@@ -57,12 +57,17 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn skip(&mut self, error: impl std::fmt::Display) {
-        match self.warnings.len() {
-            ..MAX_WARNINGS => self.warnings.push(format!("skipped {error}")),
-            MAX_WARNINGS => self.warnings.push("skipped more files, which are not listed".into()),
-            _ => {}
-        }
+    pub fn skip(&mut self, error: impl fmt::Display) {
+        warn_of_skipped(&mut self.warnings, error);
+    }
+}
+
+/// Adds to an answer's warnings that a file was passed over.
+pub fn warn_of_skipped(warnings: &mut Vec<String>, error: impl fmt::Display) {
+    match warnings.len() {
+        ..MAX_WARNINGS => warnings.push(format!("skipped {error}")),
+        MAX_WARNINGS => warnings.push("skipped more files, which are not listed".into()),
+        _ => {}
     }
 }
 

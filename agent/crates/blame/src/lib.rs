@@ -8,6 +8,7 @@
 mod account;
 mod accountant;
 mod breakdown;
+mod budget;
 mod builder;
 mod interval;
 mod profile;
@@ -17,6 +18,7 @@ mod timeline;
 pub use account::{Account, Blocker};
 pub use accountant::{Accountant, Charges, Delay, SampleId, Time};
 pub use breakdown::{By, Row, common_function, rows};
+pub use budget::{RECORDS_PER_SECOND, limit_per_cpu};
 pub use builder::{Detail, ProfileBuilder};
 pub use interval::{Interval, Names, Total};
 pub use profile::{Entry, Period, Profile, Samples};

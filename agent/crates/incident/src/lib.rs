@@ -21,7 +21,7 @@ mod unnamed;
 
 pub use archive::DEFAULT_STATE_DIR;
 pub use call::{Branch, CallDetails, Sleep, Tree};
-pub use display::{LISTING_HEADER, ShortDuration};
+pub use display::{LISTING_HEADER, ShortDuration, percent};
 pub use format::SLOW_CALL;
 pub use header::IncidentHeader;
 pub use incident::{DelayDetails, FunctionSource, Incident, IncidentKind, Migration, Quota};

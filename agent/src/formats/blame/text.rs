@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use runlag_blame::{Blocker, By, Entry, Period, Row, Workload, common_function, rows};
 use runlag_capture::Cause;
-use runlag_incident::ShortDuration;
+use runlag_incident::{ShortDuration, percent};
 
 use super::{MINOR_BLOCKERS, UNKNOWN};
 
@@ -15,10 +15,6 @@ const MIN_SAMPLES: u64 = 5;
 
 fn total_ns(entries: &[&Entry]) -> u64 {
     entries.iter().map(|entry| entry.delay_ns).sum()
-}
-
-fn percent(part: u64, whole: u64) -> String {
-    format!("{:.0}%", 100.0 * part as f64 / whole.max(1) as f64)
 }
 
 /// A pod's name says more than its cgroup's path.

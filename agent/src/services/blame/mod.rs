@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use runlag_api::blame::{BlameAnswer, BlameQuery};
@@ -29,9 +29,10 @@ use self::recent::Recent;
 use crate::services::incidents::IncidentService;
 use crate::services::pods::Pods;
 use crate::support::feed::Feed;
+use crate::support::token_bucket::TokenBucket;
 
-/// However many questions come, the flight recorder is read no more often than this.
-const MIN_INTERVAL: Duration = Duration::from_millis(50);
+/// However many questions come, the flight recorder is read no more often than this, after a burst.
+const READS_PER_SECOND: f64 = 20.0;
 
 #[derive(clap::Args, Debug)]
 pub struct BlameSettings {
@@ -124,13 +125,14 @@ impl BlameService {
 
     fn run(&self, requests: &Receiver<Request>, sample_hertz: u32) {
         let mut reader = Reader::new(&self.capture, &self.incidents, sample_hertz);
+        let mut reads = TokenBucket::new(READS_PER_SECOND, READS_PER_SECOND, Instant::now());
         loop {
-            let last_read = Instant::now();
             let first = match requests.recv_timeout(reader.next_pause()) {
                 Err(RecvTimeoutError::Timeout) => None,
                 request => Some(request.unwrap_or(Request::Stop)),
             };
-            std::thread::sleep(MIN_INTERVAL.saturating_sub(last_read.elapsed()));
+            std::thread::sleep(reads.time_until_available(Instant::now()));
+            reads.spend(1.0);
             let requests = Vec::from_iter(first.into_iter().chain(requests.try_iter()));
             let is_last = requests.iter().any(|request| matches!(request, Request::Stop));
             let mut names = names::HostNames::new(&self.capture, &self.pods, self.level);

@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use runlag_blame::{Accountant, Delay, Interval, Period, Profile, SampleId, TaskKey, Total};
+use runlag_blame::{
+    Accountant, Delay, Interval, Period, Profile, RECORDS_PER_SECOND, SampleId, TaskKey, Total,
+    limit_per_cpu,
+};
 use runlag_capture::{Capture, Cause, Event, StackSample, Stream};
 use runlag_incident::blame_history::MINUTE_DETAIL;
 use runlag_sched::Name;
@@ -14,8 +17,6 @@ use super::search::unix_ns;
 use crate::services::incidents::IncidentService;
 use crate::support::token_bucket::TokenBucket;
 
-/// Past this, only the latest part of the busiest CPUs' records is read.
-const RECORDS_PER_SECOND: f64 = 120_000.0;
 /// After a longer interval, as when the agent was stopped, its end cannot stand for the rest.
 const LONGEST_SAMPLED_NS: u64 = 3_000_000_000;
 /// An interval with fewer records is followed by a longer one.
@@ -118,7 +119,7 @@ impl<'a> Reader<'a> {
         let backlogs = self.stream.backlogs();
         self.is_quiet = backlogs.iter().sum::<u64>() * 1_000_000_000 < QUIET_RECORDS * elapsed_ns;
         let seconds = elapsed_ns.min(LONGEST_SAMPLED_NS) as f64 / 1e9;
-        let limit = limit_per_cpu(&backlogs, (RECORDS_PER_SECOND * seconds) as u64);
+        let limit = limit_per_cpu(&backlogs, (RECORDS_PER_SECOND as f64 * seconds) as u64);
         let mut is_sampled = false;
         for (cpu, backlog) in (0..).zip(backlogs) {
             let kept = self.stream.keep_latest(cpu, limit);
@@ -193,31 +194,5 @@ impl<'a> Reader<'a> {
             ids.zip(stacks).collect()
         };
         self.naming.attempt(name).unwrap_or_default()
-    }
-}
-
-/// The most records to read of any CPU, so that all together stay within `budget` and quiet CPUs are
-/// read in full.
-fn limit_per_cpu(backlogs: &[u64], mut budget: u64) -> u64 {
-    let mut backlogs = backlogs.to_vec();
-    backlogs.sort_unstable();
-    for (index, &backlog) in backlogs.iter().enumerate() {
-        let even_share = budget / (backlogs.len() - index) as u64;
-        if backlog > even_share {
-            return even_share;
-        }
-        budget -= backlog;
-    }
-    u64::MAX
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn busy_cpus_share_what_the_quiet_ones_leave() {
-        assert_eq!(limit_per_cpu(&[5000, 10, 0, 900], 1010), 500);
-        assert_eq!(limit_per_cpu(&[500, 10, 0, 500], 1010), u64::MAX);
     }
 }

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 use runlag_api::blame::{BlameAnswer, BlameQuery};
+use runlag_api::query::warn_of_skipped;
 use runlag_api::{Selection, Unmatched};
 use runlag_blame::{Account, Detail, Profile, ProfileBuilder, Workload};
 use runlag_host::CgroupLevel;
@@ -20,7 +21,6 @@ use rustc_hash::FxHashSet;
 pub use super::recent::Held;
 
 pub const ANSWER_DETAIL: Detail = Detail { accounts: 20_000, stacks: 20_000 };
-const MAX_WARNINGS: usize = 20;
 
 /// Nanoseconds since 1970, as profiles count time.
 pub fn unix_ns(time: SystemTime) -> u64 {
@@ -45,10 +45,7 @@ pub fn answer_from(query: &BlameQuery, state_dir: &Path, held: &Held) -> Result<
         for &part in parts.iter().filter(|&&part| !is_held(part)) {
             match if_present(part.read(state_dir)) {
                 Ok(profile) => profile.iter().for_each(|profile| search.add(profile)),
-                Err(error) if warnings.len() < MAX_WARNINGS => {
-                    warnings.push(format!("skipped {error}"))
-                }
-                Err(_) => {}
+                Err(error) => warn_of_skipped(&mut warnings, error),
             }
         }
         // The last minute of an hour can be in memory and in that hour's file.

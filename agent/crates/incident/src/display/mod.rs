@@ -28,6 +28,11 @@ impl Display for ShortDuration {
     }
 }
 
+/// Such as `88%`.
+pub fn percent(part: u64, whole: u64) -> String {
+    format!("{:.0}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
 impl Display for Quota {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         write!(out, "{} ms per {} ms", self.runtime_ns as f64 / 1e6, self.period_ns as f64 / 1e6)
@@ -144,7 +149,7 @@ impl Incident {
     }
 
     fn share(&self, time: u64) -> String {
-        format!("{:.0}%", 100.0 * time as f64 / self.duration_ns.max(1) as f64)
+        percent(time, self.duration_ns)
     }
 
     fn write_identity(&self, out: &mut Formatter) -> fmt::Result {
