@@ -70,6 +70,8 @@ impl Outcome {
         let unknown = seconds(&rows, |row| row["blocker"] == "unknown");
         slack += perf.longest[..missing as usize].iter().sum::<f64>()
             + unknown.min(skipped * perf.longest[0]);
+        slack += perf.doubtful;
+        println!("{skipped} hooks skipped, {missing} delays missing, {} s doubtful", perf.doubtful);
         let outcome = Self { rows, perf, slack };
         let all = outcome.perf.behind.values().sum();
         outcome.assert_same("all delay", seconds(&outcome.rows, |_| true), all);

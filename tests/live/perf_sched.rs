@@ -22,6 +22,8 @@ pub struct Reference {
     pub ran: BTreeMap<String, f64>,
     /// Their delays, longest first.
     pub longest: Vec<f64>,
+    /// Delay that was counted for victims whose switch onto a CPU the kernel did not trace.
+    pub doubtful: f64,
     pub migrations: usize,
 }
 
@@ -128,6 +130,10 @@ impl Replay {
                 self.end_slice(cpu, time, name);
                 let (prev, next) = (number("prev_pid=")?, number("next_pid=")?);
                 self.running.remove(&prev);
+                self.waiting.remove(&prev);
+                if let Some(ready) = self.ready_at.remove(&prev) {
+                    self.reference.doubtful += time - ready;
+                }
                 let is_ready =
                     self.woken_early.remove(&prev) || field("prev_state=")?.starts_with('R');
                 if is_ready && victims.contains(&prev) {
