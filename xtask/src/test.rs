@@ -1,7 +1,7 @@
 //! `cargo xtask test`.
 //!
-//! Live tests mostly wait, and the rest mostly compute. So the two run side by side, and the
-//! computing yields.
+//! The live tests have the host to themselves. The other tests, and the build for arm64, then get the
+//! CPU time that the guests leave.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -22,6 +22,7 @@ pub fn run(sh: &Shell, scope: Scope) -> Result<()> {
     let _under_test = sh.push_env(binary::VARIABLE, &built.runlag);
     let options = Options { scope, filter: Vec::new() };
     let mut report = Report::default();
+    live_on_host(sh, &built, &mut report)?;
     std::thread::scope(|threads| {
         let (background, built) = (sh.clone(), &built);
         let (sender, arm64_build) = std::sync::mpsc::channel();
@@ -31,18 +32,17 @@ pub fn run(sh: &Shell, scope: Scope) -> Result<()> {
             let _ = sender.send(build::for_arm64(&background, scope.release));
             others(&background, built, scope)
         });
-        live_on_host(sh, built, &mut report)?;
         let (arm64, x86): (Vec<_>, Vec<_>) =
             Kernel::ALL.into_iter().partition(|kernel| kernel.is_arm64);
+        for kernel in x86 {
+            vm::boot(kernel, built, &options, &mut report);
+        }
         let outcome = arm64_build.recv()?.map(|built| {
             for kernel in arm64 {
                 vm::boot(kernel, &built, &options, &mut report);
             }
         });
         report.add_error("the arm64 build", outcome);
-        for kernel in x86 {
-            vm::boot(kernel, built, &options, &mut report);
-        }
         report.merge(computing.join().expect("the other tests' thread panicked")?);
         anyhow::Ok(())
     })?;

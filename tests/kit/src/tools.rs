@@ -57,29 +57,6 @@ pub fn apt_install(packages: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// The cache folder `name`, with Debian packages and the dependencies that this host lacks unpacked
-/// in it. For packages that may conflict with installed ones.
-pub fn apt_unpack(name: &str, packages: &[&str]) -> Result<PathBuf> {
-    cached(name, |sh| {
-        let _lock = lock("apt")?;
-        apt_update(sh)?;
-        let downloads = tempfile::tempdir()?;
-        let options = [
-            format!("-oDir::Cache::Archives={}", downloads.path().display()),
-            "-oDebug::NoLocking=true".into(),
-            "-oAPT::Sandbox::User=root".into(),
-        ];
-        let flags = "-qqy --download-only --reinstall --no-install-recommends".split(' ');
-        cmd!(sh, "apt-get {options...} install {flags...} {packages...}").quiet().run()?;
-        for file in sh.read_dir(&downloads)? {
-            if file.extension().is_some_and(|extension| extension == "deb") {
-                cmd!(sh, "dpkg --extract {file} .").quiet().run()?;
-            }
-        }
-        Ok(())
-    })
-}
-
 /// The cache folder `name`, which `make` fills once. A failed or interrupted `make` leaves nothing.
 ///
 /// `make` gets a shell whose working directory is the folder under construction.

@@ -16,22 +16,25 @@ pub struct Archive<'a> {
 
 impl<'a> Archive<'a> {
     pub fn open(sh: &'a Shell, release: &str, architecture: &str) -> Result<Self> {
-        Self::with_lists("deb", sh, release, architecture)
+        Self::with_lists("deb", sh, &[release], architecture)
     }
 
     /// Debian 12's source packages.
     pub fn of_sources(sh: &'a Shell) -> Result<Self> {
-        Self::with_lists("deb-src", sh, "bookworm", "amd64")
+        Self::with_lists("deb-src", sh, &["bookworm"], "amd64")
     }
 
-    fn with_lists(kind: &str, sh: &'a Shell, release: &str, architecture: &str) -> Result<Self> {
+    fn with_lists(kind: &str, sh: &'a Shell, suites: &[&str], architecture: &str) -> Result<Self> {
         let state = tempfile::tempdir()?;
         let root = state.path().display();
-        let mut sources = format!("{kind} {} {release} main\n", mirror(sh, "Debian")?);
-        if release == "bookworm" {
+        let (debian, mut sources) = (mirror(sh, "Debian")?, String::new());
+        for suite in suites {
+            sources += &format!("{kind} {debian} {suite} main\n");
+        }
+        if suites.contains(&"bookworm") {
             // Linux 6.12 reaches Debian 12 through its security suite.
             let security = mirror(sh, "Debian-Security")?;
-            sources += &format!("{kind} {security} {release}-security main\n");
+            sources += &format!("{kind} {security} bookworm-security main\n");
         }
         sh.write_file(state.path().join("sources.list"), sources)?;
         sh.create_dir(state.path().join("lists/partial"))?;
@@ -73,6 +76,26 @@ impl<'a> Archive<'a> {
         let _inside = self.sh.push_dir(folder);
         let download = ["source", "-qq", "--download-only", "--only-source", package];
         Ok(self.apt("apt-get").args(download).run()?)
+    }
+
+    /// Unpacks into the shell's folder the backports of `packages`, and of their dependencies those
+    /// that this host lacks.
+    pub fn unpack_backports(sh: &'a Shell, packages: &[&str]) -> Result<()> {
+        let archive = Self::with_lists("deb", sh, &["bookworm", "bookworm-backports"], "amd64")?;
+        let downloads = sh.create_dir(archive.state.path().join("archives/partial"))?;
+        archive
+            .apt("apt-get")
+            .args(["-oDir::State::status=/var/lib/dpkg/status", "-oDebug::NoLocking=true"])
+            .args("install -qqy --download-only --reinstall --no-install-recommends".split(' '))
+            .args(["--target-release", "bookworm-backports"])
+            .args(packages)
+            .run()?;
+        for file in sh.read_dir(downloads.with_file_name(""))? {
+            if file.extension().is_some_and(|extension| extension == "deb") {
+                cmd!(sh, "dpkg --extract {file} .").quiet().run()?;
+            }
+        }
+        Ok(())
     }
 
     fn apt(&self, program: impl AsRef<Path>) -> Cmd<'a> {

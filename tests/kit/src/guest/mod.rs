@@ -78,17 +78,6 @@ impl Guest {
 
     /// Boots, runs `script` under busybox's `sh -e`, and powers off. No cgroups are mounted.
     pub fn run(&self, script: &str) -> Result<Finished> {
-        // QEMU now and then lets one CPU run a breakpoint that another has just patched out.
-        self.boot(script).or_else(|error| {
-            if !error.to_string().contains("int3: 0000") {
-                return Err(error);
-            }
-            eprintln!("guest {} met QEMU's code patching race; booting again", self.kernel.name);
-            self.boot(script)
-        })
-    }
-
-    fn boot(&self, script: &str) -> Result<Finished> {
         tools::apt_install(&["cpio"])?;
         let boot_files = self.kernel.fetch()?;
         let work = tempfile::tempdir()?;
@@ -132,8 +121,11 @@ impl Guest {
     }
 
     fn qemu(&self, boot_files: &Path) -> Result<Command> {
-        // Installing it would remove a qemu-utils of any other version.
-        let root = tools::apt_unpack("qemu", &QEMU_PACKAGES)?;
+        // Before 8.1, QEMU can keep running code that the kernel has patched, and the guest hangs.
+        // It is only unpacked, because installing it would remove a qemu-utils of any other version.
+        let root = tools::cached("qemu-backports", |sh| {
+            debian::Archive::unpack_backports(sh, &QEMU_PACKAGES)
+        })?;
         let libraries = ["usr/lib", "lib"].map(|folder| root.join(folder).join("x86_64-linux-gnu"));
         let (program, machine, ports) = if self.kernel.is_arm64 {
             (
