@@ -38,7 +38,9 @@ impl Report {
                 None => "a step outside the tests".into(),
             });
         }
-        self.failures.extend(failed.iter().map(|name| format!("{name} ({place})")));
+        let described =
+            failed.iter().map(|name| format!("{name} ({place}){}", reason(output, name)));
+        self.failures.extend(described);
     }
 
     /// Counts an error that kept tests from running.
@@ -67,6 +69,18 @@ impl Report {
     }
 }
 
+/// The start of a failed test's error or panic, on one line: CI keeps only the end of a long log.
+fn reason(output: &str, name: &str) -> String {
+    let Some((_, rest)) = output.split_once(&format!("---- {name} stdout ----\n")) else {
+        return String::new();
+    };
+    let lines = rest.lines().take_while(|line| !line.starts_with("---- ") && *line != "failures:");
+    let lines =
+        lines.skip_while(|line| !line.starts_with("Error: ") && !line.contains(" panicked "));
+    let words = Vec::from_iter(lines.flat_map(str::split_whitespace));
+    format!(": {:.600}", words.join(" "))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -79,6 +93,8 @@ failures:
 
 ---- a::bad stdout ----
     an indented line of its output
+Error: gave up
+    waiting
 
 failures:
     a::bad
@@ -93,7 +109,7 @@ test result: FAILED. 1 passed; 1 failed; 0 ignored; 0 measured; 0 filtered out
         report.add("guest", "test b::quick ... ok\ntest b::stuck ... ", false);
         report.require(["a::good", "c::forgotten"]);
         let expected = [
-            "a::bad (host)",
+            "a::bad (host): Error: gave up waiting",
             "the program hung or crashed, last seen at b::stuck (guest)",
             "c::forgotten (ran nowhere)",
         ];
