@@ -14,8 +14,8 @@ use crate::scene::{RUNLAG, alone, hog_the_cpu, json_lines, ms, start, stdout};
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn host_only_more_threads_than_the_list_holds_are_one_blocker() -> Result<()> {
-    let (_alone, agent, home) = (alone(), start(&[])?, Cgroup::favoured()?);
-    let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
+    let (_alone, agent, home) = (alone(), start(&[])?, Cgroup::for_real_time()?);
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let (mut middle, mut report) = std::io::pipe()?;
     // The threads inherit the priority, so one of them has the CPU until the last ends.
     let mut pool = named("pool").on(1).real_time(5).spawn(|| {

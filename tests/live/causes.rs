@@ -2,6 +2,7 @@
 
 use std::process::Command;
 use std::thread::sleep;
+use std::time::SystemTime;
 
 use anyhow::Result;
 use runlag_capture::{Cause, Causes};
@@ -81,9 +82,10 @@ fn shares(
     Ok(move |cause: &str| grown[CAUSES.iter().position(|&known| known == cause).unwrap()] / staged)
 }
 
-/// The incident of a task's worst delay in the last second.
-fn explained(agent: &Agent, victim: &Process) -> Result<Value> {
-    let question = ["--tid", &victim.pid().to_string(), "--since", "1s"];
+/// The incident of a task's worst delay since then.
+fn explained(agent: &Agent, victim: &Process, since: SystemTime) -> Result<Value> {
+    let since = humantime::format_rfc3339(since).to_string();
+    let question = ["--tid", &victim.pid().to_string(), "--since", &since];
     Ok(json_lines(agent.command("explain").args(question))?.remove(0))
 }
 
@@ -93,21 +95,24 @@ fn names(incident: &Value, comm: &str, function: &str) -> bool {
     blockers.any(|it| it["comm"] == comm && it["functions"].to_string().contains(function))
 }
 
-fn assert_explained(agent: &Agent, victim: &Process, cause: &str, hog: [&str; 2]) -> Result<()> {
-    let incident = explained(agent, victim)?;
+#[track_caller]
+fn assert_blames(incident: &Value, cause: &str, hog: [&str; 2]) {
     assert!(
-        incident["blockers"][0]["comm"] == hog[0] && names(&incident, hog[0], hog[1]),
+        incident["blockers"][0]["comm"] == hog[0] && names(incident, hog[0], hog[1]),
         "{incident}"
     );
     assert_eq!(incident["cause"], cause, "{incident}");
-    Ok(())
 }
 
-/// Has `hog` cause delays of many time slices. One of a single slice can be any other program's doing.
-fn dominate(hog: &Process) -> Result<()> {
-    hog.set_nice(-20)?;
-    hog.run_for(ms(400))?;
-    hog.set_nice(0)
+/// Has `hogs` cause delays of many time slices, and gives the worst. One of a single slice can be any
+/// other program's doing.
+fn dominated(agent: &Agent, victim: &Process, hogs: &[&Process]) -> Result<Value> {
+    let since = SystemTime::now();
+    hogs.iter().try_for_each(|hog| hog.set_nice(-20))?;
+    hogs[0].run_for(ms(400))?;
+    hogs.iter().try_for_each(|hog| hog.set_nice(0))?;
+    victim.run_for(ms(1))?;
+    explained(agent, victim, since)
 }
 
 fn hog_on() {
@@ -123,9 +128,9 @@ fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
     let neighbour = named("neighbour").on(1).within(&theirs).spawn(hog_on)?;
     assert!(shares(&agent, &ours, &[&victim])?("other_cgroup") >= 0.9);
     ours.set_weight(Cgroup::FAVOURED_WEIGHT / 40);
-    dominate(&neighbour)?;
+    let incident = dominated(&agent, &victim, &[&neighbour])?;
+    assert_blames(&incident, "other_cgroup", ["neighbour", "hog_the_cpu"]);
     ours.set_weight(Cgroup::FAVOURED_WEIGHT);
-    assert_explained(&agent, &victim, "other_cgroup", ["neighbour", "hog_the_cpu"])?;
 
     let sibling = named("sibling").on(1).within(&ours).spawn(hog_on)?;
     let before = neighbour.kernel_run()?;
@@ -137,14 +142,16 @@ fn a_neighbour_a_sibling_and_a_mix_of_both() -> Result<()> {
     let expected = 2.0 * theirs_ran / (1.0 + theirs_ran);
     assert!((mix("other_cgroup") - expected).abs() < 0.1, "expected {expected}");
     assert!((mix("own_cgroup") - (1.0 - expected)).abs() < 0.1, "expected {expected}");
-    dominate(&sibling)?;
-    let incident = explained(&agent, &victim)?;
+    let incident = dominated(&agent, &victim, &[&sibling, &neighbour])?;
     assert!(["neighbour", "sibling"].iter().all(|hog| names(&incident, hog, "")), "{incident}");
 
     drop(neighbour);
     assert!(shares(&agent, &ours, &[&victim, &sibling])?("own_cgroup") >= 0.9);
-    dominate(&sibling)?;
-    assert_explained(&agent, &victim, "own_cgroup", ["sibling", "hog_the_cpu"])?;
+    assert_blames(
+        &dominated(&agent, &victim, &[&sibling])?,
+        "own_cgroup",
+        ["sibling", "hog_the_cpu"],
+    );
     drop(sibling);
     Ok(())
 }
@@ -252,11 +259,13 @@ fn guest_only_a_busy_kernel_thread_is_a_cause_of_its_own() -> Result<()> {
     for (setting, value) in [("sleep_millisecs", "0"), ("pages_to_scan", "100000"), ("run", "1")] {
         set_in_guest(&format!("/sys/kernel/mm/ksm/{setting}"), value)?;
     }
+    let since = SystemTime::now();
     let share = shares(&agent, &home, &[&victim]).map(|share| share("kernel_thread"));
-    let explained = assert_explained(&agent, &victim, "kernel_thread", ["ksmd", "ksm_"]);
+    let incident = explained(&agent, &victim, since);
     set_in_guest("/sys/kernel/mm/ksm/run", "0")?;
     assert!(share? >= 0.9);
-    explained
+    assert_blames(&incident?, "kernel_thread", ["ksmd", "ksm_"]);
+    Ok(())
 }
 
 #[test]

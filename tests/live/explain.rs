@@ -19,7 +19,8 @@ use crate::scene::{
     stdout,
 };
 
-/// A real-time task that takes CPU 1.
+/// A real-time task that takes CPU 1. Its victim should be real-time too, and so run right after it:
+/// some kernels keep the switches of certain tasks from eBPF, and one of those could come between.
 pub struct Hog {
     pub process: Process,
     /// A moment at which every other task of that CPU is waiting for it.
@@ -86,8 +87,8 @@ fn assert_names_its_function(incident: &Value) {
 fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()> {
     let (_alone, mut agent) = (alone(), start(&[])?);
     agent.pin_threads(|_| 0)?;
-    let home = Cgroup::favoured()?;
-    let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
+    let home = Cgroup::for_real_time()?;
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let Hog { process: hog, middle_ns } = Hog::start(ms(400), || {
         let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::KILL);
     })?;
@@ -147,8 +148,8 @@ fn a_hogs_function_is_found_in_its_own_container() -> Result<()> {
     let (_alone, agent) = (alone(), start(&[])?);
     // The investigator is held up for the hog's whole life, as it would be by a slow disk.
     agent.pin_threads(|name| usize::from(name == "runlag-incident"))?;
-    let home = Cgroup::favoured()?;
-    let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
+    let home = Cgroup::for_real_time()?;
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     // This very test, from a copy that exists only inside the container's mounts.
     let script = format!(
         "mount -t tmpfs none {0} && cp {1} {0}/hog && exec {0}/hog --ignored in_its_own_container",
@@ -188,8 +189,8 @@ fn a_delay_below_the_threshold_is_explained_after_a_wrap_and_a_restart() -> Resu
     runlag_testkit::workload::pin(0)?;
     let flags = ["--recorder-memory", "256KiB", "--incident-threshold", "1h"];
     let (_alone, mut agent) = (alone(), start(&flags)?);
-    let home = Cgroup::favoured()?;
-    let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
+    let home = Cgroup::for_real_time()?;
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let hog = Hog::run(ms(400))?.process;
     let history = agent.folder.path().join("state/history");
     eventually("the delay to be in the history", || {

@@ -51,7 +51,7 @@ fn explain_stored(agent: &Agent, selector: [&str; 2]) -> Result<Value> {
 #[ignore = "needs root: cargo xtask test"]
 fn background_jobs_hide_nothing_of_the_server_in_their_cgroup() -> Result<()> {
     let (_alone, mut agent) = (alone(), start(&[])?);
-    let home = Cgroup::favoured()?;
+    let home = Cgroup::for_real_time()?;
     let job = || {
         named("job").on(1).within(&home).spawn(|| {
             rustix::process::nice(19).unwrap();
@@ -61,7 +61,7 @@ fn background_jobs_hide_nothing_of_the_server_in_their_cgroup() -> Result<()> {
     let jobs = [job()?, job()?];
     sleep(ms(100));
     Hog::run(ms(600))?;
-    let api = named("api").on(1).within(&home).spawn(nap_on)?;
+    let api = named("api").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let hog = Hog::run(ms(200))?;
     let incident = incident_at(&agent, &api, hog.middle_ns)?;
     assert!(agent.process.stop(Signal::TERM)?.success());
@@ -80,12 +80,12 @@ fn background_jobs_hide_nothing_of_the_server_in_their_cgroup() -> Result<()> {
 #[ignore = "needs root: cargo xtask test"]
 fn the_history_keeps_a_server_beside_a_noisier_task_and_says_what_it_covers() -> Result<()> {
     let (_alone, mut agent) = (alone(), start(&["--incident-threshold", "1h"])?);
-    let home = Cgroup::favoured()?;
-    let noisy = named("noisy").on(1).within(&home).spawn(nap_on)?;
+    let home = Cgroup::for_real_time()?;
+    let noisy = named("noisy").on(1).within(&home).real_time(1).spawn(nap_on)?;
     Hog::run(ms(600))?;
     sleep(ms(20));
     drop(noisy);
-    let api = named("api").on(1).within(&home).spawn(nap_on)?;
+    let api = named("api").on(1).within(&home).real_time(1).spawn(nap_on)?;
     Hog::run(ms(200))?;
     eventually("the server to run", || {
         Ok(Some(api.kernel_delay()?).filter(|&delay| delay > 100_000_000))
@@ -109,8 +109,8 @@ fn host_only_dead_pods_make_room_and_a_removed_directory_comes_back() -> Result<
     fill_with_dead_pods(&state, 1000)?;
     fs::write(state.join("incidents/1001"), "stray")?;
     let agent = Agent::start_in(RUNLAG.path(), folder, &[])?;
-    let home = Cgroup::favoured()?;
-    let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
+    let home = Cgroup::for_real_time()?;
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let delay = |length| {
         let incident = incident_at(&agent, &victim, Hog::run(ms(length))?.middle_ns)?;
         anyhow::Ok(incident["id"].as_str().unwrap().parse::<u64>()?)
@@ -139,8 +139,8 @@ fn guest_only_on_a_full_disk_old_incidents_make_room_and_a_failure_is_told() -> 
     let fill_disk = || assert!(fs::write(state.join("ballast"), vec![1; 5 << 20]).is_err());
     fill_disk();
     let mut agent = Agent::start_in(RUNLAG.path(), folder, &[])?;
-    let home = Cgroup::favoured()?;
-    let victim = named("victim").on(1).within(&home).spawn(nap_on)?;
+    let home = Cgroup::for_real_time()?;
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     Hog::run(ms(200))?;
     agent.scrape_until("the failure", |metrics| metrics.lost("store") > 0.0)?;
     let (listed, notes) = output(&mut agent.command("incidents"))?;

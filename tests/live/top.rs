@@ -62,8 +62,8 @@ impl Drop for Terminal {
 #[test]
 #[ignore = "needs root and tmux: cargo xtask test"]
 fn host_only_a_victim_is_shown_with_its_cause_and_followed_to_its_incident() -> Result<()> {
-    let (_alone, mut agent, home) = (alone(), start(&[])?, Cgroup::favoured()?);
-    let _victim = named(b"v\x1b[2J\n\xff").on(1).within(&home).spawn(nap_on)?;
+    let (_alone, mut agent, home) = (alone(), start(&[])?, Cgroup::for_real_time()?);
+    let _victim = named(b"v\x1b[2J\n\xff").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let bursts = || keep_on(ENDLESS, || _ = (spin(ms(120)), std::thread::sleep(ms(200))));
     let _hog = named("hog").on(1).real_time(5).spawn(bursts)?;
     let top =
