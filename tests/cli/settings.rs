@@ -38,3 +38,19 @@ fn a_folder_that_is_no_state_directory_is_not_taken_for_an_empty_one() {
     let (status, message) = refusal(&["incidents", "--state-dir", folder.path().to_str().unwrap()]);
     assert!(status == Some(1) && message.contains("has no incidents folder"), "{message}");
 }
+
+#[test]
+fn an_api_that_would_be_open_or_unencrypted_is_refused() {
+    for (flags, expected) in [
+        ("--api-listen=127.0.0.1:0", "needs api-token-file or api-client-ca"),
+        ("--api-listen=:0 --api-token-file=none", "so it needs TLS"),
+        ("--api-listen=127.0.0.1:0 --api-client-ca=none", "api-client-ca needs TLS"),
+        ("--api-listen=:0 --api-token-file=none --api-tls-key=a", "both api-tls-cert and"),
+        ("--api-listen=127.0.0.1:0 --api-token-file=none", "api-token-file: cannot read none"),
+        ("--api-listen=127.0.0.1:0 --api-token-file=/", "is not a regular file"),
+        ("--api-token-file=none", "need api-listen"),
+    ] {
+        let (status, message) = refusal(&Vec::from_iter(format!("agent {flags}").split(' ')));
+        assert!(status == Some(1) && message.contains(expected), "{flags}: {message}");
+    }
+}

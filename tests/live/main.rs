@@ -5,6 +5,7 @@
 //! kernel, and `cgroups` under each layout.
 
 mod agent;
+mod api;
 mod blame;
 mod blame_real;
 mod blockers;

@@ -12,7 +12,7 @@ use xshell::{Shell, cmd};
 use crate::scene::{RUNLAG, alone, stdout};
 
 /// Two authorities, `ours` and `theirs`, each with a `-server` and a `-client`.
-fn certificates() -> Result<(TempDir, Shell)> {
+pub fn certificates() -> Result<(TempDir, Shell)> {
     tools::apt_install(&["curl", "openssl"])?;
     let (folder, sh) = (tempfile::tempdir()?, Shell::new()?);
     sh.change_dir(&folder);

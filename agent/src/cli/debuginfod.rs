@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 use std::{env, fs, io};
 
@@ -10,7 +10,6 @@ use anyhow::{Context, Result, ensure};
 use runlag_symbols::Downloader;
 use runlag_sync::lock;
 use runlag_text::escape;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::support::path::shown;
 use crate::support::pem;
@@ -19,11 +18,6 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(90);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_mins(15);
 const MAX_BYTES: u64 = 8 << 30;
-const AUTHORITY_FILES: [&str; 3] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-];
 
 #[derive(Debug)]
 pub struct Debuginfod {
@@ -111,12 +105,7 @@ fn download(url: &str, path: &Path) -> Result<bool> {
 }
 
 fn client() -> ureq::Agent {
-    let files = env::var_os("SSL_CERT_FILE").into_iter().chain(AUTHORITY_FILES.map(Into::into));
-    let authorities = files.filter_map(|file| pem::certificates(file.as_ref()).ok()).next();
-    let authorities = authorities.iter().flatten().map(|it| Certificate::from_der(it).to_owned());
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(pem::provider())
-        .root_certs(RootCerts::Specific(Arc::new(authorities.collect())));
+    let tls = pem::client_tls(&pem::system_authorities());
     let seconds = env::var("DEBUGINFOD_TIMEOUT").ok().and_then(|text| text.parse::<u32>().ok());
     let timeout = seconds.filter(|it| *it > 0).map(|it| Duration::from_secs(it.into()));
     let config = ureq::Agent::config_builder()

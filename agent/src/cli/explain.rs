@@ -2,10 +2,9 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use runlag_api::query::{Query, Wanted};
+use runlag_api::query::{DEFAULT_WORST_PERIOD, Query, Wanted};
 use runlag_api::{Selection, Unmatched};
 use runlag_incident::{DelayDetails, Incident, TaskInfo, attribution};
 use runlag_sched::timeline::Timeline;
@@ -13,14 +12,12 @@ use runlag_schedfile::Options;
 
 use super::exit::Usage;
 use super::input::file::FileInput;
-use super::lookup::{Found, Lookup, no_incident, report_unmatched};
+use super::lookup::{Found, Lookup, report_unmatched};
 use super::moment::{PeriodArgs, default_is};
 use super::selection::SelectionArgs;
 use super::symbol_files::SymbolArgs;
 use super::total_delay;
-use crate::formats::incident::Explanation;
-
-const DEFAULT_PERIOD: Duration = Duration::from_hours(1);
+use crate::formats::incident::{Explanation, no_incident};
 
 #[derive(clap::Args)]
 #[command(mut_arg("since", default_is("1h")))]
@@ -31,7 +28,7 @@ pub struct Args {
     #[command(flatten)]
     period: PeriodArgs,
     /// Look in a recording by `runlag record` or `perf sched record`; - is standard input
-    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["PeriodArgs", "state_dir", "socket"])]
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["PeriodArgs", "state_dir", "socket", "url"])]
     input: Option<PathBuf>,
     #[command(flatten)]
     selection: SelectionArgs,
@@ -56,7 +53,7 @@ pub fn run(args: Args) -> Result<()> {
         report_unmatched(&unmatched.messages("in the recording"), worst.is_some())?;
         return worst.map(drop).context("the recording holds no delay of the selected tasks");
     }
-    let period = args.period.resolve(Some(DEFAULT_PERIOD))?;
+    let period = args.period.resolve(Some(DEFAULT_WORST_PERIOD))?;
     let wanted = args.id.map_or(Wanted::Worst, Wanted::Incident);
     let Found { mut incidents, coverage, unmatched, .. } =
         args.lookup.find(Query::new(wanted, period, selection.clone()))?;

@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// After the list, print each new incident as the agent makes it
-    #[arg(short, long, conflicts_with_all = ["until", "state_dir"])]
+    #[arg(short, long, conflicts_with_all = ["until", "state_dir", "url"])]
     follow: bool,
 }
 

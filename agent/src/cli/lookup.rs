@@ -1,4 +1,4 @@
-//! Where `blame`, `incidents` and `explain` get their answers: the agent, or its state directory.
+//! Where `blame`, `incidents` and `explain` get their answers: an agent, or its state directory.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -12,13 +12,25 @@ use runlag_api::query::{Answer, Period, Query, Wanted};
 use runlag_api::{Connection, Selection, Unmatched, client, protocol};
 use runlag_incident::{DEFAULT_STATE_DIR, Incident, store};
 
+use super::remote::RemoteArgs;
 use super::source::Source;
+use crate::formats::incident::no_incident;
+use crate::formats::parameters::ON_THE_AGENTS_HOST;
 use crate::services::blame;
 use crate::services::events::inventory;
 use crate::services::incidents::search;
 
 #[derive(clap::Args)]
 pub struct Lookup {
+    #[command(flatten)]
+    local: LocalLookup,
+    #[command(flatten)]
+    remote: RemoteArgs,
+}
+
+/// Without `--url`, because the API serves no recordings.
+#[derive(clap::Args)]
+pub struct LocalLookup {
     #[command(flatten)]
     source: Source,
     /// Read an agent's state directory, or a copy of it, instead of asking the agent
@@ -44,18 +56,21 @@ pub struct Found {
 
 impl Lookup {
     pub fn find(&self, query: Query) -> Result<Found> {
-        let mut answer = match self.evidence()? {
-            Evidence::Agent(agent) => client::query(agent, query)?,
-            Evidence::StateDir(state_dir) => search::answer_from(&query, state_dir)?,
+        let mut answer = match self.remote.open()? {
+            Some(remote) => remote.query(query)?,
+            None => self.local.query(query)?,
         };
-        answer.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         let unmatched = self.unmatched_messages(&mut answer.unmatched);
+        answer.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         let Answer { incidents, filtered_out, coverage, threshold_ns, .. } = answer;
         Ok(Found { incidents, filtered_out, coverage, threshold_ns, unmatched })
     }
 
     pub fn blame(&self, query: BlameQuery) -> Result<BlameAnswer> {
-        match self.evidence()? {
+        if let Some(remote) = self.remote.open()? {
+            return remote.blame(query);
+        }
+        match self.local.evidence()? {
             Evidence::Agent(agent) => Ok(client::blame(agent, query)?),
             Evidence::StateDir(state_dir) => {
                 blame::search::answer_from(&query, state_dir, &Default::default())
@@ -63,26 +78,51 @@ impl Lookup {
         }
     }
 
-    /// The flag with which another command looks in the same place, unless that is the default.
-    pub fn flag(&self) -> Option<(&'static str, OsString)> {
-        match &self.state_dir {
-            Some(state_dir) => Some(("--state-dir", state_dir.into())),
-            None if self.source.socket == Path::new(client::DEFAULT_SOCKET) => None,
-            None => Some(("--socket", self.source.socket.clone().into())),
+    /// For what only a running agent on this host can do, which `flag` asks for.
+    pub fn running_agent(&self, flag: &str) -> Result<Connection> {
+        let socket = self.local.source.socket.display();
+        let none = || format!("{flag} needs an agent, and none is listening on {socket}");
+        self.local.agent()?.with_context(none)
+    }
+
+    /// The flags with which another command looks in the same place.
+    pub fn flags(&self) -> Vec<(&'static str, OsString)> {
+        let socket = &self.local.source.socket;
+        match &self.local.state_dir {
+            Some(state_dir) => vec![("--state-dir", state_dir.into())],
+            None if socket != Path::new(client::DEFAULT_SOCKET) => {
+                vec![("--socket", socket.into())]
+            }
+            None => self.remote.flags().collect(),
         }
     }
 
-    /// For what only a running agent on this host can do, which `flag` asks for.
-    pub fn running_agent(&self, flag: &str) -> Result<Connection> {
-        let socket = self.source.socket.display();
-        self.agent()?
-            .with_context(|| format!("{flag} needs an agent, and none is listening on {socket}"))
+    /// A message for each selector that matches nothing.
+    pub fn unmatched_messages(&self, unmatched: &mut Unmatched) -> Vec<String> {
+        if self.remote.is_given() {
+            return unmatched.messages(ON_THE_AGENTS_HOST);
+        }
+        // A directory that is named may be another host's.
+        if self.local.state_dir.is_some() {
+            return unmatched.messages("among the delayed ones that were searched");
+        }
+        inventory::look_locally(unmatched);
+        unmatched.messages("on this host, or in the evidence that was searched")
+    }
+}
+
+impl LocalLookup {
+    fn query(&self, query: Query) -> Result<Answer> {
+        match self.evidence()? {
+            Evidence::Agent(agent) => Ok(client::query(agent, query)?),
+            Evidence::StateDir(state_dir) => search::answer_from(&query, state_dir),
+        }
     }
 
     /// An incident and its recording.
     pub fn incident(&self, id: u64) -> Result<(Incident, File)> {
         let found = self
-            .find(Query::new(Wanted::Incident(id), Period::default(), Selection::default()))?
+            .query(Query::new(Wanted::Incident(id), Period::default(), Selection::default()))?
             .incidents
             .pop();
         let incident = found.with_context(|| no_incident(id))?;
@@ -124,23 +164,9 @@ impl Lookup {
         Ok(Evidence::StateDir(state_dir))
     }
 
-    /// A message for each selector that matches nothing.
-    pub fn unmatched_messages(&self, unmatched: &mut Unmatched) -> Vec<String> {
-        // A directory that is named may be another host's.
-        if self.state_dir.is_some() {
-            return unmatched.messages("among the delayed ones that were searched");
-        }
-        inventory::look_locally(unmatched);
-        unmatched.messages("on this host, or in the evidence that was searched")
-    }
-
     fn agent(&self) -> Result<Option<Connection>> {
         if self.state_dir.is_none() { Ok(client::connect(&self.source.socket)?) } else { Ok(None) }
     }
-}
-
-pub fn no_incident(id: u64) -> String {
-    format!("there is no incident {id}; `runlag incidents` lists those that are kept")
 }
 
 /// Selectors that match nothing are an error, unless others have given an answer.

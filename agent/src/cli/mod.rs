@@ -25,6 +25,7 @@ mod moment;
 mod output;
 mod output_file;
 mod progress;
+mod remote;
 mod selection;
 mod source;
 mod symbol_files;

@@ -20,7 +20,7 @@ pub fn note(
     period: Period,
 ) -> Option<String> {
     let ask = |who: String, selection: Selection| {
-        let command = command(&selection, period, lookup.flag());
+        let command = command(&selection, period, lookup.flags());
         let (since, until) = (period.start(), period.end());
         let answer = lookup.blame(BlameQuery { since, until, selection, blockers: Vec::new() });
         let answer = answer.inspect_err(|error| log::debug!("no total delay: {error:#}"));
@@ -56,7 +56,7 @@ fn small_share(delay_ns: u64, total_ns: u64) -> Option<String> {
     }
 }
 
-fn command(selection: &Selection, period: Period, source: Option<(&str, OsString)>) -> String {
+fn command(selection: &Selection, period: Period, source: Vec<(&str, OsString)>) -> String {
     let pods = Vec::from_iter(selection.pod.iter().map(|pod| pod.to_string().into()));
     let time = |time| format_rfc3339_seconds(time).to_string().into();
     let [since, until] = [period.since, period.until].map(|it| Vec::from_iter(it.map(time)));
@@ -98,7 +98,7 @@ mod tests {
             comm: vec!["-sh".into()],
             ..Selection::default()
         };
-        let words = shlex::split(&command(&selection, Period::default(), None)).unwrap();
+        let words = shlex::split(&command(&selection, Period::default(), Vec::new())).unwrap();
         assert_eq!(words, ["runlag", "blame", "--cgroup", "/it's $(x)*", "--comm=-sh"]);
     }
 }

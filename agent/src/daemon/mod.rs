@@ -1,8 +1,11 @@
 //! The agent: attaches, then serves metrics over HTTP and events over its socket until stopped.
 
+mod answers;
+mod api;
 mod client;
 mod confine;
 mod http;
+mod metrics_port;
 mod scrapes;
 pub mod settings;
 mod socket;
@@ -16,11 +19,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use runlag_capture::{Capture, host};
+use runlag_host::CgroupLevel;
 use runlag_host::tier::TierStatus;
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
 use tokio::time::MissedTickBehavior;
 
+use self::api::{Api, ApiThread};
+use self::metrics_port::MetricsPort;
 use self::settings::Settings;
 use crate::services::blame::{BlameService, BlameThread};
 use crate::services::incidents::{IncidentService, IncidentThreads};
@@ -41,6 +48,14 @@ pub struct Agent {
     pub pods: Arc<Pods>,
     pub counters: Arc<ServerCounters>,
     pub tier: TierStatus,
+    pub cgroup_level: CgroupLevel,
+    pub host_name: String,
+}
+
+impl Agent {
+    fn blame_service(&self) -> Result<&BlameService> {
+        self.blame.as_deref().context("the agent runs with --blame off")
+    }
 }
 
 pub fn run(settings: &Settings) -> Result<()> {
@@ -52,10 +67,11 @@ pub fn run(settings: &Settings) -> Result<()> {
 async fn serve(settings: &Settings) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let tls = tls::Tls::open(&settings.tls)?;
+    let tls = tls::Tls::open(&settings.tls, ["tls-cert", "tls-key", "tls-client-ca"])?;
+    let api = Api::open(&settings.api)?;
     // Before the socket, or a user without privileges would hear about its folder instead.
     host::check_privileges()?;
-    let port = http::bind(settings.listen)?;
+    let port = TcpListener::from_std(http::bind(settings.listen, "--listen")?)?;
     let socket = socket::Socket::bind(&settings.socket)?;
 
     let capture = Arc::new(Capture::attach(&settings.capture())?);
@@ -97,20 +113,34 @@ async fn serve(settings: &Settings) -> Result<()> {
         pods: pods.clone(),
         counters: counters.clone(),
     };
-    let agent = Arc::new(Agent { capture, incidents, blame, tracer, pods, counters, tier });
+    let agent = Arc::new(Agent {
+        capture,
+        incidents,
+        blame,
+        tracer,
+        pods,
+        counters,
+        tier,
+        cgroup_level: metrics.cgroup_level,
+        host_name: settings.reports.host(settings.kubernetes.node_name.as_deref()),
+    });
+    let api_thread = api.map(|api| api.start(agent.clone())).transpose()?;
+    let are_threads_alive =
+        || are_threads_alive() && api_thread.as_ref().is_none_or(ApiThread::is_alive);
     let exporter = Rc::new(RefCell::new(Exporter::new(sources, metrics)));
     let source = exporter.clone();
     let scrapes =
         scrapes::Scrapes::new(move || source.borrow_mut().render().map_err(|it| it.to_string()));
+    let needs_certificate = tls.as_ref().is_some_and(tls::Tls::checks_clients);
     log::info!(
         "ready: metrics on {}://{}/metrics, events on {}",
-        if tls.is_some() { "https" } else { "http" },
+        http::scheme(&tls),
         port.local_addr()?,
         settings.socket.display()
     );
     sd_notify::notify(&[sd_notify::NotifyState::Ready]).context("cannot reach systemd")?;
     tokio::select! {
-        () = http::serve(port, tls, scrapes.into(), &agent.counters) => {}
+        () = http::serve(port, tls, MetricsPort { scrapes, needs_certificate }, &agent.counters) => {}
         () = socket.serve(&agent) => {}
         () = upkeep(&agent.capture, &exporter, are_threads_alive) => bail!("one of the agent's threads has died"),
         _ = terminate.recv() => {}

@@ -6,6 +6,9 @@
 use std::cell::RefCell;
 use std::time::Instant;
 
+use hyper::body::Bytes;
+
+use super::http::Encoding;
 use crate::support::token_bucket::TokenBucket;
 
 const SHARE_OF_A_CORE: f64 = 0.1;
@@ -18,8 +21,13 @@ pub struct Scrapes(RefCell<State>);
 struct State {
     render: Box<dyn FnMut() -> Rendered>,
     bucket: TokenBucket,
-    /// With the time at which it was begun.
-    latest: Option<(Instant, Rendered)>,
+    latest: Option<Rendering>,
+}
+
+struct Rendering {
+    begun: Instant,
+    text: Result<Bytes, String>,
+    compressed: Option<Bytes>,
 }
 
 impl Scrapes {
@@ -28,15 +36,25 @@ impl Scrapes {
         Self(RefCell::new(State { render: Box::new(render), bucket, latest: None }))
     }
 
-    pub async fn next(&self) -> Rendered {
+    pub async fn next(&self, encoding: Encoding) -> Result<Bytes, String> {
         let asked = Instant::now();
         let wait = self.0.borrow_mut().bucket.time_until_available(asked);
         if !wait.is_zero() {
             tokio::time::sleep(wait).await;
         }
         let State { render, bucket, latest } = &mut *self.0.borrow_mut();
-        latest.take_if(|(begun, _)| *begun <= asked);
-        latest.get_or_insert_with(|| (Instant::now(), bucket.charge(render))).1.clone()
+        latest.take_if(|it| it.begun <= asked);
+        let latest = latest.get_or_insert_with(|| Rendering {
+            begun: Instant::now(),
+            text: bucket.charge(render).map(Bytes::from),
+            compressed: None,
+        });
+        let text = latest.text.clone()?;
+        if encoding == Encoding::Plain {
+            return Ok(text);
+        }
+        let compress = || bucket.charge(|| encoding.encode(text));
+        Ok(latest.compressed.get_or_insert_with(compress).clone())
     }
 }
 
@@ -52,7 +70,8 @@ mod tests {
             Ok(made.to_string())
         });
         let two = async || {
-            <[_; 2]>::from(tokio::join!(scrapes.next(), scrapes.next())).map(Result::unwrap)
+            let next = || scrapes.next(Encoding::Plain);
+            <[_; 2]>::from(tokio::join!(next(), next())).map(Result::unwrap)
         };
         assert_eq!(two().await, ["1", "2"]);
         scrapes.0.borrow_mut().bucket.spend(BURST_SECONDS + 0.05);

@@ -5,28 +5,22 @@ use std::io::{BufReader, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
-use runlag_api::blame::{BlameAnswer, BlameQuery};
 use runlag_api::protocol::{self, Call, Request};
 use runlag_api::query::Query;
 use runlag_capture::Event;
-use runlag_capture::host::HOST_PID_NAMESPACE;
-use runlag_sync::lock;
 use rustix::fs::Mode;
 use tokio::net::UnixListener;
 
 use super::Agent;
+use super::answers::{self, one_at_a_time};
 use super::client::{Client, MAX_CLIENTS};
 use crate::services::events::subscription::Subscription;
 use crate::services::events::{inventory, overview};
-
-/// Held for work whose memory grows with the store or the flight recorder, so that the agent needs
-/// as much for 64 clients as for one. It is never held while writing to a client.
-static HEAVY_WORK: Mutex<()> = Mutex::new(());
 
 /// Removes its file when dropped.
 pub struct Socket {
@@ -119,7 +113,7 @@ fn serve_connection(mut client: Client, agent: &Agent) -> io::Result<()> {
         Ok(Call::Trace(request)) => super::trace_requests::serve(client, request, agent),
         Ok(Call::Incidents(query)) => send_answer(client, query, agent),
         Ok(Call::Follow(query)) => send_new_incidents(client, query, agent),
-        Ok(Call::Blame(query)) => reply(&mut client, one_at_a_time(|| blame(query, agent))),
+        Ok(Call::Blame(query)) => reply(&mut client, answers::blame(query, agent)),
         Ok(Call::Overview) => reply(&mut client, Ok(overview(&agent.capture, &agent.pods))),
         Ok(Call::Tier) => reply(&mut client, Ok(&agent.tier)),
         Ok(Call::FindPods(patterns)) => reply(&mut client, agent.pods.find(&patterns)),
@@ -132,27 +126,11 @@ fn serve_connection(mut client: Client, agent: &Agent) -> io::Result<()> {
     }
 }
 
-fn one_at_a_time<T>(work: impl FnOnce() -> T) -> T {
-    let _turn = lock(&HEAVY_WORK);
-    let outcome = work();
-    runlag_capture::host::release_free_memory();
-    outcome
-}
-
 fn send_answer(mut client: Client, query: Query, agent: &Agent) -> io::Result<()> {
-    let answer = one_at_a_time(|| agent.incidents.answer(query));
+    let answer = answers::incidents(query, agent);
     let listed = answer.as_ref().map(|answer| answer.listed.clone()).unwrap_or_default();
     reply(&mut client, answer)?;
     listed.into_iter().try_for_each(|id| reply(&mut client, agent.incidents.incident(id)))
-}
-
-fn blame(query: BlameQuery, agent: &Agent) -> Result<BlameAnswer> {
-    let service = agent.blame.as_ref();
-    let mut answer = service.context("the agent runs with --blame off")?.answer(query)?;
-    if !answer.unmatched.is_empty() {
-        inventory::look_in_agent(&agent.capture, HOST_PID_NAMESPACE, &mut answer.unmatched);
-    }
-    Ok(answer)
 }
 
 fn send_new_incidents(mut client: Client, query: Query, agent: &Agent) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! TLS for the metrics port. Renewed files are picked up without a restart.
+//! TLS for a port. Renewed files are picked up without a restart.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,15 +18,15 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 pub struct TlsSettings {
     /// Serve HTTPS with this PEM certificate, followed by any intermediates
     #[arg(long, value_name = "FILE")]
-    tls_cert: Option<PathBuf>,
+    pub tls_cert: Option<PathBuf>,
 
     /// The certificate's PEM private key
     #[arg(long, value_name = "FILE")]
-    tls_key: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
 
     /// Serve /metrics only to clients with a certificate from one of these PEM authorities
     #[arg(long, value_name = "FILE")]
-    tls_client_ca: Option<PathBuf>,
+    pub tls_client_ca: Option<PathBuf>,
 }
 
 pub struct Tls {
@@ -40,18 +40,20 @@ struct Files {
     certificate: PathBuf,
     key: PathBuf,
     client_authorities: Option<PathBuf>,
+    /// The settings that gave those three.
+    names: [&'static str; 3],
 }
 
 impl Tls {
-    /// `None` for plain HTTP.
-    pub fn open(settings: &TlsSettings) -> Result<Option<Self>> {
+    /// `None` for plain HTTP. Errors call the three settings by these `names`.
+    pub fn open(settings: &TlsSettings, names: [&'static str; 3]) -> Result<Option<Self>> {
         let TlsSettings { tls_cert, tls_key, tls_client_ca } = settings.clone();
         let files = match (tls_cert, tls_key, tls_client_ca) {
             (None, None, None) => return Ok(None),
             (Some(certificate), Some(key), client_authorities) => {
-                Files { certificate, key, client_authorities }
+                Files { certificate, key, client_authorities, names }
             }
-            _ => bail!("TLS needs both tls-cert and tls-key"),
+            _ => bail!("TLS needs both {} and {}", names[0], names[1]),
         };
         Ok(Some(Self { config: files.load()?, files, loaded_at: Instant::now(), is_stale: false }))
     }
@@ -76,16 +78,16 @@ impl Tls {
 
 impl Files {
     fn load(&self) -> Result<Arc<ServerConfig>> {
-        let chain = pem::certificates(&self.certificate).context("tls-cert")?;
-        let key = pem::private_key(&self.key).context("tls-key")?;
+        let chain = pem::certificates(&self.certificate).context(self.names[0])?;
+        let key = pem::private_key(&self.key).context(self.names[1])?;
         let verifier = match &self.client_authorities {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(path) => {
                 let mut roots = RootCertStore::empty();
-                for authority in pem::certificates(path).context("tls-client-ca")? {
-                    roots.add(authority).with_context(|| shown(path)).context("tls-client-ca")?;
+                for authority in pem::certificates(path).context(self.names[2])? {
+                    roots.add(authority).with_context(|| shown(path)).context(self.names[2])?;
                 }
-                // Probes have no certificate, so `/metrics` asks for one and the handshake does not.
+                // Probes and holders of a token have none, so the handshake does not insist.
                 WebPkiClientVerifier::builder_with_provider(roots.into(), pem::provider())
                     .allow_unauthenticated()
                     .build()?

@@ -23,3 +23,7 @@ impl Display for Explanation<'_> {
         self.coverage.iter().try_for_each(|note| writeln!(out, "  - {note}"))
     }
 }
+
+pub fn no_incident(id: u64) -> String {
+    format!("there is no incident {id}; `runlag incidents` lists those that are kept")
+}

@@ -2,3 +2,4 @@
 
 pub mod blame;
 pub mod incident;
+pub mod parameters;

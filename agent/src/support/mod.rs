@@ -1,5 +1,6 @@
 //! Small things that the commands, the daemon and the services all use.
 
+pub mod bearer;
 pub mod feed;
 pub mod line_queue;
 pub mod logging;

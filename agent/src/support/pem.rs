@@ -9,14 +9,48 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem};
+use ureq::config::ConfigBuilder;
+use ureq::tls::{Certificate, RootCerts, TlsConfig, TlsConfigBuilder};
+use ureq::typestate::AgentScope;
 
 use super::path::shown;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// Where distributions keep the authorities that the host trusts.
+const SYSTEM_AUTHORITIES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds")]
 pub fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
+}
+
+/// A client that takes its credentials nowhere but where it is sent: no proxy, and no redirect.
+pub fn http_client() -> ConfigBuilder<AgentScope> {
+    ureq::Agent::config_builder()
+        .proxy(None)
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .user_agent(concat!("runlag/", env!("CARGO_PKG_VERSION")))
+}
+
+/// Those that this host trusts, which may be none.
+pub fn system_authorities() -> Vec<CertificateDer<'static>> {
+    let chosen = std::env::var_os("SSL_CERT_FILE");
+    let mut files = chosen.into_iter().chain(SYSTEM_AUTHORITIES.map(Into::into));
+    files.find_map(|file| certificates(file.as_ref()).ok()).unwrap_or_default()
+}
+
+/// Trusts only these authorities.
+pub fn client_tls(authorities: &[CertificateDer]) -> TlsConfigBuilder {
+    let authorities = authorities.iter().map(|it| Certificate::from_der(it).to_owned());
+    TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(provider())
+        .root_certs(RootCerts::Specific(Arc::new(authorities.collect())))
 }
 
 /// A small text file, without the byte-order mark that some editors add.

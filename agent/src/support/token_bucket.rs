@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
+pub use runlag_tracelive::thread_time;
 
 /// Fills at a steady rate, up to a limit.
 pub struct TokenBucket {
@@ -34,9 +34,8 @@ impl TokenBucket {
 
     /// Does `work`, and spends the seconds of CPU time that it took.
     pub fn charge<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        let (before, outcome) = (used(), work());
-        self.spend((used() - before).as_secs_f64());
+        let (before, outcome) = (thread_time(), work());
+        self.spend((thread_time() - before).as_secs_f64());
         outcome
     }
 

@@ -150,6 +150,13 @@ impl Agent {
         Ok(fs::read_to_string(self.folder.path().join("log"))?)
     }
 
+    /// Ends in a slash.
+    pub fn api_url(&self) -> Result<String> {
+        let log = self.log()?;
+        let url = log.lines().find_map(|line| line.strip_prefix("runlag: API and page on "));
+        Ok(url.context("the agent has no API")?.into())
+    }
+
     /// `runlag SUBCOMMAND`, pointed at this agent.
     pub fn command(&self, subcommand: &str) -> Command {
         let mut command = Command::new(&self.runlag);

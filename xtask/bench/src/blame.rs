@@ -110,13 +110,18 @@ fn busy_minute(number: u64) -> Profile {
     minute.build(MINUTE_DETAIL)
 }
 
+/// Saves the last 24 hours of such minutes.
+pub fn save_a_day(state_dir: &Path) -> Result<()> {
+    std::fs::create_dir_all(state_dir.join("incidents"))?;
+    let mut history = BlameHistory::new(state_dir, u64::MAX, Duration::MAX);
+    let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs() / 60;
+    Ok((now - 24 * 60..now).try_for_each(|number| history.save(&busy_minute(number)))?)
+}
+
 pub fn answers(runlag: &Path) -> Result<()> {
     println!("| Measure | Result |\n|---|---|");
     let state = tempfile::tempdir()?;
-    std::fs::create_dir(state.path().join("incidents"))?;
-    let mut history = BlameHistory::new(state.path(), u64::MAX, Duration::MAX);
-    let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs() / 60;
-    (now - 24 * 60..now).try_for_each(|number| history.save(&busy_minute(number)))?;
+    save_a_day(state.path())?;
     let mut bytes = 0;
     for file in std::fs::read_dir(state.path().join("blame"))? {
         bytes += file?.metadata()?.len().next_multiple_of(4096);

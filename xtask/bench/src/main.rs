@@ -7,6 +7,7 @@ mod measure;
 mod timehist;
 
 mod agent;
+mod api;
 mod blame;
 mod blame_simulation;
 mod hooks;
@@ -26,6 +27,7 @@ const SUITES: &[Suite] = &[
     ("blame-cost", blame::costs),
     ("blame-answers", blame::answers),
     ("blame-simulation", blame_simulation::run),
+    ("api", api::run),
     ("decode-pt-libipt", decoders::beside_libipt),
     ("decode-pt-packets", decoders::beside_iptr),
     ("decode-pt-perf", decoders::pt_beside_perf),

@@ -1,12 +1,14 @@
 //! Questions about where delay came from, and their answers.
 
 use std::ffi::OsString;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use runlag_blame::Profile;
+use runlag_blame::{Profile, Step};
 use serde::{Deserialize, Serialize};
 
 use crate::{Selection, Unmatched};
+
+pub const DEFAULT_PERIOD: Duration = Duration::from_mins(15);
 
 #[derive(Serialize, Deserialize)]
 pub struct BlameQuery {
@@ -26,4 +28,7 @@ pub struct BlameAnswer {
     /// Files that were passed over, and why.
     pub warnings: Vec<String>,
     pub unmatched: Unmatched,
+    /// The same delay over time, for the page.
+    #[serde(skip)]
+    pub steps: Vec<Step>,
 }

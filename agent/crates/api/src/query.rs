@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{IncidentFilter, Selection, Unmatched};
 
+/// How far back the worst delay is sought, unless the user says.
+pub const DEFAULT_WORST_PERIOD: Duration = Duration::from_hours(1);
 /// A directory full of damaged files must not make an answer as large.
 const MAX_WARNINGS: usize = 20;
 
@@ -41,6 +43,7 @@ pub enum Wanted {
 }
 
 #[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Answer {
     pub incidents: Vec<Incident>,
     /// Incidents that belong in `incidents` too. They are read one at a time, to spare memory.

@@ -12,6 +12,7 @@ mod budget;
 mod builder;
 mod interval;
 mod profile;
+mod series;
 mod task;
 mod timeline;
 
@@ -23,4 +24,5 @@ pub use builder::{Detail, ProfileBuilder};
 pub use interval::{Interval, Names, Total};
 pub use profile::{Entry, Period, Profile, Samples};
 pub use runlag_symbols::Function;
+pub use series::Step;
 pub use task::{Occupant, TaskKey, Workload};

@@ -160,7 +160,7 @@ impl Incident {
     }
 
     /// The time of the blockers that [`summed_blockers`](Self::summed_blockers) has no room for.
-    pub(crate) fn unlisted_ns(&self) -> u64 {
+    pub fn unlisted_ns(&self) -> u64 {
         let sum = |list: &[Blocker]| list.iter().fold(0, |sum, it| it.run_ns.saturating_add(sum));
         let all = sum(&self.blockers).saturating_add(self.other_blockers_ns);
         all.saturating_sub(sum(self.summed_blockers()))

@@ -70,6 +70,13 @@ impl FromIterator<u32> for NumberList {
     }
 }
 
+impl std::fmt::Display for NumberList {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let ranges = self.0.iter().map(|range| format!("{}-{}", range.start(), range.end()));
+        out.write_str(&Vec::from_iter(ranges).join(","))
+    }
+}
+
 impl FromStr for NumberList {
     type Err = NumberListError;
 

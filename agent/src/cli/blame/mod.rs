@@ -6,10 +6,10 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
-use runlag_api::blame::{BlameAnswer, BlameQuery};
+use runlag_api::blame::{BlameAnswer, BlameQuery, DEFAULT_PERIOD};
 use runlag_api::{Selection, Unmatched};
 use runlag_blame::{By, Period, Profile};
 use runlag_sched::Seconds;
@@ -21,8 +21,6 @@ use super::selection::SelectionArgs;
 use super::symbol_files::SymbolArgs;
 use crate::formats::blame::{flame_graph, folded, json, pprof, text};
 use crate::support::path::shown;
-
-const DEFAULT_LENGTH: Duration = Duration::from_secs(15 * 60);
 
 #[derive(clap::Args)]
 #[command(mut_arg("since", default_is("15m")))]
@@ -39,7 +37,7 @@ pub struct Args {
     by: Grouping,
     /// Read a recording by `runlag record` or `perf sched record`; - is standard input
     #[arg(short, long, value_name = "FILE")]
-    #[arg(conflicts_with_all = ["since", "until", "blocker", "state_dir", "socket"])]
+    #[arg(conflicts_with_all = ["since", "until", "blocker", "state_dir", "socket", "url"])]
     input: Option<PathBuf>,
     #[command(flatten)]
     lookup: Lookup,
@@ -77,18 +75,15 @@ pub fn run(args: Args) -> Result<()> {
             format!("The recording runs from {} to {}.", Seconds(start_ns), Seconds(end_ns));
         return print(&args, &profile, &period).and(ending);
     }
-    let period = args.period.resolve(Some(DEFAULT_LENGTH))?;
+    let period = args.period.resolve(Some(DEFAULT_PERIOD))?;
     let since = period.since.unwrap_or(SystemTime::UNIX_EPOCH);
     let until = period.until.unwrap_or_else(SystemTime::now);
     let query = BlameQuery { since, until, selection, blockers: args.blocker.clone() };
-    let BlameAnswer { mut profile, unnamed_ns, warnings, mut unmatched } =
+    let BlameAnswer { mut profile, unnamed_ns, warnings, mut unmatched, .. } =
         args.lookup.blame(query)?;
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
     if profile.period.covered_ns == 0 {
-        let [since, until] = [since, until].map(humantime::format_rfc3339_seconds);
-        bail!(
-            "the history covers nothing from {since} to {until}: no agent was accounting for delay then, or it has expired"
-        );
+        bail!(text::no_coverage(since, until));
     }
     report_unmatched(args.lookup.unmatched_messages(&mut unmatched), &profile)?;
     profile.name_functions(&args.symbols.names(profile.unnamed_functions())?);

@@ -24,7 +24,7 @@ use super::decode::report;
 use super::exit::Usage;
 use super::input::file;
 use super::interrupt;
-use super::lookup::Lookup;
+use super::lookup::LocalLookup;
 use super::output_file::temporary_for;
 use super::progress::Progress;
 use crate::support::path::shown;
@@ -60,7 +60,7 @@ pub struct Args {
     #[arg(short = 'k', long, value_name = "FILE")]
     vmlinux: Option<PathBuf>,
     #[command(flatten)]
-    lookup: Lookup,
+    lookup: LocalLookup,
 }
 
 pub fn run(args: &Args) -> Result<()> {

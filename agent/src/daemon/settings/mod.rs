@@ -9,6 +9,7 @@ use runlag_api::DEFAULT_SOCKET;
 use runlag_host::tier::Tier;
 
 pub use self::file::Layered;
+use super::api::ApiSettings;
 use super::tls::TlsSettings;
 use crate::services::blame::BlameSettings;
 use crate::services::events::RecorderSettings;
@@ -28,6 +29,9 @@ pub struct Settings {
 
     #[command(flatten)]
     pub tls: TlsSettings,
+
+    #[command(flatten)]
+    pub api: ApiSettings,
 
     /// The Unix socket that live commands connect to
     #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]

@@ -9,6 +9,8 @@ use serde_json::json;
 
 use super::folded;
 
+pub const SCRIPT: &str = include_str!("flame_graph.js");
+pub const STYLE: &str = include_str!("flame_graph.css");
 const PAGE: &str = include_str!("flame_graph.html");
 
 pub fn write(
@@ -21,5 +23,6 @@ pub fn write(
     let data = json!({ "verdict": verdict, "period": period, "stacks": stacks });
     // No name can then end the element that holds the data.
     let data = data.to_string().replace('<', r"\u003c");
-    out.write_all(PAGE.replacen("DATA", &data, 1).as_bytes())
+    let page = PAGE.replacen("STYLE", STYLE, 1).replacen("SCRIPT", SCRIPT, 1);
+    out.write_all(page.replacen("DATA", &data, 1).as_bytes())
 }

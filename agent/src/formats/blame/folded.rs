@@ -7,8 +7,8 @@ use runlag_blame::{Blocker, Entry};
 
 use super::{MINOR_BLOCKERS, UNKNOWN};
 
-/// Outermost first.
-pub fn frames<'a>(entry: &Entry<'a>) -> Vec<&'a str> {
+/// What stands above an entry's stack.
+pub fn roots<'a>(entry: &Entry<'a>) -> Vec<&'a str> {
     let mut frames = vec![entry.account.cause.map_or("unknown_cause", |cause| cause.name())];
     match entry.account.blocker {
         Blocker::Nobody => {}
@@ -20,6 +20,12 @@ pub fn frames<'a>(entry: &Entry<'a>) -> Vec<&'a str> {
             );
         }
     }
+    frames
+}
+
+/// Outermost first.
+pub fn frames<'a>(entry: &Entry<'a>) -> Vec<&'a str> {
+    let mut frames = roots(entry);
     frames.extend(entry.stack.iter().rev());
     frames
 }

@@ -4,6 +4,7 @@ pub mod flame_graph;
 pub mod folded;
 pub mod json;
 pub mod pprof;
+pub mod summary;
 pub mod text;
 
 const MINOR_BLOCKERS: &str = "[minor blockers]";

@@ -28,6 +28,9 @@ struct Profile {
     time_nanos: u64,
     #[prost(uint64, tag = "10")]
     duration_nanos: u64,
+    /// Profile stores name a series by it.
+    #[prost(message, optional, tag = "11")]
+    period_type: Option<ValueType>,
 }
 
 #[derive(Message)]
@@ -130,6 +133,7 @@ pub fn write(out: impl Write, period: Period, entries: &[Entry]) -> io::Result<(
         ValueType { kind: number(&mut strings, kind), unit: number(&mut strings, unit) }
     });
     let mut profile = Profile {
+        period_type: Some(ValueType { ..sample_type[1] }),
         sample_type: sample_type.into(),
         time_nanos: period.start_ns,
         duration_nanos: period.end_ns - period.start_ns,

@@ -13,7 +13,7 @@ const MAX_ROWS: usize = 12;
 /// Fewer samples than this name no function.
 const MIN_SAMPLES: u64 = 5;
 
-fn total_ns(entries: &[&Entry]) -> u64 {
+pub(super) fn total_ns(entries: &[&Entry]) -> u64 {
     entries.iter().map(|entry| entry.delay_ns).sum()
 }
 
@@ -45,7 +45,7 @@ fn largest_by<'a, K: Ord>(
 }
 
 /// The workload that `pick` finds in the entries, with its name only if that has most of the delay.
-fn main_workload<'a>(
+pub(super) fn main_workload<'a>(
     entries: &[&'a Entry<'a>],
     pick: impl Fn(&'a Entry<'a>) -> Option<&'a Workload>,
 ) -> Option<Workload> {
@@ -65,7 +65,7 @@ pub fn main_function<'a>(entries: &[&'a Entry<'a>]) -> Option<(&'a str, f64)> {
 }
 
 /// What a row's delay was for, to follow its share.
-fn reason(row: &Row) -> String {
+pub(super) fn reason(row: &Row) -> String {
     let blocker = main_workload(&row.entries, |entry| entry.account.blocker.workload().copied());
     let blocker = blocker.map(|blocker| match main_function(&row.entries) {
         Some((function, _)) => format!("{}, in {function}", label(&blocker)),
@@ -191,6 +191,13 @@ fn length(time_ns: u64) -> String {
         seconds @ 10..120 => format!("{seconds} s"),
         seconds => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
     }
+}
+
+pub fn no_coverage(since: SystemTime, until: SystemTime) -> String {
+    let [since, until] = [since, until].map(humantime::format_rfc3339_seconds);
+    format!(
+        "the history covers nothing from {since} to {until}: no agent was accounting for delay then, or it has expired"
+    )
 }
 
 /// What an answer covers of the period that was `asked` about, and what it rests on.

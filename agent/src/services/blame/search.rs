@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use runlag_api::blame::{BlameAnswer, BlameQuery};
 use runlag_api::query::warn_of_skipped;
 use runlag_api::{Selection, Unmatched};
-use runlag_blame::{Account, Detail, Profile, ProfileBuilder, Workload};
+use runlag_blame::{Account, Detail, Profile, ProfileBuilder, Step, Workload};
 use runlag_host::CgroupLevel;
 use runlag_host::cgroup::without_mount;
 use runlag_incident::blame_history::{self, Part};
@@ -64,6 +64,7 @@ pub fn answer_from(query: &BlameQuery, state_dir: &Path, held: &Held) -> Result<
 struct Match {
     is_victim: bool,
     is_blocker: bool,
+    is_named: bool,
 }
 
 struct Search<'a> {
@@ -72,14 +73,22 @@ struct Search<'a> {
     blockers: Selection,
     span_ns: Range<u64>,
     sum: ProfileBuilder,
+    steps: Vec<Step>,
     matches: rustc_hash::FxHashMap<Workload, Match>,
 }
 
 impl<'a> Search<'a> {
     fn new(query: &'a BlameQuery) -> Self {
         let blockers = Selection { cgroup: query.blockers.clone(), ..Selection::default() };
-        let (sum, matches) = Default::default();
-        Self { query, blockers, span_ns: unix_ns(query.since)..unix_ns(query.until), sum, matches }
+        let (sum, steps, matches) = Default::default();
+        Self {
+            query,
+            blockers,
+            span_ns: unix_ns(query.since)..unix_ns(query.until),
+            sum,
+            steps,
+            matches,
+        }
     }
 
     fn add(&mut self, profile: &Profile) {
@@ -89,13 +98,14 @@ impl<'a> Search<'a> {
             return;
         }
         let (selection, has_blockers) = (&self.query.selection, !self.query.blockers.is_empty());
-        let classify = |workload: &Workload| {
+        let mut classify = |workload: &Workload| {
             if let Some(&known) = self.matches.get(workload) {
                 return known;
             }
             let found = Match {
                 is_victim: picks(selection, workload),
                 is_blocker: has_blockers && picks(&self.blockers, workload),
+                is_named: workload.comm.is_some(),
             };
             self.matches.insert(workload.clone(), found);
             found
@@ -105,6 +115,11 @@ impl<'a> Search<'a> {
                 blocker.workload().is_some_and(|it| it.is_blocker) && !victim.is_blocker;
             victim.is_victim && (is_theirs || !has_blockers)
         };
+        // `finish` leaves out what is not known by name, if names were asked for.
+        let is_shown = |account: Account<Match>| {
+            is_wanted(account) && (account.victim.is_named || selection.comm.is_empty())
+        };
+        self.steps.push(Step::of(profile, &mut classify, is_shown));
         self.sum.merge_if(profile, classify, is_wanted);
         self.sum.bound(ANSWER_DETAIL);
     }
@@ -123,8 +138,12 @@ impl<'a> Search<'a> {
             refuse_part_of_a_group(without_mount(typed.as_bytes()), &cgroups)?;
         }
 
-        let mut answer =
-            BlameAnswer { profile: self.sum.build(ANSWER_DETAIL), unmatched, ..Default::default() };
+        let mut answer = BlameAnswer {
+            profile: self.sum.build(ANSWER_DETAIL),
+            unmatched,
+            steps: self.steps,
+            ..Default::default()
+        };
         if !selection.comm.is_empty() {
             let victims =
                 || answer.profile.delays().map(|(account, delay_ns)| (account.victim, delay_ns));

@@ -4,14 +4,12 @@ use std::collections::BTreeMap;
 use std::io::{BufReader, Read};
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use runlag_host::Pod;
 use runlag_text::escape;
 use serde::Deserialize;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::support::pem;
 
@@ -143,16 +141,8 @@ impl Api {
         )?;
         let token = pem::read_text(&self.credentials.join("token"))?;
         let authorities = pem::certificates(&self.credentials.join("ca.crt"))?;
-        let authorities = authorities.iter().map(|it| Certificate::from_der(it).to_owned());
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(pem::provider())
-            .root_certs(RootCerts::Specific(Arc::new(authorities.collect())));
-        let client = ureq::Agent::config_builder()
-            .tls_config(tls.build())
-            .proxy(None)
-            .max_redirects(0)
-            .http_status_as_error(false)
-            .user_agent(concat!("runlag/", env!("CARGO_PKG_VERSION")))
+        let client = pem::http_client()
+            .tls_config(pem::client_tls(&authorities).build())
             .timeout_connect(Some(TIMEOUT))
             .timeout_global(Some(span + TIMEOUT));
         let response = (client.build().new_agent().get(format!("{address}/api/v1/pods")))

@@ -117,10 +117,7 @@ fn warning_of_failures(mut sink: Sink, path: &Path) -> impl FnMut(&[u8]) -> io::
 
 impl ReportService {
     fn new(settings: &ReportSettings, node_name: Option<&str>, queue: Arc<LineQueue>) -> Self {
-        let host = match settings.report_host.as_deref().or(node_name) {
-            Some(name) => name.into(),
-            None => runlag_text::escape(rustix::system::uname().nodename().to_bytes()).into(),
-        };
+        let host = settings.host(node_name);
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         let per_minute = settings.report_rate as f64 / 2.0;
         let bucket = || {

@@ -25,6 +25,16 @@ pub struct ReportSettings {
     pub report_host: Option<String>,
 }
 
+impl ReportSettings {
+    /// What the reports and the page call this host.
+    pub fn host(&self, node_name: Option<&str>) -> String {
+        match self.report_host.as_deref().or(node_name) {
+            Some(name) => name.into(),
+            None => runlag_text::escape(rustix::system::uname().nodename().to_bytes()).into(),
+        }
+    }
+}
+
 fn rate(text: &str) -> Result<u64, String> {
     let bytes = values::size(text)?;
     if bytes < 1 << 10 {

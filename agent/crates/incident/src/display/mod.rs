@@ -51,7 +51,7 @@ impl Display for TaskInfo {
 }
 
 impl TaskInfo {
-    fn with_location(&self) -> String {
+    pub fn with_location(&self) -> String {
         self.location().map_or_else(|| self.to_string(), |location| format!("{self} in {location}"))
     }
 
