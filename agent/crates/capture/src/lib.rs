@@ -26,6 +26,7 @@ mod ring;
 mod sampler;
 mod settings;
 mod stream;
+mod timer;
 mod totals;
 
 use std::sync::Mutex;

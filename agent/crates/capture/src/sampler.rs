@@ -2,18 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
 use std::sync::atomic::{Ordering, fence};
 
 use aya::programs::PerfEvent;
-use aya::programs::perf_event::{
-    PerfEventConfig, PerfEventLink, PerfEventScope, SamplePolicy, SoftwareEvent,
-};
 use runlag_layout::{ProgramId, SAMPLES_PER_CPU};
 use runlag_sync::lock;
 
 use crate::error::During;
 use crate::isolation::IsolatedCpus;
 use crate::programs::program;
+use crate::timer::Timer;
 use crate::{Capture, Error};
 
 /// Where a task was at one tick of the timer. Frames are innermost first.
@@ -31,7 +30,7 @@ pub struct StackSample {
 
 #[derive(Default)]
 pub(crate) struct Timers {
-    by_cpu: BTreeMap<u32, PerfEventLink>,
+    pub by_cpu: BTreeMap<u32, Timer>,
     has_missed_a_cpu: bool,
     isolated: Vec<u32>,
 }
@@ -62,14 +61,9 @@ impl Capture {
             sampler.load().during("load the stack sampler")?;
         }
         for cpu in wanted {
-            let link = sampler.attach(
-                PerfEventConfig::Software(SoftwareEvent::CpuClock),
-                PerfEventScope::AllProcessesOneCpu { cpu },
-                SamplePolicy::Period(1_000_000_000 / u64::from(hertz)),
-                false,
-            );
-            match link.and_then(|link| sampler.take_link(link)) {
-                Ok(link) => drop(timers.by_cpu.insert(cpu, link)),
+            let program = sampler.fd().during("find the stack sampler")?.as_fd();
+            match Timer::start(program, cpu, 1_000_000_000 / u64::from(hertz)) {
+                Ok(timer) => drop(timers.by_cpu.insert(cpu, timer)),
                 Err(error) if timers.by_cpu.is_empty() => return Err(Error::Sampler(error.into())),
                 Err(_) if timers.has_missed_a_cpu => {}
                 Err(error) => {

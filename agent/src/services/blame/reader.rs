@@ -24,6 +24,8 @@ const QUIET_RECORDS: u64 = 1000;
 /// The share of a core for naming stacks, and the seconds of it that can be saved up.
 const NAMING_SHARE: f64 = 0.005;
 const NAMING_BURST_SECONDS: f64 = 0.5;
+/// A change of the sampling period restarts it, so questions must not bring one about too often.
+const VARIATION_INTERVAL_NS: u64 = 700_000_000;
 /// Of the samples in one interval.
 const MAX_NAMED: usize = 2000;
 
@@ -36,6 +38,8 @@ pub struct Reader<'a> {
     read_until: (u64, u64),
     earlier_run_ns: FxHashMap<TaskKey, u64>,
     sample_hertz: u32,
+    /// When the sampling periods were last changed.
+    varied_at: u64,
     naming: TokenBucket,
     is_quiet: bool,
 }
@@ -52,6 +56,7 @@ impl<'a> Reader<'a> {
             read_until: (now, unix_ns(capture.wall_clock(now))),
             earlier_run_ns: FxHashMap::default(),
             sample_hertz,
+            varied_at: 0,
             naming: TokenBucket::new(NAMING_BURST_SECONDS, NAMING_SHARE, Instant::now()),
             is_quiet: false,
         }
@@ -180,6 +185,10 @@ impl<'a> Reader<'a> {
         }
         if wanted.is_empty() {
             return Vec::new();
+        }
+        if self.varied_at + VARIATION_INTERVAL_NS <= self.read_until.0 {
+            self.varied_at = self.read_until.0;
+            wanted.keys().for_each(|&cpu| self.capture.vary_sampling(cpu));
         }
         let name = || {
             let mut samples = Vec::new();
