@@ -6,6 +6,7 @@ use runlag_layout::{
     Stamp, State, TaskSlot, UNKNOWN, WHOLE_SHARE, WHOLE_SMALL_SHARE, waker,
 };
 
+use crate::cgroups::Change;
 use crate::delay::Wait;
 use crate::kernel::{Address, Reader, Task, between, config, load, settings};
 use crate::maps::{CONTROL, entry, publish};
@@ -13,6 +14,9 @@ use crate::recorder::{LOG, Recorder, count_loss};
 use crate::resync::resync;
 use crate::throttle::Moment;
 use crate::{causes, cgroups, delay, interruptions, notices, tasks, throttle};
+
+/// The kernel's time of a task's arrival can be a tick off, so a shorter delay stays unknown.
+const SHORTEST_UNSEEN_NS: u64 = 10_000_000;
 
 #[inline(always)]
 pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
@@ -23,7 +27,7 @@ pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     let state = load(&event.cpu.leaving) % State::COUNT as u32;
     let tid = prev.tid();
     if prev.0.address() != event.cpu.task {
-        resync(event.cpu, event.cpu_id, event.now, Task::<Address>::current());
+        resync_and_settle(&mut event, prev);
     }
     if event.now >= event.cpu.fresh_until {
         interruptions::copy_clocks(event.cpu, next, event.now);
@@ -41,6 +45,32 @@ pub fn record(prev: Task, state: State, next: Task) -> Option<()> {
     let next = arrive(&mut event, next, generation, last_switch);
     let (state, interrupted_share) = (state as u8, event.cpu.interrupted_share as u8);
     event.finish(prev.subject(tid), Body::Switch { state, cgroup_id, interrupted_share, next });
+    Some(())
+}
+
+/// For a task that came to the CPU unseen. If that was the only one of its switches to be skipped, the
+/// kernel knows when its delay ended. That counts in the totals and may send a notice, but has no record.
+#[inline(always)]
+fn resync_and_settle(event: &mut Recorder, task: Task) -> Option<()> {
+    let slot = if task.tid() == 0 { None } else { tasks::slot(task, task.tid()) };
+    let waited = slot.as_ref().map(|slot| (slot.switched, load(&slot.woken), slot.woken_before));
+    let known_until = event.cpu.since.max(event.cpu.synced_at);
+    resync(event.cpu, event.cpu_id, event.now, Task::<Address>::current());
+    let (slot, (left, woken, woken_before), came) = (slot?, waited?, event.cpu.synced_at);
+    // The count has the switch that is under way.
+    let has_run_once = left.has_left() && task.switch_count() == slot.switch_count.wrapping_add(1);
+    let is_arrival_known = config!(has_sched_info) != 0 && came > known_until && known_until != 0;
+    let ready = if left.left_runnable() { left.time() } else { left.time().max(woken) };
+    let delay = between(ready, came);
+    let was_ready = left.left_runnable() || woken != woken_before;
+    if !has_run_once || !is_arrival_known || !was_ready || delay < SHORTEST_UNSEEN_NS {
+        return None;
+    }
+    // The clocks of interrupts and steal have run on since.
+    (slot.switch_count, slot.clocks.updated) = (task.switch_count(), 0);
+    let at = Moment { now: came, lag: came.wrapping_sub(event.now) };
+    let wait = Wait { cpu_id: event.cpu_id, at, delay, left, change: Change::None };
+    settle(event.cpu, task, slot, cgroups::counters(event.cpu_id, slot.cgroup_slot)?, &wait);
     Some(())
 }
 

@@ -137,6 +137,30 @@ fn a_hog_that_came_unseen_is_not_taken_for_an_idle_cpu() -> Result<()> {
     Ok(())
 }
 
+#[test]
+#[ignore = "needs root: cargo xtask test"]
+fn a_long_delay_whose_end_was_skipped_is_still_reported() -> Result<()> {
+    let (_alone, victim, hog) = (alone(), Puppet::start(4)?, Puppet::start(5)?);
+    let capture = attach()?;
+    victim.spin()?;
+    hog.spin()?;
+    let before = victim.process.kernel_delay()?;
+    sleep(ms(200));
+    let preemptions =
+        || anyhow::Ok(victim.process.status("nonvoluntary_ctxt_switches")?.parse::<u64>()?);
+    let preempted_before = preemptions()?;
+    capture.without_hook("sched_switch", || hog.sleep())??;
+    hog.spin()?;
+    let has_run_once = preemptions()? == preempted_before + 1;
+    let waited = victim.process.kernel_delay()? - before;
+    let delays = notices_of(&capture, &victim.process).into_iter().map(|it| it.causes.total());
+    let longest = delays.max().unwrap_or(0);
+    println!("{longest} ns of the kernel's {waited}; it has run once: {has_run_once}");
+    // If something else preempted it unseen, the kernel no longer knows when the delay ended.
+    assert!(longest <= waited + 5 * MS && (longest >= 200 * MS || !has_run_once));
+    Ok(())
+}
+
 /// `blame` asks this before it charges a time slice that has not ended.
 #[test]
 #[ignore = "needs root: cargo xtask test"]

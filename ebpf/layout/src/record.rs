@@ -110,14 +110,23 @@ impl Record {
         Self(words)
     }
 
-    /// The time, subject and body, if this is the whole of the record written at `position`.
-    pub fn unpack(&self, position: u64) -> Option<(u64, Subject, Body)> {
+    /// Whether this is the whole of the record written at `position`.
+    #[inline(always)]
+    pub fn is_whole(&self, position: u64) -> bool {
         let mut words = self.0;
         words[7] &= u64::from(u32::MAX);
-        if checksum(position, &words) != self.0[7] >> 32 {
-            return None;
-        }
-        let [time, task, comm_low, comm_high, a, b, c, last] = words;
+        checksum(position, &words) == self.0[7] >> 32
+    }
+
+    #[inline(always)]
+    pub fn time(&self) -> u64 {
+        self.0[0] % (1 << TIME_BITS)
+    }
+
+    /// The time, subject and body.
+    #[inline(always)]
+    pub fn unpack(&self) -> (u64, Subject, Body) {
+        let [time, task, comm_low, comm_high, a, b, c, last] = self.0;
         let subject = Subject {
             tid: (task & TID_MASK) as u32,
             pid: (task >> 22 & TID_MASK) as u32,
@@ -144,7 +153,7 @@ impl Record {
         } else {
             Body::Migration { from: a as u16, to: b as u16, by_tid: last as u32 }
         };
-        Some((time % (1 << TIME_BITS), subject, body))
+        (self.time(), subject, body)
     }
 }
 

@@ -61,15 +61,18 @@ impl Stamp {
         Self(time << 4 | state as u64)
     }
 
+    #[inline(always)]
     pub const fn time(self) -> u64 {
         self.0 >> 4
     }
 
+    #[inline(always)]
     pub const fn state(self) -> u64 {
         self.0 & 15
     }
 
     /// Whether the task left a CPU; false while it runs and before its first switch.
+    #[inline(always)]
     pub const fn has_left(self) -> bool {
         self.state() >= State::Runnable as u64
     }

@@ -127,6 +127,7 @@ pub enum TaskState {
 }
 
 impl TaskState {
+    #[inline(always)]
     pub(crate) fn of(code: u8) -> Option<Self> {
         Some(match State::ALL.get(usize::from(code))? {
             State::Unseen | State::New | State::OnCpu => return None,
@@ -166,16 +167,17 @@ impl TaskState {
 }
 
 impl From<layout::Subject> for Task {
+    #[inline(always)]
     fn from(subject: layout::Subject) -> Self {
         let bytes = (u128::from(subject.comm[1]) << 64 | u128::from(subject.comm[0])).to_le_bytes();
-        let name = runlag_text::until_nul(&bytes);
-        let mut comm = [0; 16];
-        comm[..name.len()].copy_from_slice(name);
+        let comm = runlag_text::padded_after_nul(bytes);
         Self { tid: subject.tid, pid: subject.pid, prio: i16::from(subject.prio) - 1, comm }
     }
 }
 
 impl Arrival {
+    /// Inlined, so that a reader pays only for the fields that it uses.
+    #[inline(always)]
     pub(crate) fn new(time: u64, next: layout::Arrival) -> Self {
         let cpu = ((next.waker >> 32) as u32).checked_sub(1);
         let is_measured = next.delay != layout::UNKNOWN;

@@ -88,6 +88,7 @@ impl<T> Mapped<T> {
 
     /// A copy of the part of entry `index` that starts at `offset`. Each word is read whole, but
     /// the words may come from different moments.
+    #[inline]
     pub fn part<P: Plain>(&self, index: usize, offset: usize) -> P {
         let words = &self.words()[(index * size_of::<T>() + offset) / 8..][..size_of::<P>() / 8];
         let mut copy = MaybeUninit::<P>::uninit();

@@ -56,10 +56,28 @@ impl Rings {
 
     /// The record at a position before the head. `None` if it has been overwritten.
     pub fn read(&self, cpu: usize, position: u64) -> Option<Entry> {
+        Some(self.record(cpu, position)?.unpack())
+    }
+
+    /// The same, still packed.
+    #[inline(always)]
+    pub fn record(&self, cpu: usize, position: u64) -> Option<Record> {
         let index = cpu * self.length as usize + (position & (self.length - 1)) as usize;
-        let whole = || self.records.get(index).unpack(position);
-        // On arm64 the head can become visible before the record does.
-        whole().or_else(|| (position >= self.tail(cpu)).then(|| patiently(whole))?)
+        let record = self.records.get(index);
+        if record.is_whole(position) {
+            Some(record)
+        } else {
+            self.await_record(cpu, index, position)
+        }
+    }
+
+    /// On arm64 the head can become visible before the record does.
+    #[cold]
+    fn await_record(&self, cpu: usize, index: usize, position: u64) -> Option<Record> {
+        if position < self.tail(cpu) {
+            return None;
+        }
+        patiently(|| Some(self.records.get(index)).filter(|record| record.is_whole(position)))
     }
 
     /// The time from which a CPU's ring is complete, if it has begun to overwrite itself.
@@ -107,6 +125,12 @@ impl Rings {
         let offset = offset_of!(Cpu, kernel_interrupt);
         let half = |word: u64| (word >> (offset % 8 * 8)) as u32;
         (0..self.count()).any(|cpu| half(self.cpus.part(cpu, offset)) != 0)
+    }
+
+    /// How many CPUs are running a task.
+    pub fn busy_cpus(&self) -> usize {
+        let tid = |cpu| self.cpus.part::<u64>(cpu, offset_of!(Cpu, tid)) as u32;
+        (0..self.count()).filter(|&cpu| tid(cpu) != 0).count()
     }
 
     pub fn totals(&self) -> impl Iterator<Item = Totals> {

@@ -18,11 +18,7 @@ impl Name {
             field[..bytes.len()].copy_from_slice(bytes);
             field
         });
-        const ONES: u128 = u128::MAX / 0xff;
-        let word = u128::from_le_bytes(field);
-        // The lowest bit set here is the top bit of the first NUL.
-        let nuls = word.wrapping_sub(ONES) & !word & (ONES << 7);
-        Self((word & (nuls ^ nuls.wrapping_sub(1))).to_le_bytes())
+        Self(runlag_text::padded_after_nul(field))
     }
 
     #[inline]

@@ -69,6 +69,16 @@ pub fn until_nul(field: &[u8]) -> &[u8] {
     field.split(|&byte| byte == 0).next().unwrap_or(field)
 }
 
+/// The same for a `comm`, filled with NULs.
+#[inline]
+pub fn padded_after_nul(field: [u8; 16]) -> [u8; 16] {
+    const ONES: u128 = u128::MAX / 0xff;
+    let word = u128::from_le_bytes(field);
+    // The lowest bit set here is the top bit of the first NUL.
+    let nuls = word.wrapping_sub(ONES) & !word & (ONES << 7);
+    (word & (nuls ^ nuls.wrapping_sub(1))).to_le_bytes()
+}
+
 /// Controls, and the characters that hide, break or reorder the text around them.
 fn is_unprintable(c: char) -> bool {
     c.is_control()

@@ -9,9 +9,9 @@ use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 use std::time::{Duration, Instant};
 
-use runlag_layout::{Body, WHOLE_SLICE};
+use runlag_layout::{Body, Record, WHOLE_SLICE};
 
-use crate::ring::{Entry, Rings};
+use crate::ring::Rings;
 use crate::{Arrival, Capture, Event, Migration, Switch, TaskState, TimeSlice};
 
 /// Covers a hook's mark that is still in its CPU's store buffer, and skew between CPUs' clocks.
@@ -31,9 +31,10 @@ struct Cursor {
     position: u64,
     head: u64,
     /// The record before `position`, read and not yet delivered.
-    ahead: Option<Entry>,
+    ahead: Option<Record>,
     lost: u64,
-    slice: Option<TimeSlice>,
+    /// The latest switch. It is unpacked only for readers that use it.
+    last_switch: Option<Record>,
 }
 
 impl Capture {
@@ -48,6 +49,11 @@ impl Capture {
         self.rings.count() as u32
     }
 
+    /// How many CPUs are running a task.
+    pub fn busy_cpus(&self) -> usize {
+        self.rings.busy_cpus()
+    }
+
     /// The task that had a CPU for all of a span, if one had.
     pub fn ran_throughout(&self, cpu: u32, span: std::ops::RangeInclusive<u64>) -> Option<u32> {
         let cpu = Some(cpu as usize).filter(|&cpu| cpu < self.rings.count())?;
@@ -56,7 +62,8 @@ impl Capture {
         {
             return (since <= *span.start()).then_some(tid);
         }
-        let slice = slice_before(&self.rings, cpu, self.rings.seek(cpu, *span.end()))?;
+        let slice =
+            slice_from(&switch_before(&self.rings, cpu, self.rings.seek(cpu, *span.end()))?)?;
         (slice.since <= *span.start()).then_some(slice.arrival.tid)
     }
 
@@ -66,23 +73,29 @@ impl Capture {
     }
 }
 
-/// The time slice that was in progress on a CPU just before the record at `position`.
-fn slice_before(rings: &Rings, cpu: usize, position: u64) -> Option<TimeSlice> {
+/// The last switch on a CPU before the record at `position`.
+fn switch_before(rings: &Rings, cpu: usize, position: u64) -> Option<Record> {
     let earlier = (position.saturating_sub(LOOK_BACK)..position).rev();
-    earlier.map_while(|at| rings.read(cpu, at)).find_map(|entry| match entry {
+    earlier.map_while(|at| rings.record(cpu, at)).find(|record| slice_from(record).is_some())
+}
+
+/// The time slice that a switch begins.
+#[inline(always)]
+fn slice_from(record: &Record) -> Option<TimeSlice> {
+    match record.unpack() {
         (since, _, Body::Switch { next, .. }) => {
             Some(TimeSlice { since, arrival: Arrival::new(since, next) })
         }
         _ => None,
-    })
+    }
 }
 
 impl<'a> Stream<'a> {
     fn new(rings: &'a Rings, time: u64) -> Self {
         let cursor = |cpu| {
             let position = rings.seek(cpu, time);
-            let slice = slice_before(rings, cpu, position);
-            Cursor { cpu, position, slice, ..Cursor::default() }
+            let last_switch = switch_before(rings, cpu, position);
+            Cursor { cpu, position, last_switch, ..Cursor::default() }
         };
         Self { rings, cursors: (0..rings.count()).map(cursor).collect() }
     }
@@ -170,9 +183,10 @@ impl<'a> Stream<'a> {
 
 impl Cursor {
     /// The time of the next record before the head.
+    #[inline(always)]
     fn peek(&mut self, rings: &Rings) -> Option<u64> {
         while self.ahead.is_none() && self.position < self.head {
-            self.ahead = rings.read(self.cpu, self.position);
+            self.ahead = rings.record(self.cpu, self.position);
             if self.ahead.is_some() {
                 self.position += 1;
             } else {
@@ -181,19 +195,21 @@ impl Cursor {
                 self.position = resume;
             }
         }
-        self.ahead.map(|(time, ..)| time)
+        self.ahead.as_ref().map(Record::time)
     }
 
     fn report_loss(&mut self, time: u64, deliver: &mut impl FnMut(Event)) {
         if self.lost > 0 {
-            self.slice = None;
+            self.last_switch = None;
             let count = std::mem::take(&mut self.lost);
             deliver(Event::Lost { time, cpu: self.cpu as u32, count });
         }
     }
 
+    #[inline(always)]
     fn deliver(&mut self, deliver: &mut impl FnMut(Event)) {
-        let Some((time, subject, body)) = self.ahead.take() else { return };
+        let Some(record) = self.ahead.take() else { return };
+        let (time, subject, body) = record.unpack();
         let (cpu, task) = (self.cpu as u32, subject.into());
         self.report_loss(time, deliver);
         deliver(match body {
@@ -203,7 +219,7 @@ impl Cursor {
             }
             Body::Switch { state, cgroup_id, interrupted_share, next } => {
                 let next = Arrival::new(time, next);
-                let slice = self.slice.replace(TimeSlice { since: time, arrival: next });
+                let slice = self.last_switch.replace(record).and_then(|last| slice_from(&last));
                 // They differ if the kernel skipped the hook for a switch in between.
                 let slice = slice.filter(|slice| slice.arrival.tid == subject.tid);
                 let state = TaskState::of(state).unwrap_or(TaskState::Runnable);

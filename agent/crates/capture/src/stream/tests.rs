@@ -128,11 +128,11 @@ proptest! {
         let wrapped = position + LENGTH as u64;
         let first = Record::pack(position, time, old.0, old.1);
         let second = Record::pack(wrapped, time.wrapping_add(1000), new.0, new.1);
-        prop_assert_eq!(first.unpack(position), Some((time, old.0, old.1)));
-        prop_assert_eq!(first.unpack(wrapped), None);
+        prop_assert_eq!(first.unpack(), (time, old.0, old.1));
+        prop_assert!(first.is_whole(position) && !first.is_whole(wrapped));
         let torn = Record(std::array::from_fn(|at| if arrived[at] { second.0[at] } else { first.0[at] }));
-        prop_assert_eq!(torn.unpack(position).is_some(), torn.0 == first.0);
-        prop_assert_eq!(torn.unpack(wrapped).is_some(), torn.0 == second.0);
+        prop_assert_eq!(torn.is_whole(position), torn.0 == first.0);
+        prop_assert_eq!(torn.is_whole(wrapped), torn.0 == second.0);
     }
 
     #[test]
