@@ -13,7 +13,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::scene::{
-    alone, ended_incident, hog_the_cpu, json_lines, ms, set_in_guest, stdout, usual,
+    alone, ended_incident, hog_the_cpu, json_lines, ms, set_in_guest, staged_cause, stdout, usual,
 };
 
 const CAUSES: [&str; 7] = Causes::NAMES;
@@ -101,7 +101,7 @@ fn assert_blames(incident: &Value, cause: &str, hog: [&str; 2]) {
         incident["blockers"][0]["comm"] == hog[0] && names(incident, hog[0], hog[1]),
         "{incident}"
     );
-    assert_eq!(incident["cause"], cause, "{incident}");
+    assert_eq!(staged_cause(incident), cause, "{incident}");
 }
 
 /// Has `hogs` cause delays of many time slices, and gives the worst. One of a single slice can be any

@@ -15,8 +15,8 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::scene::{
-    RUNLAG, alone, assert_near, ended_incident, hog_the_cpu, is_guest, json_lines, ms, start,
-    stdout,
+    RUNLAG, alone, assert_near, ended_incident, hog_the_cpu, is_guest, json_lines, ms,
+    staged_cause, start, stdout,
 };
 
 /// A real-time task that takes CPU 1. Its victim should be real-time too, and so run right after it:
@@ -94,7 +94,7 @@ fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()
     })?;
     let listed = incident_at(&agent, &victim, middle_ns)?;
     assert_eq!(
-        (&listed["cause"], &listed["cgroup"]),
+        (&staged_cause(&listed), &listed["cgroup"]),
         (&"other_cgroup".into(), &home.path.as_str().into())
     );
     let age = humantime::parse_rfc3339(listed["time"].as_str().unwrap())?.elapsed()?;
@@ -103,7 +103,8 @@ fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()
     let incident = &json_lines(agent.command("explain").arg(id))?[0];
     assert_blames_the_hog(incident, hog.pid());
     assert_names_its_function(incident);
-    assert!(agent.scrape()?.value(r#"runlag_incidents_total{cause="other_cgroup"}"#) >= 1.0);
+    let counter = format!("runlag_incidents_total{{cause={}}}", listed["cause"]);
+    assert!(agent.scrape()?.value(&counter) >= 1.0);
 
     agent.process.stop(Signal::KILL)?;
     let state = agent.folder.path().join("state");
@@ -210,7 +211,10 @@ fn a_delay_below_the_threshold_is_explained_after_a_wrap_and_a_restart() -> Resu
     let agent = Agent::start_in(RUNLAG.path(), agent.folder, &[])?;
     let incident =
         &json_lines(agent.command("explain").args(["--cgroup", &home.path, "--since", "30m"]))?[0];
-    assert_eq!((&incident["comm"], &incident["cause"]), (&"victim".into(), &"other_cgroup".into()));
+    assert_eq!(
+        (&incident["comm"], &staged_cause(incident)),
+        (&"victim".into(), &"other_cgroup".into())
+    );
     assert_eq!(incident["id"], Value::Null);
     assert_blames_the_hog(incident, hog.pid());
     Ok(())
@@ -254,7 +258,7 @@ fn a_lesser_victim_is_explained_from_the_flight_recorder_with_its_migration() ->
         &json_lines(agent.command("explain").args(["--pid", &victim.pid().to_string()]))?[0];
     assert_blames_the_hog(incident, hog.pid());
     assert_eq!(
-        (&incident["migrations"][0]["to_cpu"], &incident["cause"]),
+        (&incident["migrations"][0]["to_cpu"], &staged_cause(incident)),
         (&0.into(), &"own_cgroup".into())
     );
     assert!(incident["coverage"].to_string().contains("another agent is using it"), "{incident}");

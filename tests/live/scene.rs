@@ -164,6 +164,17 @@ pub fn ended_incident(agent: &Agent, victim: &Process, least: Duration) -> Resul
     })
 }
 
+/// An incident's main cause, leaving out the time that a hypervisor took, which no scene controls.
+pub fn staged_cause(incident: &Value) -> Value {
+    if incident["cause"] != "steal" {
+        return incident["cause"].clone();
+    }
+    let causes = incident["causes_ns"].as_object().into_iter().flatten();
+    let largest =
+        causes.filter(|(cause, _)| *cause != "steal").max_by_key(|(_, time)| time.as_u64());
+    largest.map_or(Value::Null, |(cause, _)| cause.as_str().into())
+}
+
 /// What `tail` shows with these flags in a third of a second.
 pub fn glance(agent: &Agent, flags: &[&str]) -> Result<Rows> {
     Rows::parse(&stdout(agent.command("tail").args(["--json", "--duration", "300ms"]).args(flags))?)
