@@ -9,6 +9,7 @@ mod metrics_port;
 mod scrapes;
 pub mod settings;
 mod socket;
+mod ticker;
 mod tls;
 mod trace_requests;
 
@@ -24,7 +25,6 @@ use runlag_host::tier::TierStatus;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
-use tokio::time::MissedTickBehavior;
 
 use self::api::{Api, ApiThread};
 use self::metrics_port::MetricsPort;
@@ -142,7 +142,7 @@ async fn serve(settings: &Settings) -> Result<()> {
     tokio::select! {
         () = http::serve(port, tls, MetricsPort { scrapes, needs_certificate }, &agent.counters) => {}
         () = socket.serve(&agent) => {}
-        () = upkeep(&agent.capture, &exporter, are_threads_alive) => bail!("one of the agent's threads has died"),
+        ended = upkeep(&agent.capture, &exporter, are_threads_alive) => ended?,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -154,14 +154,14 @@ async fn upkeep(
     capture: &Capture,
     exporter: &RefCell<Exporter>,
     are_threads_alive: impl Fn() -> bool,
-) {
-    let mut ticks = tokio::time::interval(Capture::UPKEEP_INTERVAL);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+) -> Result<()> {
+    let ticks = ticker::Ticker::new(Capture::UPKEEP_INTERVAL).context("cannot start a timer")?;
     while are_threads_alive() {
-        ticks.tick().await;
+        ticks.tick().await?;
         capture.forward_warnings();
         exporter.borrow_mut().upkeep();
     }
+    bail!("one of the agent's threads has died")
 }
 
 /// The next connection, however many attempts it takes.

@@ -38,13 +38,18 @@ pub struct Time {
 impl Time {
     #[inline]
     fn weighted(time_ns: u64, weight: f64, follows_wakeup: bool) -> Self {
-        let total_ns = (time_ns as f64 * weight) as u64;
+        let total_ns = weighted(time_ns, weight);
         Self {
             total_ns,
             after_wakeup_ns: if follows_wakeup { total_ns } else { 0 },
             interrupted_ns: 0,
         }
     }
+}
+
+#[inline]
+fn weighted(time_ns: u64, weight: f64) -> u64 {
+    if weight == 1.0 { time_ns } else { (time_ns as f64 * weight) as u64 }
 }
 
 impl std::ops::AddAssign for Time {
@@ -168,8 +173,8 @@ impl Accountant {
             let migrations = std::mem::take(&mut running.migrations);
             self.charge_delay(task, delay, (cpu, since), &migrations, weight);
         }
-        let run_ns = time.saturating_sub(since) as f64 * weight;
-        *self.charges.run_ns.entry(task).or_default() += run_ns as u64;
+        *self.charges.run_ns.entry(task).or_default() +=
+            weighted(time.saturating_sub(since), weight);
         self.extend(cpu, time, tid, Occupant::Task(task));
     }
 

@@ -80,7 +80,9 @@ impl ProfileBuilder {
 
     /// Cuts the detail down if it has grown far past `detail`, which bounds the memory of many merges.
     pub fn bound(&mut self, detail: Detail) {
-        if self.delays_ns.len() > 4 * detail.accounts || self.samples.len() > 4 * detail.stacks {
+        // However far it is cut down, each account keeps one entry for the count of its samples.
+        let stacks = self.samples.len().saturating_sub(self.delays_ns.len());
+        if self.delays_ns.len() > 4 * detail.accounts || stacks > 4 * detail.stacks {
             let twice = Detail { accounts: 2 * detail.accounts, stacks: 2 * detail.stacks };
             let profile = self.build(twice);
             *self = Self::default();
@@ -93,7 +95,7 @@ impl ProfileBuilder {
         // Each step leaves fewer kinds of account, and the last only a few for each cgroup.
         for step in [Folding::Blocker, Folding::VictimComm] {
             if profile.delays_ns.len() > detail.accounts {
-                profile = fold_accounts(&profile, detail.accounts, step);
+                profile = fold_accounts(profile, detail.accounts, step);
             }
         }
         for lesser in [StackDetail::Innermost, StackDetail::None] {
@@ -146,7 +148,7 @@ impl ProfileBuilder {
             });
             accounts.push(account.map(|it| (self.add_delay(it, delay_ns), it.blocker)));
         }
-        let mut functions = vec![None; profile.functions.len()];
+        let (mut functions, mut numbers) = (vec![None; profile.functions.len()], Vec::new());
         for (index, &(account, stack, samples)) in profile.samples.iter().enumerate() {
             let Some((account, Blocker::Workload(_))) = accounts[account as usize] else {
                 continue;
@@ -157,15 +159,17 @@ impl ProfileBuilder {
                 StackDetail::Innermost => whole.len().min(1),
                 StackDetail::None => 0,
             };
-            let mut stack = Vec::from_iter(whole[..depth].iter().map(|&old| {
+            numbers.clear();
+            numbers.extend(whole[..depth].iter().map(|&old| {
                 let name = &profile.functions[old as usize];
                 *functions[old as usize].get_or_insert_with(|| number_of(&mut self.functions, name))
             }));
             if detail == StackDetail::Innermost && whole.len() > 1 {
-                stack.push(number_of(&mut self.functions, &CALLERS_NOT_KEPT.into()));
+                numbers.push(number_of(&mut self.functions, &CALLERS_NOT_KEPT.into()));
             }
-            let stack = self.stacks.insert_full(stack.into()).0 as u32;
-            self.add_samples(account, stack, samples);
+            let known = self.stacks.get_index_of(&numbers[..]);
+            let stack = known.unwrap_or_else(|| self.stacks.insert_full(numbers[..].into()).0);
+            self.add_samples(account, stack as u32, samples);
         }
     }
 }
@@ -184,10 +188,11 @@ enum Folding {
 }
 
 /// Keeps the largest half of `limit` as they are, and files the rest with less detail.
-fn fold_accounts(profile: &Profile, limit: usize, folding: Folding) -> Profile {
+fn fold_accounts(mut profile: Profile, limit: usize, folding: Folding) -> Profile {
     let is_kept = largest(profile.delays_ns.iter().map(|&(_, delay_ns)| delay_ns), limit / 2);
-    let (mut source, count) = (profile.clone(), profile.workloads.len() as u32);
-    source.workloads.extend(profile.workloads.iter().map(Workload::without_comm));
+    let count = profile.workloads.len() as u32;
+    let nameless = Vec::from_iter(profile.workloads.iter().map(Workload::without_comm));
+    profile.workloads.extend(nameless);
     let refile = |mut account: Account<u32>, index: usize| {
         if !is_kept[index] {
             if let Blocker::Workload(_) = account.blocker {
@@ -200,7 +205,7 @@ fn fold_accounts(profile: &Profile, limit: usize, folding: Folding) -> Profile {
         Some(account)
     };
     let mut builder = ProfileBuilder::default();
-    builder.merge_with(&source, refile, |_| StackDetail::Whole);
+    builder.merge_with(&profile, refile, |_| StackDetail::Whole);
     builder.build_whole()
 }
 
@@ -208,7 +213,9 @@ fn fold_accounts(profile: &Profile, limit: usize, folding: Folding) -> Profile {
 fn largest(sizes: impl Iterator<Item = u64>, count: usize) -> Vec<bool> {
     let mut ranked = Vec::from_iter(sizes.map(std::cmp::Reverse).zip(0..));
     let mut marks = vec![false; ranked.len()];
-    ranked.sort_unstable();
+    if count < ranked.len() {
+        ranked.select_nth_unstable(count);
+    }
     for &(_, index) in ranked.iter().take(count) {
         marks[index] = true;
     }

@@ -48,6 +48,7 @@ impl Default for Timeline {
 
 impl Timeline {
     /// The time up to which the CPU's slices are here.
+    #[inline]
     pub fn end(&self) -> u64 {
         self.slices[self.slices.len() - 1].end
     }

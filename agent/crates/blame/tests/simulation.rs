@@ -213,3 +213,18 @@ fn samples_share_their_own_blockers_time_and_no_others() {
         [(None, 30_000_000, 0), (Some("odd"), 7_500_000, 6), (Some("even"), 2_500_000, 2)]
     );
 }
+
+/// Or each merge would cut it down again, and in vain.
+#[test]
+fn a_sum_with_one_stack_for_each_account_is_within_bounds() {
+    let mut sum = ProfileBuilder::default();
+    for cgroup in 0..20 {
+        let victim = sum.workload(&Host.workload(key(cgroup)));
+        let account = Account { victim, cause: None, blocker: Blocker::Workload(0), quota: None };
+        let (account, stack) = (sum.add_delay(account, 1), sum.stack(&["leaf".into()]));
+        sum.add_samples(account, stack, Samples { count: 1, weight_ns: 1 });
+    }
+    let before = sum.build(WHOLE);
+    sum.bound(Detail { accounts: 10, stacks: 1 });
+    assert_eq!(sum.build(WHOLE), before);
+}

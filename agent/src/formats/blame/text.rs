@@ -1,11 +1,13 @@
 //! The answer in words: the verdict, and a table that fits a screen.
 
+use std::hash::Hash;
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
 use runlag_blame::{Blocker, By, Entry, Period, Row, Workload, common_function, rows};
 use runlag_capture::Cause;
 use runlag_incident::{ShortDuration, percent};
+use rustc_hash::FxHashMap;
 
 use super::{MINOR_BLOCKERS, UNKNOWN};
 
@@ -34,14 +36,16 @@ fn label(workload: &Workload) -> String {
 }
 
 /// The entries of whichever key has the most delay.
-fn largest_by<'a, K: Ord>(
+fn largest_by<'a, K: Ord + Hash>(
     entries: &[&'a Entry<'a>],
     key: impl Fn(&'a Entry<'a>) -> K,
 ) -> Vec<&'a Entry<'a>> {
-    let mut sorted = entries.to_vec();
-    sorted.sort_by_key(|entry| key(entry));
-    let groups = sorted.chunk_by(|one, other| key(one) == key(other));
-    groups.max_by_key(|group| total_ns(group)).unwrap_or_default().to_vec()
+    let mut groups = FxHashMap::<K, Vec<_>>::default();
+    for &entry in entries {
+        groups.entry(key(entry)).or_default().push(entry);
+    }
+    let groups = groups.into_iter().map(|(key, group)| ((total_ns(&group), key), group));
+    groups.max_by(|one, other| one.0.cmp(&other.0)).map(|(_, group)| group).unwrap_or_default()
 }
 
 /// The workload that `pick` finds in the entries, with its name only if that has most of the delay.

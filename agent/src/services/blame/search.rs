@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::mpsc::sync_channel;
 use std::time::SystemTime;
 
 use anyhow::{Result, bail};
@@ -21,6 +22,8 @@ use rustc_hash::FxHashSet;
 pub use super::recent::Held;
 
 pub const ANSWER_DETAIL: Detail = Detail { accounts: 20_000, stacks: 20_000 };
+/// Cutting a sum down is slow, so while it grows it has room for every pair of a few hundred workloads.
+const SUM_DETAIL: Detail = Detail { accounts: 40_000, ..ANSWER_DETAIL };
 
 /// Nanoseconds since 1970, as profiles count time.
 pub fn unix_ns(time: SystemTime) -> u64 {
@@ -42,12 +45,23 @@ pub fn answer_from(query: &BlameQuery, state_dir: &Path, held: &Held) -> Result<
         let span_ms = search.span_ns.start / 1_000_000..search.span_ns.end.div_ceil(1_000_000);
         let parts = blame_history::parts_in(state_dir, span_ms)?;
         let is_held = |part| held.profiles.iter().any(|minute| Part::of_minute(minute) == part);
-        for &part in parts.iter().filter(|&&part| !is_held(part)) {
-            match if_present(part.read(state_dir)) {
-                Ok(profile) => profile.iter().for_each(|profile| search.add(profile)),
-                Err(error) => warn_of_skipped(&mut warnings, error),
+        let wanted = Vec::from_iter(parts.iter().filter(|&&part| !is_held(part)));
+        std::thread::scope(|scope| {
+            // Reading a file takes about as long as adding it up.
+            let (sender, files) = sync_channel(2);
+            let read_all =
+                move || wanted.iter().try_for_each(|part| sender.send(part.read(state_dir)).ok());
+            std::thread::Builder::new()
+                .name("runlag-history".into())
+                .spawn_scoped(scope, read_all)?;
+            for file in files {
+                match if_present(file) {
+                    Ok(profile) => profile.iter().for_each(|profile| search.add(profile)),
+                    Err(error) => warn_of_skipped(&mut warnings, error),
+                }
             }
-        }
+            anyhow::Ok(())
+        })?;
         // The last minute of an hour can be in memory and in that hour's file.
         let is_summed = |minute: &Profile| parts.contains(&Part::of_minute(minute).whole_hour());
         held.profiles
@@ -121,7 +135,7 @@ impl<'a> Search<'a> {
         };
         self.steps.push(Step::of(profile, &mut classify, is_shown));
         self.sum.merge_if(profile, classify, is_wanted);
-        self.sum.bound(ANSWER_DETAIL);
+        self.sum.bound(SUM_DETAIL);
     }
 
     fn finish(self) -> Result<BlameAnswer> {

@@ -16,9 +16,14 @@ const IDLE_SCAN_INTERVAL: Duration = Duration::from_secs(4);
 /// A delay's task and start.
 type Key = (u32, u64);
 
-/// While only the agent is runnable, only a throttled task can be waiting, and that is less urgent.
-pub fn is_worth_a_scan(runnable_tasks: Option<u32>, since_last: Duration) -> bool {
-    runnable_tasks != Some(1) || since_last >= IDLE_SCAN_INTERVAL
+/// While every runnable task has a CPU, only a throttled one can be waiting, and that is less urgent.
+pub fn is_worth_a_scan(
+    runnable_tasks: Option<u32>,
+    busy_cpus: usize,
+    since_last: Duration,
+) -> bool {
+    runnable_tasks.is_none_or(|tasks| tasks as usize > busy_cpus)
+        || since_last >= IDLE_SCAN_INTERVAL
 }
 
 /// The delays that are going on and deserve an incident. The kernel side will report their ends.
@@ -60,10 +65,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_idle_host_is_scanned_seldom_but_not_never() {
+    fn a_host_with_no_queue_is_scanned_seldom_but_not_never() {
         let (soon, late) = (Duration::from_millis(500), Duration::from_secs(5));
-        assert!(!is_worth_a_scan(Some(1), soon) && is_worth_a_scan(Some(1), late));
-        assert!(is_worth_a_scan(Some(2), soon) && is_worth_a_scan(None, soon));
+        assert!(!is_worth_a_scan(Some(2), 2, soon) && is_worth_a_scan(Some(2), 2, late));
+        assert!(is_worth_a_scan(Some(2), 1, soon) && is_worth_a_scan(None, 2, soon));
     }
 
     #[test]

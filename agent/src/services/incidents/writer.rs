@@ -73,7 +73,11 @@ impl IncidentWriter {
         while let Ok(mut delays) = notice_reader.recv() {
             delays.extend(notice_reader.try_iter().flatten());
             if is_due(&mut ticked, TICK - PAUSE) {
-                if ongoing::is_worth_a_scan(host::runnable_tasks(), scanned.elapsed()) {
+                if ongoing::is_worth_a_scan(
+                    host::runnable_tasks(),
+                    capture.busy_cpus(),
+                    scanned.elapsed(),
+                ) {
                     scanned = Instant::now();
                     let scan = || ongoing::scan(&capture, self.threshold_ns);
                     delays.extend(self.budgets.scans.attempt(scan).unwrap_or_default());
