@@ -34,6 +34,7 @@ impl Worker {
                 thread::sleep(budget.time_until_available(Instant::now()));
                 // A fault in one answer must not end the API.
                 let _ = budget.charge(|| catch_unwind(AssertUnwindSafe(job)));
+                budget.charge(runlag_capture::host::release_free_memory);
             }
         })?;
         Ok(Self(sender))
