@@ -91,7 +91,9 @@ fn host_only_pprof_reads_the_delay_of_the_next_seconds_by_victim_and_blocker() -
     let earlier = named("earlier").on(1).within(&home).spawn(spin_on)?;
     earlier.run_for(ms(100))?;
     drop(earlier);
-    let _victim = named("victim").on(1).within(&home).spawn(spin_on)?;
+    let victim = named("victim").on(1).within(&home).spawn(spin_on)?;
+    // A task can be reaped just before its last time slice ends.
+    victim.run_for(ms(100))?;
 
     let url = format!("{}debug/pprof/delay?seconds=2&cgroup={}", agent.api_url()?, home.path);
     let before = SystemTime::now();

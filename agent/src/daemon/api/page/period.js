@@ -87,11 +87,13 @@ function ranking(columns, cells, { rows, other_rows, other_ns }, whole) {
 }
 
 function victims({ victims, causes, total_ns }) {
+  const isSplit = (cgroup) => victims.rows.some((it) => it.comm && it.cgroup === cgroup);
   const rows = victims.rows.map((victim) => {
     const { pod, cgroup, comm, main_comm } = victim;
     const where = pod && !view.has("pod") ? { pod, cgroup: null } : { cgroup };
     const url = changed({ unit: null, ...where, ...(comm && { comm }) });
     const name = comm ? [link(url, comm), muted(` in ${place(victim)}`)]
+      : isSplit(cgroup) ? muted(`not known by name, in ${place(victim)}`)
       : [cgroup ? link(url, place(victim)) : "[unknown]", main_comm && muted(` (${main_comm})`)];
     const bar = shareBar(causes, victim.delays_ns, total_ns);
     return [percent(victim.delay_ns, total_ns), bar, duration(victim.delay_ns), name, victim.largest_part];
@@ -156,7 +158,7 @@ function addBlame(main, blame) {
   main.append(section("time", "Delay in each second", period, bars.length > 0 && chart(blame), notes([blame.coverage])));
   if (total_ns === 0) return;
   const isAboutVictims = filters.every(([name]) => name === "blocker");
-  const hasSeveral = blame.victims.rows.length > 1;
+  const hasSeveral = blame.victims.rows[0].delay_ns < 0.99 * total_ns;
   main.append(...(isAboutVictims ? [victims(blame), blockers(blame)] : hasSeveral ? [blockers(blame), victims(blame)] : [blockers(blame)]));
   addFlameGraph(main, blame.stacks);
 }
