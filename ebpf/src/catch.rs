@@ -11,10 +11,11 @@
 #![no_main]
 
 mod object;
+mod user_stack;
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::{BPF_F_USER_STACK, BPF_RB_NO_WAKEUP};
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_stack};
+use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
+use aya_ebpf::helpers::generated::bpf_get_current_task;
 use aya_ebpf::helpers::{
     bpf_get_current_comm, bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns,
     bpf_probe_read_kernel, bpf_probe_read_user,
@@ -24,7 +25,7 @@ use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext, RetProbeContext};
 use runlag_layout::{
     CallConfig, CallCounts, Clocks, NO_REGISTER, OpenCall, ProbeSite, Running, Sleep, SlowCall,
-    call_control,
+    StackOffsets, call_control,
 };
 
 #[repr(C)]
@@ -47,6 +48,10 @@ struct Thread {
 #[unsafe(no_mangle)]
 static CONFIG: CallConfig =
     CallConfig { instruction_pointer: 0, stack_pointer: 0, link_register: 0 };
+
+#[unsafe(no_mangle)]
+// SAFETY: the offsets are all integers.
+static STACK_OFFSETS: StackOffsets = unsafe { core::mem::zeroed() };
 
 #[map]
 static CONTROL: Array<u64> = Array::with_max_entries(call_control::SLOTS, 0);
@@ -72,6 +77,9 @@ static COUNTS: PerCpuArray<CallCounts> = PerCpuArray::with_max_entries(1, 0);
 static SLOW_CALLS: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
 #[map]
 static SLEEPS: RingBuf = RingBuf::with_byte_size(8 << 20, 0);
+/// Of the stacks of sleeps. It is apart, so that a lack of room for them loses no sleep.
+#[map]
+static COPIES: RingBuf = RingBuf::with_byte_size(16 << 20, 0);
 
 #[uprobe]
 pub fn catch_site(context: ProbeContext) {
@@ -210,7 +218,12 @@ pub fn catch_switch(context: RawTracePointContext) {
         thread.left = clocks(thread).time;
         (thread.sleep.start, thread.sleep.end) = (if is_preempted { 0 } else { thread.left }, 0);
         if !is_preempted && thread.outermost != 0 {
-            take_stacks(&context, &mut thread.sleep.kernel, &mut thread.sleep.user);
+            take_stacks(
+                &context,
+                (thread.left, 0),
+                &mut thread.sleep.kernel,
+                &mut thread.sleep.user,
+            );
         }
     }
     if let Some(thread) = thread(next) {
@@ -257,18 +270,33 @@ pub fn catch_waking(context: RawTracePointContext) {
     if sleep.start != 0 && sleep.end == 0 {
         (sleep.end, sleep.waker) = (now(), running());
         if *outermost != 0 {
-            take_stacks(&context, &mut sleep.waker_kernel, &mut sleep.waker_user);
+            take_stacks(
+                &context,
+                (sleep.end, sleep.waker.pid),
+                &mut sleep.waker_kernel,
+                &mut sleep.waker_user,
+            );
         }
     }
 }
 
+/// `pid` is 0 for the thread that sleeps.
 #[inline(always)]
-fn take_stacks(context: &impl EbpfContext, kernel: &mut [u64], user: &mut [u64]) {
-    for (frames, flags) in [(kernel, 0), (user, BPF_F_USER_STACK)] {
-        let bytes = size_of_val(frames) as u32;
-        // SAFETY: the helper fills exactly `bytes`, with zeros where it has no frames.
-        unsafe { bpf_get_stack(context.as_ptr(), frames.as_mut_ptr().cast(), bytes, flags.into()) };
+fn take_stacks(
+    context: &impl EbpfContext,
+    (time, pid): (u64, u32),
+    kernel: &mut [u64],
+    user: &mut [u64],
+) {
+    user_stack::follow_frame_pointers(context, kernel, user);
+    if user[0] == 0 || control(call_control::IS_CAUGHT) != 0 {
+        return;
     }
+    // SAFETY: as for `CONFIG`.
+    let offsets = unsafe { core::ptr::read_volatile(&raw const STACK_OFFSETS) };
+    user_stack::send(context, (&COPIES, BPF_RB_NO_WAKEUP.into()), &offsets, user[0], |copy| {
+        (copy.time, copy.pid) = (time, pid);
+    });
 }
 
 /// The address of the context, copied so that the verifier allows arithmetic on it.

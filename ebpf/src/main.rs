@@ -21,6 +21,7 @@ mod sampler;
 mod switch;
 mod tasks;
 mod throttle;
+mod user_stack;
 
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns};
 use aya_ebpf::macros::btf_tracepoint;

@@ -19,6 +19,11 @@ pub static TASKS: Array<TaskSlot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 pub static RINGS: Array<Record> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static SAMPLES: Array<StackSample> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SAMPLER: PerCpuArray<runlag_layout::SamplerState> = PerCpuArray::with_max_entries(1, 0);
+/// Copies of the stacks of those samples that will be asked for.
+#[map]
+pub static COPIES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
 /// By the low bits of a pid: that pid, and roughly when it was last reported busy.
 #[map]
 pub static BUSY: Array<u64> = Array::with_max_entries(256, 0);

@@ -1,15 +1,15 @@
 //! Samples stacks on a timer. A CPU hog never switches, so no hook could say what it runs.
 
-use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::{BPF_F_USER_STACK, BPF_RB_FORCE_WAKEUP};
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_stack};
+use aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP;
+use aya_ebpf::helpers::generated::bpf_get_current_task;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns};
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
-use runlag_layout::{BUSY_TAG, BusyNotice, ProgramId, SAMPLES_PER_CPU};
+use runlag_layout::{BUSY_TAG, BusyNotice, ProgramId, SAMPLES_PER_CPU, SamplerState, StackSample};
 
-use crate::kernel::{Pointer, config, probe};
-use crate::maps::{BUSY, DELAY_NOTICES, SAMPLES, entry, publish};
+use crate::kernel::{Pointer, Task, config, probe};
+use crate::maps::{BUSY, COPIES, CPUS, DELAY_NOTICES, SAMPLER, SAMPLES, entry, publish};
+use crate::{throttle, user_stack};
 
 #[perf_event]
 pub fn sample_stacks(context: PerfEventContext) {
@@ -23,7 +23,8 @@ fn sample(context: &PerfEventContext) -> Option<()> {
         return None;
     }
     // SAFETY: the helper has no preconditions.
-    let first = unsafe { bpf_get_smp_processor_id() } * SAMPLES_PER_CPU;
+    let cpu = unsafe { bpf_get_smp_processor_id() };
+    let first = cpu * SAMPLES_PER_CPU;
     let taken = &mut entry(&SAMPLES, first)?.taken;
     let last_pid = entry(&SAMPLES, first + *taken % SAMPLES_PER_CPU)?.pid;
     *taken = taken.wrapping_add(1);
@@ -31,18 +32,42 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     publish(&mut sample.time, 0);
     (sample.tid, sample.pid) = (ids as u32, (ids >> 32) as u32);
     sample.program = current_program().unwrap_or_default();
-    for (frames, flags) in [(&mut sample.kernel[..], 0), (&mut sample.user[..], BPF_F_USER_STACK)] {
-        let bytes = size_of_val(frames) as u32;
-        // SAFETY: the helper fills exactly `bytes`, with zeros where it has no frames.
-        unsafe { bpf_get_stack(context.as_ptr(), frames.as_mut_ptr().cast(), bytes, flags.into()) };
-    }
+    user_stack::follow_frame_pointers(context, &mut sample.kernel, &mut sample.user);
     // SAFETY: the helper has no preconditions.
     let now = unsafe { bpf_ktime_get_ns() };
     publish(&mut sample.time, now);
-    if sample.pid == last_pid && sample.user[0] != 0 {
+    // SAFETY: the entry is this CPU's, and lives as long as the program.
+    let state = unsafe { &mut *SAMPLER.get_ptr_mut(0)? };
+    if sample.user[0] == 0 {
+        return None;
+    }
+    if is_wanted(state, cpu, now)? {
+        send_copy(context, state, sample, cpu);
+    }
+    if sample.pid == last_pid {
         report_busy(sample.pid, sample.program, sample.user[0], now)?;
     }
     Some(())
+}
+
+/// Whether the sample may come to explain a delay.
+#[inline(always)]
+fn is_wanted(state: &mut SamplerState, cpu: u32, now: u64) -> Option<bool> {
+    let task = Task::current();
+    let has_waiting_tasks = config!(has_run_queue) == 0
+        || probe::<u32>(task.run_queue(), config!(program.queued_tasks)) > 1;
+    let delay_ns = entry(&CPUS, cpu)?.totals.delay.sum;
+    Some(state.is_contended(now, delay_ns, has_waiting_tasks) || throttle::has_quota(task))
+}
+
+#[inline(always)]
+fn send_copy(context: &PerfEventContext, state: &mut SamplerState, sample: &StackSample, cpu: u32) {
+    let is_sent =
+        user_stack::send(context, (&COPIES, 0), &config!(stack), sample.user[0], |copy| {
+            (copy.time, copy.cpu, copy.lost) = (sample.time, cpu, state.lost);
+            (copy.pid, copy.program) = (sample.pid, sample.program);
+        });
+    state.lost = if is_sent { 0 } else { state.lost.wrapping_add(1) };
 }
 
 #[inline(always)]

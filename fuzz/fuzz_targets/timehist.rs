@@ -11,7 +11,7 @@ use runlag_sched::{Filter, Line, Timehist, TimehistOptions, Window};
 use runlag_schedfile::{Options, Recording, Result};
 
 fn analyse(file: &[u8]) -> Result<()> {
-    let options = Options { runtimes: true, stack_depth: Some(7) };
+    let options = Options { runtimes: true, stack_depth: Some(7), symfs: None };
     let mut recording = Recording::new(Reader::new(Cursor::new(file.to_vec()))?, options)?;
     let flag = |bit: u32| file.len() >> bit & 1 == 1;
     let window = Window { start: flag(0).then_some(1 << 32), stop: flag(1).then_some(1 << 40) };

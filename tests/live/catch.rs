@@ -241,6 +241,9 @@ fn host_only_a_library_s_tail_call_is_timed_in_a_container_that_then_exits() -> 
         caught["call"]["sleeps"][0]["frames"].to_string().contains("\"clock_nanosleep"),
         "{caught}"
     );
+    // Nothing on the way has frame pointers.
+    let frames = caught["call"]["sleeps"][0]["frames"].to_string();
+    assert!(frames.contains(r#""usleep","main","#) && frames.ends_with(r#""_start"]"#), "{frames}");
     assert!(container.wait()?.success());
     Ok(())
 }

@@ -36,6 +36,7 @@ mod security_modules;
 mod selectors;
 mod series_budget;
 mod soak;
+mod stacks;
 mod startup;
 mod store;
 mod tail;

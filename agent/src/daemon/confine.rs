@@ -7,15 +7,16 @@ use runlag_capture::{Capture, host};
 use runlag_host::tier::{Tier, TierStatus, confine};
 
 use super::settings::Settings;
+use crate::services::incidents::Sampler;
 
 /// Starts the stack sampler, the last step that may take more privilege than the tier keeps.
 ///
 /// Capabilities belong to a thread, so this must come before any other starts.
-pub fn enter(capture: &Capture, settings: &Settings) -> Result<TierStatus> {
+pub fn enter(capture: &Capture, sampler: &Sampler, settings: &Settings) -> Result<TierStatus> {
     let mut status = TierStatus::of_this_process(settings.tier)?;
     if settings.incidents.sample_rate > 0
         && host::try_perf_event().is_ok()
-        && let Err(error) = capture.sample_stacks(settings.incidents.sample_rate)
+        && let Err(error) = sampler.follow_cpus(capture)
     {
         let lack = format!("a working sampler ({:#})", anyhow::Error::new(error));
         status.add_lack(Tier::Stacks, lack);

@@ -30,7 +30,7 @@ use self::api::{Api, ApiThread};
 use self::metrics_port::MetricsPort;
 use self::settings::Settings;
 use crate::services::blame::{BlameService, BlameThread};
-use crate::services::incidents::{IncidentService, IncidentThreads};
+use crate::services::incidents::{IncidentService, IncidentThreads, Sampler};
 use crate::services::metrics::{Exporter, ServerCounters, Sources};
 use crate::services::pods::Pods;
 use crate::services::reports::Reports;
@@ -75,7 +75,8 @@ async fn serve(settings: &Settings) -> Result<()> {
     let socket = socket::Socket::bind(&settings.socket)?;
 
     let capture = Arc::new(Capture::attach(&settings.capture())?);
-    let tier = confine::enter(&capture, settings)?;
+    let sampler = Arc::new(Sampler::new(settings.incidents.sample_rate));
+    let tier = confine::enter(&capture, &sampler, settings)?;
     // Dropped after the threads whose last incidents and minute it reports.
     let mut reports = Reports::start(&settings.reports, settings.kubernetes.node_name.as_deref())?;
     let pods = Pods::start(&settings.kubernetes)?;
@@ -85,6 +86,7 @@ async fn serve(settings: &Settings) -> Result<()> {
     let tracer = Arc::new(Tracer::for_agent(&capture, mode)?);
     let incident_threads = IncidentThreads::start(
         &capture,
+        sampler,
         &tracer,
         &pods,
         metrics.cgroup_level,

@@ -34,6 +34,7 @@ pub struct Config {
     pub offsets: [u32; Field::ROOM],
     pub probed: ProbedOffsets,
     pub program: crate::ProgramOffsets,
+    pub stack: crate::StackOffsets,
 }
 
 /// How this kernel times the throttling of a cgroup's run queue.

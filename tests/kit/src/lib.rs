@@ -10,6 +10,7 @@ pub mod kubernetes;
 pub mod metrics;
 pub mod paths;
 pub mod perf;
+pub mod programs;
 pub mod relay;
 pub mod skip;
 pub mod steal;

@@ -12,6 +12,7 @@ mod blame;
 mod blame_simulation;
 mod hooks;
 mod scale;
+mod stacks;
 
 use std::path::Path;
 
@@ -28,6 +29,8 @@ const SUITES: &[Suite] = &[
     ("blame-answers", blame::answers),
     ("blame-simulation", blame_simulation::run),
     ("api", api::run),
+    ("stacks-cost", stacks::run),
+    ("stacks-first-sight", stacks::first_sight),
     ("decode-pt-libipt", decoders::beside_libipt),
     ("decode-pt-packets", decoders::beside_iptr),
     ("decode-pt-perf", decoders::pt_beside_perf),

@@ -34,7 +34,7 @@ pub fn side_by_side<const N: usize>(mut commands: [Command; N]) -> Result<[Timin
     }))
 }
 
-fn once(command: &mut Command) -> Result<Timing> {
+pub fn once(command: &mut Command) -> Result<Timing> {
     let start = Instant::now();
     let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
     let usage = child.with_context(|| format!("starting {command:?}"))?.wait4()?;

@@ -99,7 +99,8 @@ pub fn common_function<'a, S: IntoIterator<Item = &'a str>>(
             }
         }
     }
-    functions.remove(crate::builder::CALLERS_NOT_KEPT);
+    // Such as `CALLERS_NOT_KEPT`, and the unwinder's mark.
+    functions.retain(|name, _| !name.starts_with("[callers "));
     let depth = |presence: &Presence| presence.weighted_depth / presence.weight;
     let common = functions.into_iter().filter(|(_, presence)| presence.weight > total / 2.0);
     let (function, presence) = common.min_by(|(name, one), (other_name, other)| {

@@ -8,11 +8,13 @@ use aya::maps::{Array, HashMap, MapData, PerCpuArray, RingBuf};
 use aya::programs::uprobe::{UProbeLink, UProbeScope};
 use aya::programs::{RawTracePoint, UProbe};
 use aya::{Ebpf, EbpfLoader};
-use runlag_layout::{CallConfig, call_control};
+use runlag_layout::{CallConfig, StackOffsets, call_control};
 pub use runlag_layout::{
     CallCounts, JumpOperand, NO_REGISTER, OpenCall, ProbeSite, Running, Sleep, SlowCall,
 };
 
+use crate::btf::KernelTypes;
+use crate::copies::{self, StackCopy};
 use crate::error::During;
 use crate::mapped::from_bytes;
 use crate::programs::{program, shortened, take_map};
@@ -51,7 +53,7 @@ pub struct UserRegisters {
 #[repr(transparent)]
 struct Words<T>(T);
 
-// SAFETY: each of these four consists of `u64`s alone.
+// SAFETY: each of these consists of integers, without padding.
 unsafe impl aya::Pod for Words<CallConfig> {}
 // SAFETY: as above.
 unsafe impl aya::Pod for Words<CallCounts> {}
@@ -59,6 +61,8 @@ unsafe impl aya::Pod for Words<CallCounts> {}
 unsafe impl aya::Pod for Words<OpenCall> {}
 // SAFETY: as above.
 unsafe impl aya::Pod for Words<ProbeSite> {}
+// SAFETY: as above.
+unsafe impl aya::Pod for Words<StackOffsets> {}
 
 pub struct CallTimer {
     programs: Ebpf,
@@ -70,14 +74,19 @@ pub struct CallTimer {
     counts: PerCpuArray<MapData, Words<CallCounts>>,
     slow_calls: RingBuf<MapData>,
     sleeps: RingBuf<MapData>,
+    copies: RingBuf<MapData>,
 }
 
 impl CallTimer {
     pub fn load() -> Result<Self, Error> {
         host::check_privileges()?;
+        // Without the kernel's types, stacks are followed only as far as they have frame pointers.
+        let offsets = KernelTypes::read().and_then(|types| crate::offsets::of_stack(&types, true));
+        let offsets = Words(offsets.unwrap_or_default());
         let mut programs = EbpfLoader::new()
             .btf(None)
             .override_global("CONFIG", &Words(CONFIG), true)
+            .override_global("STACK_OFFSETS", &offsets, true)
             .load(OBJECT)
             .during("create the eBPF maps")?;
         for (name, hook) in [
@@ -98,6 +107,7 @@ impl CallTimer {
             counts: take_map(&mut programs, "COUNTS")?,
             slow_calls: take_map(&mut programs, "SLOW_CALLS")?,
             sleeps: take_map(&mut programs, "SLEEPS")?,
+            copies: take_map(&mut programs, "COPIES")?,
             programs,
         })
     }
@@ -160,6 +170,12 @@ impl CallTimer {
 
     pub fn next_sleep(&mut self) -> Option<Sleep> {
         from_bytes(&self.sleeps.next()?)
+    }
+
+    /// Gives `read` the oldest copy of a stack, and says whether there was one. A sleep's copies come
+    /// before it. The sleeper's has the pid 0 and the time of its start, and the waker's that of its end.
+    pub fn read_copy(&mut self, read: impl FnOnce(&StackCopy)) -> bool {
+        copies::read_next(&mut self.copies, read).is_some()
     }
 
     /// The calls whose end has not been seen, by the stack pointer at their start.

@@ -9,6 +9,7 @@ mod btf;
 pub mod calls;
 mod cgroup_names;
 mod cgroups;
+mod copies;
 mod delays;
 mod error;
 mod event;
@@ -37,13 +38,14 @@ use runlag_layout::TaskSlot;
 use runlag_sync::lock;
 
 pub use cgroups::{CgroupUsage, Collect, GroupOf};
+pub use copies::{StackCopy, until_zero};
 pub use delays::{Causes, NotableDelay, Notice, Quota};
 pub use error::Error;
 pub use event::{Arrival, Event, Migration, Switch, Task, TaskState, TimeSlice, Waker};
 pub use pending::{Description, LongestWaits};
 pub use runlag_layout::Cause;
 pub use runlag_layout::ProgramId;
-pub use sampler::StackSample;
+pub use sampler::{NEARBY_NS, StackSample};
 pub use settings::{MAX_BOUNDS, MAX_CGROUP_BOUNDS, Settings};
 pub use stream::Stream;
 pub use totals::{Distribution, Totals};
@@ -69,6 +71,9 @@ pub struct Capture {
     delay_notices: Mutex<aya::maps::RingBuf<aya::maps::MapData>>,
     timers: Mutex<sampler::Timers>,
     samples: Mapped<runlag_layout::StackSample>,
+    copies: Mutex<aya::maps::RingBuf<aya::maps::MapData>>,
+    copies_fd: std::os::fd::OwnedFd,
+    sizes: settings::Sizes,
     armed_at: u64,
     map_bytes: u64,
 }

@@ -1,5 +1,6 @@
 //! Configures, loads and attaches the eBPF programs.
 
+use std::os::fd::AsFd;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
@@ -72,6 +73,7 @@ impl Capture {
         let tasks = Mapped::new(&programs, "TASKS")?;
         let samples = Mapped::new(&programs, "SAMPLES")?;
         let delay_notices = Mutex::new(take_map(&mut programs, "DELAY_NOTICES")?);
+        let copies: aya::maps::RingBuf<_> = take_map(&mut programs, "COPIES")?;
         let control = Mapped::<Control>::new(&programs, "CONTROL")?;
 
         let watched = Mapped::new(&programs, "WATCHED")?;
@@ -102,7 +104,14 @@ impl Capture {
             new_cgroups: cgroups.notices_fd().during("watch for new cgroups")?,
             watched,
             inspection,
-            map_bytes: rings.bytes() + tasks.bytes() + cgroups.bytes() + samples.bytes(),
+            map_bytes: rings.bytes()
+                + tasks.bytes()
+                + cgroups.bytes()
+                + samples.bytes()
+                + u64::from(sizes.copy_bytes),
+            copies_fd: copies.as_fd().try_clone_to_owned().during("watch for stack samples")?,
+            copies: Mutex::new(copies),
+            sizes,
             programs: Mutex::new(programs),
             warnings: Mutex::new(warnings),
             cgroups: Mutex::new(cgroups),
@@ -161,6 +170,7 @@ fn fit(settings: &Settings, sizes: Sizes) -> Result<(Vec<u8>, Config), Error> {
         offsets: offsets.by_field(),
         probed: offsets.probed,
         program: crate::offsets::of_program(&types)?,
+        stack: crate::offsets::of_stack(&types, !settings.skips_stack_copies)?,
     };
     Ok((relocate(OBJECT, &offsets.fields)?, config))
 }
@@ -179,6 +189,7 @@ fn load(settings: &Settings, sizes: Sizes) -> Result<Ebpf, Error> {
         .map_max_entries("CGROUP_SLOTS", sizes.cgroup_slots)
         .map_max_entries("CGROUP_FREE", sizes.cgroup_slots)
         .map_max_entries("SAMPLES", recorded * runlag_layout::SAMPLES_PER_CPU)
+        .map_max_entries("COPIES", sizes.copy_bytes)
         .map_max_entries("CGROUP_STATES", sizes.cgroup_slots)
         .load(&object)
         .during("create the eBPF maps")?;

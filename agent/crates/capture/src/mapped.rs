@@ -38,6 +38,7 @@ plain!(
     Record,
     runlag_layout::Sleep,
     runlag_layout::SlowCall,
+    runlag_layout::StackCopy,
     StackSample,
     TaskSlot,
     Totals

@@ -1,6 +1,6 @@
 //! Where the running kernel keeps the fields that the programs read.
 
-use runlag_layout::{Field, ProbedOffsets, ProgramOffsets, ThrottleClock};
+use runlag_layout::{Field, ProbedOffsets, ProgramOffsets, StackOffsets, ThrottleClock};
 
 use crate::Error;
 use crate::btf::KernelTypes;
@@ -58,7 +58,20 @@ pub fn of_program(types: &KernelTypes) -> Result<ProgramOffsets, Error> {
         executable: types.offset("mm_struct", "exe_file")?,
         file_inode: types.offset("file", "f_inode")?,
         inode_number: types.offset("inode", "i_ino")?,
-        padding: 0,
+        queued_tasks: types.offset("rq", "nr_running")?,
+    })
+}
+
+pub fn of_stack(types: &KernelTypes, copies_stacks: bool) -> Result<StackOffsets, Error> {
+    Ok(StackOffsets {
+        task_kernel_stack: types.offset("task_struct", "stack")?,
+        task_thread_pointer: types.offset("task_struct", "thread.fsbase thread.uw.tp_value")?,
+        task_memory: types.offset("task_struct", "mm")?,
+        memory_stack_start: types.offset("mm_struct", "start_stack")?,
+        registers_size: types.size("pt_regs")?,
+        instruction_pointer: types.offset("pt_regs", "ip pc")?,
+        stack_pointer: types.offset("pt_regs", "sp")?,
+        copies_stacks: copies_stacks.into(),
     })
 }
 

@@ -2,18 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
 
 use aya::programs::PerfEvent;
-use runlag_layout::{ProgramId, SAMPLES_PER_CPU};
+use runlag_layout::{MAX_STACK_BYTES, ProgramId, SAMPLES_PER_CPU, SamplerState};
 use runlag_sync::lock;
 
+use crate::copies::{self, StackCopy, until_zero};
 use crate::error::During;
 use crate::isolation::IsolatedCpus;
-use crate::programs::program;
+use crate::programs::{program, shortened};
 use crate::timer::Timer;
 use crate::{Capture, Error};
+
+/// Stacks are copied for this long after a delay.
+pub const NEARBY_NS: u64 = SamplerState::NEARBY_NS;
 
 /// Where a task was at one tick of the timer. Frames are innermost first.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +30,7 @@ pub struct StackSample {
     pub program: ProgramId,
     /// Empty if the task was in user space.
     pub kernel: Vec<u64>,
+    /// As the kernel followed frame pointers, so any but the first may be wrong.
     pub user: Vec<u64>,
 }
 
@@ -37,8 +43,8 @@ pub(crate) struct Timers {
 
 impl Capture {
     /// Samples each online CPU that is not isolated so many times a second. Call it again to follow
-    /// CPU hot-plug and changes of isolation.
-    pub fn sample_stacks(&self, hertz: u32) -> Result<(), Error> {
+    /// CPU hot-plug and changes of isolation. It gives the CPUs that are sampled.
+    pub fn sample_stacks(&self, hertz: u32) -> Result<Vec<u32>, Error> {
         let online =
             aya::util::online_cpus().map_err(|(path, error)| Error::Host { path, error })?;
         let isolated = IsolatedCpus::read();
@@ -53,12 +59,12 @@ impl Capture {
         timers.by_cpu.retain(|cpu, _| wanted.contains(cpu));
         wanted.retain(|cpu| !timers.by_cpu.contains_key(cpu));
         if wanted.is_empty() {
-            return Ok(());
+            return Ok(timers.by_cpu.keys().copied().collect());
         }
         let mut programs = lock(&self.programs);
         let sampler = program::<PerfEvent>(&mut programs, "sample_stacks")?;
         if sampler.fd().is_err() {
-            sampler.load().during("load the stack sampler")?;
+            sampler.load().map_err(shortened).during("load the stack sampler")?;
         }
         for cpu in wanted {
             let program = sampler.fd().during("find the stack sampler")?.as_fd();
@@ -72,7 +78,29 @@ impl Capture {
                 }
             }
         }
-        Ok(())
+        Ok(timers.by_cpu.keys().copied().collect())
+    }
+
+    /// Gives `read` the oldest copy of a sampled stack, and says whether there was one. Only those
+    /// are copied that were taken during or just after a delay, or under a quota.
+    pub fn read_copy(&self, read: impl FnOnce(&StackCopy)) -> bool {
+        copies::read_next(&mut lock(&self.copies), read).is_some()
+    }
+
+    /// It can be polled for copies.
+    pub fn copies_fd(&self) -> BorrowedFd<'_> {
+        self.copies_fd.as_fd()
+    }
+
+    /// The shortest time in which the copies can fill half of their ring.
+    pub fn time_to_fill_copies(&self, hertz: u32) -> Duration {
+        let per_second = MAX_STACK_BYTES as f64 * f64::from(self.sizes.cpus.present * hertz.max(1));
+        Duration::from_secs_f64(f64::from(self.sizes.copy_bytes / 2) / per_second)
+    }
+
+    /// What the plan of memory leaves for each CPU's records of mappings.
+    pub fn mapping_ring_bytes(&self) -> usize {
+        self.sizes.mapping_ring_bytes as usize
     }
 
     /// The samples of one CPU in a span of time, in no order.
@@ -87,8 +115,6 @@ impl Capture {
             .map(|age| first + (taken.wrapping_sub(age) % SAMPLES_PER_CPU) as usize);
         // A time of zero marks a sample that is being written.
         let entries = newest_first.take_while(|&index| !(1..*span.start()).contains(&time(index)));
-        let frames =
-            |frames: &[u64]| frames.iter().copied().take_while(|&frame| frame != 0).collect();
         let read = |index| {
             let before = time(index);
             if before == 0 || !span.contains(&before) {
@@ -96,7 +122,8 @@ impl Capture {
             }
             let sample = self.samples.get(index);
             fence(Ordering::Acquire);
-            let (kernel, user) = (frames(&sample.kernel), frames(&sample.user));
+            let (kernel, user) =
+                (until_zero(&sample.kernel).into(), until_zero(&sample.user).into());
             let (tid, pid, program) = (sample.tid, sample.pid, sample.program);
             (time(index) == before).then_some(StackSample {
                 time: before,

@@ -26,6 +26,8 @@ pub struct Settings {
     pub incident_ns: Option<u64>,
     /// Saves two hooks on each softirq. Unless the kernel times interrupts, they are then no cause.
     pub skips_softirqs: bool,
+    /// Samples then have no registers and no bytes of their stacks.
+    pub skips_stack_copies: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +36,9 @@ pub(crate) struct Sizes {
     pub ring_records: u32,
     pub task_slots: u32,
     pub cgroup_slots: u32,
+    /// The one ring for copies of stacks, and each CPU's ring for records of mappings.
+    pub copy_bytes: u32,
+    pub mapping_ring_bytes: u32,
 }
 
 impl Settings {
@@ -59,6 +64,9 @@ impl Settings {
             // Half empty, a table turns away fewer than one task in a billion.
             task_slots: (tasks * 2).next_power_of_two(),
             cgroup_slots,
+            copy_bytes: cpus.present.next_power_of_two().clamp(2, 8)
+                << if self.skips_stack_copies { 17 } else { 20 },
+            mapping_ring_bytes: (4096 / cpus.present.next_power_of_two()).clamp(16, 128) << 10,
         })
     }
 }
@@ -85,6 +93,7 @@ mod tests {
             + possible as usize * (size_of::<Cpu>() + CGROUP_NOTICE_BYTES + 512)
             + sizes.cgroup_slots as usize * (size_of::<CgroupState>() + HASH_ENTRY_BYTES)
             + NOTICE_RINGS_BYTES
+            + (sizes.copy_bytes + present * (sizes.mapping_ring_bytes + 4096)) as usize
             + sizes.task_slots as usize * size_of::<TaskSlot>();
         bytes as u64 / MIB
     }

@@ -22,6 +22,8 @@ pub struct Attr {
     pub flags: AttrFlags,
     /// Holds only with [`AttrFlags::USE_CLOCKID`].
     pub clockid: i32,
+    /// A bit for each user register that samples have.
+    pub user_registers: u64,
     /// The ids by which records refer to this event.
     pub ids: Vec<u64>,
     /// Escaped. Empty if the file has none.
@@ -43,6 +45,7 @@ impl Attr {
             read_format: ReadFormat::ID,
             flags: AttrFlags::SAMPLE_ID_ALL,
             clockid: 0,
+            user_registers: 0,
             ids,
             name: name.to_owned(),
         }
@@ -80,6 +83,7 @@ impl Attr {
             read_format: ReadFormat::from_bits_retain(word(32)?),
             flags: AttrFlags::from_bits_retain(flags),
             clockid: half(92).unwrap_or(0) as i32,
+            user_registers: word(80).unwrap_or(0),
             ids: Vec::new(),
             name: String::new(),
         })
@@ -89,7 +93,9 @@ impl Attr {
         let end = out.len() + size;
         out.u32(self.pmu).u32(size as u32).u64(self.config).u64(self.sample_period);
         out.words(&[self.sample_format.bits(), self.read_format.bits(), self.flags.bits()]);
-        out.words(&[0, self.config1, self.config2, 0, 0]).u32(0).u32(self.clockid as u32);
+        out.words(&[0, self.config1, self.config2, 0, self.user_registers])
+            .u32(0)
+            .u32(self.clockid as u32);
         out.words(&[0, 0, 0, 0, self.config3]).resize(end, 0);
     }
 

@@ -1,6 +1,6 @@
 //! One record, and the fields whose presence its event decides.
 
-use crate::Endianness::LittleEndian;
+use crate::Endianness::{self, LittleEndian};
 use crate::{Attr, AttrFlags, Cursor, Error, Header, ReadFormat, Result, SampleFormat as F, kind};
 
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +25,6 @@ pub struct SampleId {
     pub cpu: Option<u32>,
 }
 
-/// A sample, as far as its raw data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sample<'a> {
     pub id: SampleId,
@@ -35,6 +34,25 @@ pub struct Sample<'a> {
     pub callchain: &'a [u8],
     /// A tracepoint's fields: find them with [`tracing`](crate::tracing).
     pub raw: &'a [u8],
+    /// The fields after those.
+    pub rest: &'a [u8],
+}
+
+impl<'a> Sample<'a> {
+    /// The user registers, and the top of the user stack, of a 64-bit task.
+    pub fn user_state(&self, attr: &Attr, endian: Endianness) -> Option<(Cursor<'a>, &'a [u8])> {
+        const ABI_64: u64 = 2;
+        let wanted = F::REGS_USER | F::STACK_USER;
+        let mut rest = Cursor::new(self.rest, endian);
+        if attr.sample_format & (wanted | F::BRANCH_STACK) != wanted || rest.u64()? != ABI_64 {
+            return None;
+        }
+        let registers =
+            Cursor::new(rest.take(8 * u64::from(attr.user_registers.count_ones()))?, endian);
+        let room = rest.u64()?;
+        let stack = rest.take(room)?;
+        Some((registers, stack.get(..usize::try_from(rest.u64()?).ok()?)?))
+    }
 }
 
 impl<'a> Record<'a> {
@@ -143,6 +161,7 @@ fn read_sample<'a>(mut cursor: Cursor<'a>, format: F, attr: &Attr) -> Option<Sam
         let size = cursor.u32()?;
         sample.raw = cursor.take(size.into())?;
     }
+    sample.rest = cursor.rest();
     Some(sample)
 }
 

@@ -41,6 +41,7 @@ impl Event {
             read_format: ReadFormat::TOTAL_TIME_ENABLED.bits(),
             _bitfield_1: bindings::__BindgenBitfieldUnit::new(attr.flags.bits().to_le_bytes()),
             aux_watermark,
+            clockid: attr.clockid,
             ..perf_event_attr::default()
         };
         raw.__bindgen_anon_1.sample_period = attr.sample_period;

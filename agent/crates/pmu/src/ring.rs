@@ -70,6 +70,13 @@ impl Ring {
         tail.store(head, Ordering::Release);
     }
 
+    /// Whether a record with a long path might not fit.
+    pub fn is_nearly_full(&self) -> bool {
+        let [head, tail] = [offset_of!(Page, data_head), offset_of!(Page, data_tail)]
+            .map(|offset| self.word(offset).load(Ordering::Relaxed));
+        head - tail + 512 > (self.map.len() - page_size()) as u64
+    }
+
     pub fn aux_head(&self) -> u64 {
         self.word(offset_of!(Page, aux_head)).load(Ordering::Acquire)
     }

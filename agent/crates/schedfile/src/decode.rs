@@ -138,9 +138,7 @@ impl Decoder {
                 }
                 let prev = fields.prev.read(raw, endian)?;
                 let stack = match &self.stacks {
-                    Some(stacks) if !prev.is_idle() => {
-                        stacks.lock().number(sample.callchain, sample.id.pid, time, endian)
-                    }
+                    Some(stacks) if !prev.is_idle() => stacks.lock().number(&sample, endian),
                     _ => 0,
                 };
                 let switch = Switch {

@@ -4,6 +4,7 @@
 //! gives its events in time
 //! order. [`EventWriter`] writes events so that perf and [`Recording`] read them.
 
+mod copied_stacks;
 mod coverage;
 mod decode;
 mod error;

@@ -54,7 +54,7 @@ impl Recording {
                 if tracepoint.is_some()
                     && switches.sample_format.contains(SampleFormat::CALLCHAIN) =>
             {
-                Some(SharedStacks::new(depth))
+                Some(SharedStacks::new(reader.header(), switches, depth, options.symfs))
             }
             _ => None,
         };

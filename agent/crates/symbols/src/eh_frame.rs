@@ -13,7 +13,7 @@ use crate::sections::{Header, Sections};
 
 /// Version 1, and the encodings that every linker uses: of the pointer to `.eh_frame`, of the count,
 /// and of the table, whose entries are two signed 32-bit distances from the index's start.
-const INDEX_HEADER: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
+pub(crate) const INDEX_HEADER: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
 
 pub(crate) struct EhFrame {
     file: Arc<dyn ReadAt>,

@@ -24,6 +24,7 @@ const MODULE_TEXT_WORD: u64 = 22;
 #[derive(Clone)]
 pub(crate) struct GoTable {
     endian: Endianness,
+    pub header: u64,
     count: u64,
     /// Of each number in the list.
     size: u64,
@@ -39,6 +40,8 @@ pub(crate) struct GoFunction {
     pub addresses: Range<u64>,
     /// Its place in [`GoTable::names`].
     pub name: u32,
+    /// In the file.
+    pub record: u64,
 }
 
 impl GoTable {
@@ -99,7 +102,8 @@ impl GoTable {
             _ => return None,
         };
         let count = field(0).filter(|count| *count < end.saturating_sub(list) / (2 * size))?;
-        let table = Self { endian, count, size, list, text, records, names: names..end };
+        let table =
+            Self { endian, header: start, count, size, list, text, records, names: names..end };
         // Wrong names are worse than none. A linker may have left the start to be filled in at run time.
         let code = sections.addresses(sections.named(".text")?);
         let is_code = code.start <= table.start(file, 0)? && table.start(file, count)? <= code.end;
@@ -123,7 +127,7 @@ impl GoTable {
         let record = self.records.checked_add(record)?;
         let is_own = file.number(record, self.size, self.endian)? == addresses.start - self.text;
         let name = file.number(record + self.size, 4, self.endian)? as u32;
-        (is_own && !addresses.is_empty()).then_some(GoFunction { addresses, name })
+        (is_own && !addresses.is_empty()).then_some(GoFunction { addresses, name, record })
     }
 
     pub fn function_at(&self, file: &dyn ReadAt, address: u64) -> Option<GoFunction> {

@@ -34,6 +34,7 @@ mod kernel;
 mod linking;
 mod live_names;
 mod mapping;
+mod mapping_history;
 mod mini_debug_info;
 mod pacer;
 mod plt;
@@ -50,6 +51,7 @@ mod sections;
 mod symbol;
 mod symbolizer;
 mod table;
+mod unwind;
 mod versioned_file;
 
 pub use binary::Binary;
@@ -63,6 +65,8 @@ pub use jit::{CodeMap, CodeMapFiles, CodeMapFormat, JitProcess, perf_map_path};
 pub use kernel::{Kernel, KernelHints};
 pub use linking::Link;
 pub use mapping::{Inode, Mapping};
+pub use mapping_history::{Change, MappingHistory};
+pub use pacer::Pacer;
 pub use process::{Process, Program, open_mapped};
 pub use recorded_names::RecordingHints;
 pub use running_kernel::loaded_modules;
@@ -71,4 +75,8 @@ pub use search::Found;
 pub use symbol::Symbol;
 pub use symbolizer::{Address, Symbolizer, ThreadStack};
 pub use table::Symbols;
+pub use unwind::{
+    AddressSpace, Arch, CALLERS_UNKNOWN, CodeFile, Jit, RecordedCode, Registers, Snapshot,
+    Unwinder, UserStack,
+};
 pub use versioned_file::{FileVersion, VersionedFile};

@@ -43,6 +43,20 @@ impl Mapping {
         path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
     }
 
+    /// Puts it among mappings that are in order of address, in place of whatever it covers.
+    pub fn add_to(self, mappings: &mut Vec<Self>) {
+        let first = mappings.partition_point(|old| old.span.end <= self.span.start);
+        let end = mappings.partition_point(|old| old.span.start < self.span.end).max(first);
+        let part = |old: &Self, span: Range<u64>| {
+            let offset = if old.inode.is_some() { old.offset_of(span.start) } else { 0 };
+            (!span.is_empty()).then(|| Self { span, offset, ..old.clone() })
+        };
+        let covered = &mappings[first..end];
+        let before = covered.first().and_then(|old| part(old, old.span.start..self.span.start));
+        let after = covered.last().and_then(|old| part(old, self.span.end..old.span.end));
+        mappings.splice(first..end, [before, Some(self), after].into_iter().flatten());
+    }
+
     /// The executable mappings among the lines of `maps`.
     pub fn of_code(maps: &[u8]) -> impl Iterator<Item = Self> {
         Self::lines(maps).filter(|(_, is_code)| *is_code).map(|(mapping, _)| mapping)
@@ -106,6 +120,15 @@ pub(crate) fn is_generated(path: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_new_mapping_leaves_the_ends_of_those_that_it_covers() {
+        let inode = Some(Inode { device: 1, number: 2 });
+        let file = |span, offset| Mapping { span, offset, inode, ..Mapping::default() };
+        let mut mappings = vec![file(10..30, 0), file(30..40, 100), file(50..70, 200)];
+        file(20..60, 7).add_to(&mut mappings);
+        assert_eq!(mappings, [file(10..20, 0), file(20..60, 7), file(60..70, 210)]);
+    }
 
     #[test]
     fn a_flood_of_generated_code_does_not_crowd_out_the_libraries() {

@@ -6,11 +6,12 @@ const WORK: Duration = Duration::from_millis(1);
 /// A sleep, because `sched_yield` does not let a task of a lower class run.
 const PAUSE: Duration = Duration::from_micros(200);
 
-pub(crate) struct Pacer {
+pub struct Pacer {
     resumed: Instant,
 }
 
 impl Pacer {
+    #[expect(clippy::new_without_default, reason = "it reads the clock")]
     pub fn new() -> Self {
         Self { resumed: Instant::now() }
     }

@@ -2,11 +2,12 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Read};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use rustc_hash::FxHashSet;
 use rustix::time::{ClockId, clock_gettime};
@@ -14,6 +15,8 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::file::open_regular;
 use crate::mapping::{Inode, Mapping};
 use crate::versioned_file::VersionedFile;
+
+const MAX_OPTION_BYTES: u64 = 256 << 10;
 
 /// The executable mappings of a process at one moment.
 pub struct Process {
@@ -28,7 +31,7 @@ pub struct Process {
 }
 
 /// Tells a process from what it was before an exec, and from an earlier one with its pid.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Program {
     pub stack_start: u64,
     pub code_end: u64,
@@ -78,6 +81,38 @@ impl Process {
             mappings.clear();
         }
         Ok(Self { pid, tid, program, mappings, read_at: (now.tv_sec, now.tv_nsec) })
+    }
+
+    /// From the kernel's records, the last of which is `age` old. Its files are sought in the root
+    /// folder of the first of `ancestry` that is still alive.
+    pub fn from_records(pid: u32, ancestry: &[u32], mappings: Vec<Mapping>, age: Duration) -> Self {
+        let is_alive = |pid: &&u32| Path::new(&format!("/proc/{pid}/root")).exists();
+        let tid = *ancestry.iter().find(is_alive).unwrap_or(&pid);
+        let then = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(age);
+        let read_at = (then.as_secs() as i64, then.subsec_nanos().into());
+        Self { pid, tid, program: Program::default(), mappings, read_at }
+    }
+
+    /// The start of its environment, and then that of its command line.
+    pub fn options(&self) -> Vec<u8> {
+        let mut options = Vec::new();
+        for name in ["environ", "cmdline"] {
+            let file = File::open(format!("/proc/{}/{name}", self.pid));
+            let _ = file.and_then(|file| file.take(MAX_OPTION_BYTES).read_to_end(&mut options));
+        }
+        options
+    }
+
+    /// Whether a file that was opened for a mapping with the same inode is this one's too. It costs
+    /// less than opening it again.
+    pub fn has_mapped(&self, mapping: &Mapping, file: &VersionedFile) -> bool {
+        let named = places(self.tid, &mapping.span, &mapping.path).map(|[_, named]| named);
+        named.and_then(|path| fs::metadata(path).ok()).is_some_and(|found| {
+            let (inode, changed) = (file.version.inode(), file.version.changed);
+            (found.dev(), found.ino()) == (inode.device, inode.number)
+                && (found.ctime(), found.ctime_nsec()) == changed
+                && changed < self.read_at
+        })
     }
 
     pub fn program(&self) -> Program {
@@ -131,8 +166,11 @@ impl Process {
         let ours = PathBuf::from(OsStr::from_bytes(&mapping.path));
         let places = places(self.tid, &mapping.span, &mapping.path)?.into_iter().chain([ours]);
         let mut files = places.filter_map(|place| VersionedFile::new(open_regular(&place)?));
-        let found =
-            files.find(|it| it.version.inode() == inode || as_mapped(&it.file) == Some(inode))?;
+        let found = files.find(|it| {
+            it.version.inode() == inode
+                || as_mapped(&it.file) == Some(inode)
+                || it.version.inode().number == inode.number && is_overlaid(&it.file)
+        })?;
         let is_older_than_mapping = found.version.changed < self.read_at;
         (is_older_than_mapping || self.still_has(mapping)).then(|| found.in_root_of(self.tid))
     }
@@ -163,6 +201,12 @@ fn places(tid: u32, span: &Range<u64>, path: &[u8]) -> Option<[PathBuf; 2]> {
     let folder = PathBuf::from(format!("/proc/{tid}"));
     let mapped = folder.join(format!("map_files/{:x}-{:x}", span.start, span.end));
     Some([mapped, folder.join("root").join(OsStr::from_bytes(name))])
+}
+
+/// perf's records of such a file have, on some kernels, the device of the layer below.
+fn is_overlaid(file: &File) -> bool {
+    const OVERLAYFS: u32 = 0x794c_7630;
+    rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type as u32 == OVERLAYFS)
 }
 
 /// The inode that a mapping of `file` shows. On btrfs and overlayfs, `stat` gives another.

@@ -11,6 +11,7 @@ mod overhead;
 mod probes;
 mod process;
 mod sleeps;
+mod stacks;
 mod summary;
 mod target;
 mod tree;
@@ -35,7 +36,7 @@ use self::target::Target;
 use self::tree::TreeRecorder;
 use super::interrupt::Interrupt;
 use super::source::{self, Source};
-use crate::services::incidents::{Analyzer, LocalStore, Processes};
+use crate::services::incidents::{Analyzer, LocalStore, Processes, Sampler};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -95,16 +96,22 @@ pub fn run(args: &Args) -> Result<()> {
         log::info!("there will be no call tree: {why:#}");
     }
     let (start, mut collected_at) = (Instant::now(), Instant::now());
-    let mut incident = monitor.wait(|| {
-        if let Some(standalone) = &standalone
-            && collected_at.elapsed() > Capture::UPKEEP_INTERVAL
-        {
-            let _ = standalone.capture.collect_cgroups(Collect::Removed);
-            collected_at = Instant::now();
-        }
-        let is_late = args.duration.is_some_and(|duration| start.elapsed() >= duration);
-        is_late || interrupt.has_come() || is_suspended.load(Ordering::Relaxed)
-    })?;
+    let mut wait = || {
+        monitor.wait(|| {
+            if let Some(standalone) = &standalone
+                && collected_at.elapsed() > Capture::UPKEEP_INTERVAL
+            {
+                let _ = standalone.capture.collect_cgroups(Collect::Removed);
+                collected_at = Instant::now();
+            }
+            let is_late = args.duration.is_some_and(|duration| start.elapsed() >= duration);
+            is_late || interrupt.has_come() || is_suspended.load(Ordering::Relaxed)
+        })
+    };
+    let mut incident = match &standalone {
+        Some(standalone) => standalone.sampler.run_during(Some(&standalone.capture), wait)?,
+        None => wait()?,
+    };
 
     if let (Ok(recorder), IncidentKind::SlowCall(call)) = (recorder, &mut incident.kind) {
         match recorder
@@ -135,6 +142,7 @@ fn send_to_agent(source: &Source, incident: &Incident) -> Result<Incident> {
 
 struct Standalone {
     capture: Capture,
+    sampler: Arc<Sampler>,
     store: LocalStore,
 }
 
@@ -149,14 +157,15 @@ impl Standalone {
         let store =
             LocalStore::open(args.state_dir.as_deref().unwrap_or(DEFAULT_STATE_DIR.as_ref()))?;
         let capture = Capture::attach(&source::standalone_settings())?;
-        // Without the privilege to sample, the incident names no functions.
-        let _ = capture.sample_stacks(source::STANDALONE_SAMPLE_RATE);
-        Ok(Self { capture, store })
+        let sampler = Arc::new(Sampler::new(source::STANDALONE_SAMPLE_RATE));
+        // Before the first call is timed. Without the privilege, the incident names no functions.
+        let _ = sampler.follow_cpus(&capture);
+        Ok(Self { capture, sampler, store })
     }
 
     fn keep(&self, incident: &mut Incident) -> Result<()> {
         let analyzer = Analyzer { capture: &self.capture, level: CgroupLevel::Workload };
-        let events = analyzer.complete(incident, &mut Processes::new())?;
+        let events = analyzer.complete(incident, &mut Processes::new(self.sampler.clone()))?;
         self.store.keep(incident, &events)
     }
 }

@@ -88,6 +88,14 @@ impl CallMonitor {
         while start.elapsed() < timeout
             && let Some(sleep) = self.timer.next_sleep()
         {
+            // Not beyond the sleep, as a busy target would never let that end.
+            let mut is_behind = true;
+            while is_behind
+                && self.timer.read_copy(|copy| {
+                    is_behind = copy.time < sleep.end;
+                    self.sleeps.stacks.add(copy);
+                })
+            {}
             self.sleeps.add(&sleep);
         }
     }

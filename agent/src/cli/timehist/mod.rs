@@ -63,7 +63,10 @@ pub fn run(args: Args) -> Result<()> {
     let prints_rows = !args.summary;
     let stack_depth = args.stacks.depth()?;
     let stack_depth = if prints_rows || args.idle_hist { stack_depth } else { None };
-    let mut input = args.input.open(Options { stack_depth, ..Options::default() }, prints_rows)?;
+    let mut input = args.input.open(
+        Options { stack_depth, symfs: args.stacks.symfs.as_deref(), ..Options::default() },
+        prints_rows,
+    )?;
     let mut stacks = args.stacks.names(input.recording());
     let mut layout = Layout {
         json: args.json,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use runlag_perfdata::{Feature, Header};
 use runlag_schedfile::{Recording, SharedStacks};
-use runlag_symbols::{Finder, KernelHints, RecordingHints, Symbolizer, UNKNOWN};
+use runlag_symbols::{CALLERS_UNKNOWN, Finder, KernelHints, RecordingHints, Symbolizer, UNKNOWN};
 use runlag_text::escape;
 
 use crate::cli::symbol_files;
@@ -27,7 +27,7 @@ pub struct StackArgs {
     max_stack: u32,
     /// Look for programs and libraries below this folder
     #[arg(long, value_name = "DIR")]
-    symfs: Option<PathBuf>,
+    pub symfs: Option<PathBuf>,
     /// The recorded kernel, with its symbols
     #[arg(short = 'k', long, value_name = "FILE")]
     vmlinux: Option<PathBuf>,
@@ -92,15 +92,17 @@ impl StackNames {
     pub fn get(&mut self, number: u32) -> &[String] {
         self.names.resize(self.names.len().max(number as usize + 1), None);
         self.names[number as usize].get_or_insert_with(|| {
-            let stacks = self.stacks.lock();
+            let mut stacks = self.stacks.lock();
             let symbolizer = self.symbolizer.get_or_insert_with(|| {
                 if let Some(mapping) = stacks.kernel() {
                     self.hints.kernel.add_mapping(mapping);
                 }
                 Symbolizer::for_recording(self.finder.clone(), std::mem::take(&mut self.hints))
             });
-            let frames = symbolizer.symbolize(&stacks.frames(number));
+            let (addresses, is_cut) = stacks.frames(number);
+            let frames = symbolizer.symbolize(&addresses);
             let names = frames.iter().map(|frame| frame.name.as_deref().unwrap_or(UNKNOWN));
+            let names = names.chain(is_cut.then_some(CALLERS_UNKNOWN));
             names.filter(|name| !SCHEDULER.contains(name)).map(String::from).collect()
         })
     }

@@ -16,7 +16,7 @@ use super::message::Message;
 use crate::cli::source::{EventStream, STANDALONE_SAMPLE_RATE, Source};
 use crate::services::events::overview;
 use crate::services::incidents::search::Worst;
-use crate::services::incidents::{Analyzer, Processes};
+use crate::services::incidents::{Analyzer, Processes, Sampler};
 use crate::services::pods::Pods;
 
 const SECOND_NS: u64 = 1_000_000_000;
@@ -42,11 +42,8 @@ pub fn run(
         let (pids, tids) = stream.info.host_ids.split_at(selection.pid.len());
         (selection.pid, selection.tid) = (pids.into(), tids.into());
         let mut aggregator = Aggregator::new(selection.clone(), stream.capture().is_none());
-        let mut processes = Processes::new();
-        // Without the privilege to sample, delays are explained without functions.
-        if let Some(capture) = stream.capture() {
-            let _ = capture.sample_stacks(STANDALONE_SAMPLE_RATE);
-        }
+        let sampler = std::sync::Arc::new(Sampler::new(STANDALONE_SAMPLE_RATE));
+        let mut processes = Processes::new(sampler.clone());
         let publish = |aggregator: &mut Aggregator, stream: &EventStream| -> Result<()> {
             let overview = match stream.capture() {
                 Some(capture) => overview(capture, &Pods::default()),
@@ -57,28 +54,30 @@ pub fn run(
         };
         publish(&mut aggregator, &stream)?;
         let mut due = stream.info.start + SECOND_NS;
-        while let Some(batch) = stream.next_batch()? {
-            aggregator.name_cgroups(batch.cgroups);
-            for event in batch.events.iter().map(Some).chain([None]) {
-                let time = event.map_or(batch.until, |event| event.time());
-                // After a long stop, the seconds that no history would show are skipped.
-                due = due.max(time.saturating_sub(SECOND_NS * HISTORY as u64));
-                while time >= due {
-                    publish(&mut aggregator, &stream)?;
-                    processes.expire();
-                    due += SECOND_NS;
+        sampler.run_during(stream.capture(), || {
+            while let Some(batch) = stream.next_batch()? {
+                aggregator.name_cgroups(batch.cgroups);
+                for event in batch.events.iter().map(Some).chain([None]) {
+                    let time = event.map_or(batch.until, |event| event.time());
+                    // After a long stop, the seconds that no history would show are skipped.
+                    due = due.max(time.saturating_sub(SECOND_NS * HISTORY as u64));
+                    while time >= due {
+                        publish(&mut aggregator, &stream)?;
+                        processes.expire();
+                        due += SECOND_NS;
+                    }
+                    if let Some(event) = event {
+                        aggregator.observe(event);
+                    }
                 }
-                if let Some(event) = event {
-                    aggregator.observe(event);
+                if let Some(question) = questions.try_iter().last() {
+                    let incidents =
+                        answer(source, &stream, query(&question, &selection), &mut processes);
+                    let _ = sender.send(Message::Answer(question.number, incidents));
                 }
             }
-            if let Some(question) = questions.try_iter().last() {
-                let incidents =
-                    answer(source, &stream, query(&question, &selection), &mut processes);
-                let _ = sender.send(Message::Answer(question.number, incidents));
-            }
-        }
-        Ok(())
+            Ok(())
+        })
     })
 }
 

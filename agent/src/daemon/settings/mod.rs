@@ -73,6 +73,7 @@ impl Settings {
         runlag_capture::Settings {
             group_of: Some(std::sync::Arc::new(move |path| level.group(path))),
             incident_ns: Some(self.incidents.incident_threshold.as_nanos() as u64),
+            skips_stack_copies: !self.incidents.copy_stacks || self.incidents.sample_rate == 0,
             bounds: self.metrics.buckets.0.clone(),
             cgroup_bounds: self.metrics.cgroup_buckets.0.clone(),
             recorder_bytes: self.recorder.recorder_memory,

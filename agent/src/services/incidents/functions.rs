@@ -4,15 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use runlag_blame::common_function;
-use runlag_capture::{Capture, StackSample};
+use runlag_capture::{Capture, NEARBY_NS, StackSample};
 use runlag_incident::{Blocker, CommonFunction, FunctionSource, Incident, Stack};
-use runlag_symbols::{Frame, UNKNOWN};
+use runlag_symbols::{CALLERS_UNKNOWN, Frame, UNKNOWN};
 
-use super::processes::{Processes, labels};
+use super::processes::{NamedStack, Processes, labels};
 use crate::services::tracer::Snapshot;
 
-/// A delay shorter than the sampler's period may hold no sample, yet its blocker has been busy.
-const NEARBY_NS: u64 = 250_000_000;
 const PROFILED_BLOCKERS: usize = 4;
 const MAX_FUNCTIONS: usize = 8;
 const MAX_STACKS: usize = 3;
@@ -46,6 +44,7 @@ pub fn add_from_samples_on(
     processes: &mut Processes,
 ) {
     let during = incident.time_ns - incident.duration_ns..=incident.time_ns;
+    // A delay shorter than the sampler's period may hold no sample, yet its blocker has been busy.
     let around = during.start().saturating_sub(NEARBY_NS)..=during.end() + NEARBY_NS;
     let cpus = BTreeSet::from_iter(cpus);
     let samples: Vec<_> =
@@ -64,7 +63,8 @@ pub fn add_from_samples_on(
     let wanted = profiled.iter().rev().flat_map(|(_, chosen, _)| chosen.iter().copied());
     let frames = symbolize(wanted, capture, processes);
     for (blocker, chosen, source) in profiled {
-        let stacks = chosen.iter().map(|it| (&frames[&(it.tid, it.time)][..], it.kernel.len()));
+        let stacks = chosen.iter().map(|it| &frames[&(it.tid, it.time)]);
+        let stacks = stacks.map(|it| (&it.frames[..], it.kernel_frames));
         set_samples(blocker, &Vec::from_iter(stacks));
         if !blocker.functions.is_empty() {
             incident.functions_from.get_or_insert(source);
@@ -77,7 +77,7 @@ fn symbolize<'a>(
     samples: impl Iterator<Item = &'a StackSample>,
     capture: &Capture,
     processes: &mut Processes,
-) -> BTreeMap<(u32, u64), Vec<Frame>> {
+) -> BTreeMap<(u32, u64), NamedStack> {
     let mut seen = BTreeSet::new();
     let samples = Vec::from_iter(samples.filter(|sample| seen.insert((sample.tid, sample.time))));
     let frames = processes.name_samples(capture, samples.iter().copied());
@@ -112,7 +112,7 @@ fn set_samples(blocker: &mut Blocker, samples: &[(&[Frame], usize)]) {
             samples.iter().map(|(frames, _)| Vec::from_iter(frames.iter().map(Frame::file_label))),
         )
     };
-    // Without frame pointers a program's samples may share no function, only its file.
+    // Samples whose stacks are cut may share no function, only its file.
     blocker.common_function = most_shared(stacks.iter().map(|(labels, _)| labels))
         .or_else(|| most_shared(files().iter()));
     blocker.samples = Some(samples.len() as u64);
@@ -147,7 +147,7 @@ fn set_profile(blocker: &mut Blocker, stacks: impl IntoIterator<Item = (Labels, 
     // By the time in a function itself, then by the time below it, then innermost first.
     let mut ranks = BTreeMap::<&str, (u64, u64, std::cmp::Reverse<usize>)>::new();
     for ((frames, _), weight) in &stacks {
-        for (depth, name) in frames.iter().enumerate() {
+        for (depth, name) in frames.iter().enumerate().filter(|(_, it)| *it != CALLERS_UNKNOWN) {
             let rank = ranks.entry(name).or_insert((0, 0, std::cmp::Reverse(depth)));
             if depth == 0 {
                 rank.0 += weight;
@@ -171,14 +171,21 @@ fn set_profile(blocker: &mut Blocker, stacks: impl IntoIterator<Item = (Labels, 
 
 #[cfg(test)]
 mod tests {
-    use super::super::processes::RawStack;
+    use runlag_symbols::UserStack;
+
+    use super::super::UnwoundStack;
     use super::*;
 
     #[test]
     fn code_that_cannot_be_named_keeps_its_share() {
         let mut blocker = Blocker::default();
-        let unnamed = RawStack { program: None, time: 0, kernel: &[], user: &[0x1000] };
-        let unnamed = labels(&Processes::new().symbolize(&[unnamed])[0]);
+        let unnamed = UnwoundStack {
+            program: None,
+            kernel: Vec::new(),
+            user: UserStack { addresses: vec![0x1000], is_cut: true },
+        };
+        let unnamed =
+            labels(&Processes::new(Default::default()).symbolize(&[(&unnamed, 0)])[0].frames);
         set_profile(
             &mut blocker,
             [((unnamed, None), 97), ((vec!["do_syscall_64".into()], None), 3)],

@@ -11,9 +11,12 @@ mod functions;
 mod losses;
 mod notice_reader;
 mod ongoing;
+mod open_files;
 mod processes;
 mod programs;
+mod recent_changes;
 mod recording;
+mod sampler;
 pub mod search;
 mod settings;
 mod slow_calls;
@@ -39,8 +42,9 @@ use runlag_symbols::Function;
 use runlag_sync::lock;
 
 pub use self::analyzer::Analyzer;
-pub use self::processes::{Processes, RawStack, labels};
-pub use self::programs::ProgramKey;
+pub use self::processes::{Processes, labels};
+pub use self::programs::Program;
+pub use self::sampler::{Sampler, UnwoundStack, unwind_copy};
 pub use self::settings::IncidentSettings;
 pub use self::slow_calls::LocalStore;
 use self::writer::IncidentWriter;
@@ -62,7 +66,7 @@ pub struct IncidentService {
     losses: Mutex<losses::Losses>,
     processes: Mutex<Processes>,
     /// Shared with `processes`, whose lock is held while symbols are read.
-    programs: programs::Programs,
+    pub sampler: Arc<Sampler>,
     save_requests: Mutex<Vec<slow_calls::SaveRequest>>,
     /// Minutes of the blame history that wait for the writer, oldest first.
     unsaved_blame: Mutex<VecDeque<Arc<Profile>>>,
@@ -86,6 +90,7 @@ pub struct IncidentThreads {
 impl IncidentThreads {
     pub fn start(
         capture: &Arc<Capture>,
+        sampler: Arc<Sampler>,
         tracer: &Arc<Tracer>,
         pods: &Arc<Pods>,
         level: CgroupLevel,
@@ -109,7 +114,7 @@ impl IncidentThreads {
             }
             archive => Some(archive.context(failure)?),
         };
-        let processes = Processes::new();
+        let processes = Processes::new(sampler.clone());
         let threshold = settings.incident_threshold.as_nanos() as u64;
         let service = Arc::new(IncidentService {
             capture: capture.clone(),
@@ -117,7 +122,7 @@ impl IncidentThreads {
             pods: pods.clone(),
             level,
             state_dir,
-            programs: processes.programs.clone(),
+            sampler: sampler.clone(),
             processes: Mutex::new(processes),
             threshold_ns: threshold,
             started: SystemTime::now(),
@@ -130,11 +135,12 @@ impl IncidentThreads {
             rate_limited: AtomicU64::new(0),
             unsaved: AtomicU64::new(0),
         });
-        let writer =
-            IncidentWriter::new(service.clone(), limits, archive, threshold, settings.sample_rate);
+        let writer = IncidentWriter::new(service.clone(), limits, archive, threshold);
         let ((sender, delays), shared) = (sync_channel(notice_reader::BACKLOG), service.clone());
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
+        let capture = capture.clone();
         let threads = vec![
+            thread("runlag-stacks").spawn(move || sampler.run(&capture))?,
             thread("runlag-incident").spawn(move || writer.run(&delays))?,
             thread("runlag-notices").spawn(move || notice_reader::run(&shared, &sender))?,
         ];
@@ -149,6 +155,7 @@ impl IncidentThreads {
 impl Drop for IncidentThreads {
     fn drop(&mut self) {
         self.service.is_stopping.store(true, Relaxed);
+        self.service.sampler.stop();
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
 }
@@ -176,7 +183,7 @@ impl IncidentService {
     /// Each sample's functions, innermost first.
     pub fn name_stacks(&self, samples: &[StackSample]) -> Vec<Vec<Function>> {
         let stacks = self.processes().name_samples(&self.capture, samples.iter());
-        stacks.iter().map(|frames| Function::of_stack(frames)).collect()
+        stacks.iter().map(|stack| Function::of_stack(&stack.frames)).collect()
     }
 
     fn analyzer(&self) -> Analyzer<'_> {

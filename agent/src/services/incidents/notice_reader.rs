@@ -42,9 +42,10 @@ pub fn run(service: &IncidentService, writer: &SyncSender<Vec<NotableDelay>>) {
 }
 
 fn keep_files(service: &IncidentService, pid: u32, address: u64) {
+    let programs = &service.sampler.programs;
     if let Some(local_pid) = service.capture.local_id(pid)
-        && let Some(program) = service.programs.read(pid, local_pid)
+        && let Some(program) = programs.read(pid, local_pid)
     {
-        service.programs.keep_open(&program, &[address]);
+        programs.keep_open(&program, &[address]);
     }
 }

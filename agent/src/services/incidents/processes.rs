@@ -3,34 +3,32 @@
 use std::sync::Arc;
 
 use runlag_capture::{Capture, StackSample, host};
-use runlag_symbols::{Address, Frame, Mapping, Symbolizer, VersionedFile, loaded_modules};
+use runlag_symbols::{Address, CALLERS_UNKNOWN, Frame, Mapping, Symbolizer, loaded_modules};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::programs::{Program, ProgramKey, Programs, Unloads};
+use super::programs::Unloads;
+use super::sampler::{Sampler, UnwoundStack};
 
-/// Samples can be of thousands of processes. Those past this are named only if they were read before.
+/// Samples can be of thousands of processes. Those past this are named only if they are known already.
 const MAX_PROGRAM_READS: usize = 48;
 
-/// Addresses are innermost first.
-pub struct RawStack<'a> {
-    pub program: Option<ProgramKey>,
-    /// When it was taken, on the events' clock.
-    pub time: u64,
-    pub kernel: &'a [u64],
-    pub user: &'a [u64],
+/// Frames are innermost first, and so the kernel's come first.
+pub struct NamedStack {
+    pub frames: Vec<Frame>,
+    pub kernel_frames: usize,
 }
 
 pub struct Processes {
-    pub programs: Programs,
+    pub sampler: Arc<Sampler>,
     symbolizer: Symbolizer,
     modules: Vec<Mapping>,
     unloaded_modules: Unloads,
 }
 
 impl Processes {
-    pub fn new() -> Self {
+    pub fn new(sampler: Arc<Sampler>) -> Self {
         Self {
-            programs: Programs::new(),
+            sampler,
             symbolizer: Symbolizer::live(),
             modules: loaded_modules(),
             unloaded_modules: Unloads::default(),
@@ -38,7 +36,7 @@ impl Processes {
     }
 
     pub fn expire(&mut self) {
-        self.programs.expire();
+        self.sampler.programs.expire();
         self.symbolizer.release_unused();
         self.follow_modules();
     }
@@ -48,95 +46,88 @@ impl Processes {
         self.unloaded_modules.compare(&before, &self.modules, host::now());
     }
 
-    /// Reads the sampled processes, and gives the frames of each sample, innermost first.
     pub fn name_samples<'a>(
         &mut self,
         capture: &Capture,
         samples: impl Iterator<Item = &'a StackSample>,
-    ) -> Vec<Vec<Frame>> {
-        let (mut stacks, mut pids) = (Vec::new(), FxHashSet::default());
+    ) -> Vec<NamedStack> {
+        self.sampler.catch_up(capture);
+        let (mut stacks, mut read) = (Vec::new(), FxHashSet::default());
         for sample in samples {
-            let StackSample { pid, program, time, ref kernel, ref user, .. } = *sample;
-            if !user.is_empty()
-                && pids.len() < MAX_PROGRAM_READS
-                && pids.insert(pid)
-                && let Some(local_pid) = capture.local_id(pid)
-            {
-                self.programs.read(pid, local_pid);
-            }
-            stacks.push(RawStack {
-                program: Some(ProgramKey { pid, id: program }),
-                time,
-                kernel,
-                user,
-            });
+            let local_pid = || {
+                let may_read = read.len() < MAX_PROGRAM_READS && read.insert(sample.pid);
+                if may_read { capture.local_id(sample.pid) } else { None }
+            };
+            stacks.push((self.sampler.stack(sample, local_pid), sample.time));
         }
-        self.symbolize(&stacks)
+        self.symbolize(&Vec::from_iter(stacks.iter().map(|(stack, time)| (&**stack, *time))))
     }
 
-    /// The frames of each stack, innermost first, from the programs that have been [read](Programs::read).
-    /// Each file's symbols are read once at most.
-    pub fn symbolize(&mut self, stacks: &[RawStack]) -> Vec<Vec<Frame>> {
-        if stacks.iter().any(|stack| !stack.kernel.is_empty()) {
+    /// Each stack comes with when it was taken, on the events' clock. Each file's symbols are read
+    /// once at most.
+    pub fn symbolize(&mut self, stacks: &[(&UnwoundStack, u64)]) -> Vec<NamedStack> {
+        if stacks.iter().any(|(stack, _)| !stack.kernel.is_empty()) {
             self.follow_modules();
         }
-        let programs: Vec<_> = stacks.iter().map(|it| self.programs.get(it.program?)).collect();
-        let locations: Vec<_> = (stacks.iter().zip(&programs))
-            .map(|(stack, program)| locate(stack, program.as_deref(), &self.unloaded_modules))
+        let locations: Vec<_> = stacks
+            .iter()
+            .map(|&(stack, time)| locate(stack, time, &self.unloaded_modules))
             .collect();
 
-        let mut files = FxHashMap::<_, Option<Arc<VersionedFile>>>::default();
-        for (program, locations) in programs.iter().zip(&locations) {
+        let mut files = FxHashMap::default();
+        for ((stack, _), locations) in stacks.iter().zip(&locations) {
             for location in locations {
-                if let (Some(program), Address::Mapped { mapping, .. }) = (program, location) {
-                    let open = || self.programs.open(program, mapping);
-                    files.entry((program.key, mapping.inode)).or_insert_with(open);
+                if let (Some(program), Address::Mapped { mapping, .. }) = (&stack.program, location)
+                {
+                    let open = || self.sampler.programs.open(program, mapping);
+                    files.entry((Arc::as_ptr(program), mapping.inode)).or_insert_with(open);
                 }
             }
         }
         let mut addresses = Vec::new();
-        for (stack, locations) in stacks.iter().zip(&locations) {
+        for ((stack, _), locations) in stacks.iter().zip(&locations) {
             for mut location in locations.iter().copied() {
-                if let (Some(key), Address::Mapped { mapping, file, .. }) =
-                    (stack.program, &mut location)
+                if let (Some(program), Address::Mapped { mapping, file, .. }) =
+                    (&stack.program, &mut location)
                 {
-                    *file = files[&(key, mapping.inode)].as_deref();
+                    *file =
+                        files[&(Arc::as_ptr(program), mapping.inode)].as_ref().map(|it| &*it.file);
                 }
                 addresses.push(location);
             }
         }
         let mut frames = self.symbolizer.symbolize(&addresses).into_iter();
-        locations.iter().map(|locations| frames.by_ref().take(locations.len()).collect()).collect()
+        let name = |(stack, _): &(&UnwoundStack, u64)| {
+            let kernel_frames = stack.kernel.len();
+            let mut frames =
+                Vec::from_iter(frames.by_ref().take(kernel_frames + stack.user.addresses.len()));
+            if stack.user.is_cut {
+                frames.push(Frame { name: Some(CALLERS_UNKNOWN.into()), ..Frame::default() });
+            }
+            NamedStack { frames, kernel_frames }
+        };
+        stacks.iter().map(name).collect()
     }
 }
 
 /// What was mapped at each of a stack's addresses when it was taken, as far as that is known.
-fn locate<'a>(
-    stack: &RawStack,
-    program: Option<&'a Program>,
-    modules: &Unloads,
-) -> Vec<Address<'a>> {
-    // A return address lies just past its call, which may be a function's last instruction.
-    let inside = |(depth, address): (usize, &u64)| address.saturating_sub(u64::from(depth > 0));
+fn locate<'a>(stack: &'a UnwoundStack, time: u64, modules: &Unloads) -> Vec<Address<'a>> {
     let mut locations = Vec::new();
-    for address in stack.kernel.iter().enumerate().map(inside) {
-        let is_stale = modules.may_have_changed(address, stack.time);
-        locations.push(if is_stale {
+    for (depth, address) in stack.kernel.iter().enumerate() {
+        // A return address lies just past its call, which may be a function's last instruction.
+        let address = address.saturating_sub(u64::from(depth > 0));
+        locations.push(if modules.may_have_changed(address, time) {
             Address::Unmapped(address)
         } else {
             Address::Kernel(address)
         });
     }
-    for (depth, address) in stack.user.iter().enumerate().map(inside).enumerate() {
-        let known = program.filter(|it| !it.unloads.may_have_changed(address, stack.time));
-        let Some(mapping) = known.and_then(|it| it.process.mapping_at(address)) else {
-            // The first address is code for certain. Without frame pointers, later ones may be anything.
-            if depth == 0 {
-                locations.push(Address::Unmapped(address));
-            }
-            break;
-        };
-        locations.push(Address::Mapped { address, mapping, file: None });
+    for &address in &stack.user.addresses {
+        let mapping = stack.program.as_ref().and_then(|it| it.mapping_at(address, time));
+        locations.push(match mapping {
+            Some(mapping) => Address::Mapped { address, mapping, file: None },
+            None => Address::Unmapped(address),
+        });
     }
     locations
 }
@@ -161,14 +152,15 @@ mod tests {
 
     #[test]
     fn an_address_is_named_only_from_the_program_in_which_it_was_sampled() {
-        let mut processes = Processes::new();
-        let ours = processes.programs.read(7, std::process::id()).unwrap().key;
-        let earlier = ProgramKey { id: ProgramId::new(1, 2, 0), ..ours };
-        let user = &[landmark(), 8];
-        let stacks =
-            [ours, earlier].map(|key| RawStack { program: Some(key), time: 0, kernel: &[], user });
-        let stacks = processes.symbolize(&stacks);
-        assert!(matches!(&labels(&stacks[0])[..], [name] if name.ends_with("tests::landmark")));
-        assert_eq!(labels(&stacks[1]), ["[unknown]"]);
+        let mut processes = Processes::new(Arc::default());
+        let ours = processes.sampler.programs.read(7, std::process::id()).unwrap().key.id;
+        let [named, earlier] = [ours, ProgramId::new(1, 2, 0)].map(|program| {
+            let (kernel, user) = (Vec::new(), vec![landmark(), 8]);
+            let sample = StackSample { time: 0, cpu: 0, tid: 7, pid: 7, program, kernel, user };
+            let stack = processes.sampler.stack(&sample, || Some(std::process::id()));
+            labels(&processes.symbolize(&[(&stack, 0)])[0].frames)
+        });
+        assert!(matches!(&named[..], [name, _] if name.ends_with("tests::landmark")));
+        assert_eq!(earlier, ["[unknown]", CALLERS_UNKNOWN]);
     }
 }

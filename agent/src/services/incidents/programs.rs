@@ -1,21 +1,30 @@
-//! The mappings and open files of sampled processes, kept for a while in case those exit.
+//! The mappings of sampled processes, kept for a while in case those exit.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
 use lru::LruCache;
 use runlag_capture::{ProgramId, host};
-use runlag_symbols::{Inode, Mapping, Process, VersionedFile};
+use runlag_symbols::{AddressSpace, CodeFile, Finder, Inode, Jit, Mapping, Process};
 use runlag_sync::lock;
+use rustc_hash::FxHashMap;
 
-const MAX_PROGRAMS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
-const MAX_FILES: NonZeroUsize = NonZeroUsize::new(128).unwrap();
-const MAX_MAPPING_BYTES: usize = 4 << 20;
+use super::open_files::{FileId, OpenFile, OpenFiles};
+use super::recent_changes::{Origin, RecentChanges, Start};
+
+const MAX_PROGRAMS: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
+const MAX_MAPPING_BYTES: usize = 8 << 20;
 const MAX_UNLOADS: usize = 64;
+/// Of the mappings that are added to those known. Past it, the process is read again.
+const MAX_MAPPINGS: usize = 1024;
 /// An open program keeps its file system busy, so it is not held for long.
 const LIFE: Duration = Duration::from_secs(20);
+/// A process is read again after this long, or after the shorter time if it may have new code.
+const REREAD_NS: u64 = 15_000_000_000;
+const EARLY_REREAD_NS: u64 = 200_000_000;
 
 /// A process between two execs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,67 +67,196 @@ pub struct Program {
     pub key: ProgramKey,
     pub process: Process,
     pub unloads: Unloads,
-    read_at: Instant,
-    bytes: usize,
+    /// The time that the mappings are from, and when they were last checked. On the events' clock.
+    mapped_at: u64,
+    read_at: AtomicU64,
+    used_at: AtomicU64,
+    /// `None` for a file that could not be opened.
+    files: Mutex<FxHashMap<Inode, Option<FileId>>>,
+    jit: OnceLock<Option<Jit>>,
+    has_sample: AtomicBool,
+}
+
+impl Program {
+    /// Roughly the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.process.mappings().iter().map(Mapping::heap_bytes).sum::<usize>()
+    }
+
+    /// True at the first call.
+    pub fn is_first_sample(&self) -> bool {
+        !self.has_sample.swap(true, Relaxed)
+    }
+
+    /// What was mapped at `address` at `time`, as far as that is known.
+    pub fn mapping_at(&self, address: u64, time: u64) -> Option<&Mapping> {
+        self.process.mapping_at(address).filter(|_| !self.unloads.may_have_changed(address, time))
+    }
+
+    fn has(&self, mapping: &Mapping) -> bool {
+        self.process.mapping_at(mapping.span.start).is_some_and(|known| {
+            known.span.end >= mapping.span.end
+                && known.inode == mapping.inode
+                && (known.inode.is_none() || known.offset_of(0) == mapping.offset_of(0))
+        })
+    }
 }
 
 /// Clones share the same programs. No lock is held while a process or a file is read.
-#[derive(Clone)]
-pub struct Programs(Arc<Mutex<Caches>>);
+#[derive(Clone, Default)]
+pub struct Programs(Arc<Shared>);
 
-struct Caches {
+#[derive(Default)]
+struct Shared {
+    known: Mutex<Known>,
+    files: OpenFiles,
+    history: Mutex<RecentChanges>,
+}
+
+struct Known {
     programs: LruCache<ProgramKey, Arc<Program>>,
-    /// By program too, as another may have another file with the same inode.
-    files: LruCache<(ProgramKey, Inode), Arc<VersionedFile>>,
+    bytes: usize,
+}
+
+impl Default for Known {
+    fn default() -> Self {
+        Self { programs: LruCache::new(MAX_PROGRAMS), bytes: 0 }
+    }
 }
 
 impl Programs {
-    pub fn new() -> Self {
-        let (programs, files) = (LruCache::new(MAX_PROGRAMS), LruCache::new(MAX_FILES));
-        Self(Arc::new(Mutex::new(Caches { programs, files })))
+    pub fn history(&self) -> MutexGuard<'_, RecentChanges> {
+        lock(&self.0.history)
+    }
+
+    /// The program of a sample that was taken at `time` and at the address `pc`. The kernel's records
+    /// serve where they can: they cost less than /proc, and outlast the process.
+    pub fn at(
+        &self,
+        key: ProgramKey,
+        time: u64,
+        pc: u64,
+        local_pid: impl FnOnce() -> Option<u32>,
+    ) -> Option<Arc<Program>> {
+        // In the middle of an exec.
+        if key.id == ProgramId::default() {
+            return None;
+        }
+        let program = self.replay(key, time, 0);
+        if let Some(program) = &program {
+            let read_at = program.read_at.load(Relaxed);
+            let is_sure = program.process.mapping_at(pc).is_some()
+                && self
+                    .history()
+                    .is_complete_since(read_at.max(time.saturating_sub(REREAD_NS / 2)));
+            if time < read_at + if is_sure { REREAD_NS } else { EARLY_REREAD_NS } {
+                return Some(program.clone());
+            }
+            program.read_at.store(time, Relaxed);
+        }
+        let read = local_pid().and_then(|local_pid| self.read(key.pid, local_pid));
+        read.filter(|read| read.key == key).or(program)
+    }
+
+    /// What is known of a program, brought up to `time` from the kernel's records.
+    fn replay(&self, key: ProgramKey, time: u64, forks: usize) -> Option<Arc<Program>> {
+        const MAX_FORKS: usize = 4;
+        let known = self.get(key);
+        let since = known.as_ref().map_or(0, |known| known.mapped_at);
+        let Origin { mapped, start } = self.history().origin(key.pid, since, time);
+        let mut mappings = match (start, &known) {
+            (Start::Exec, _) => Vec::new(),
+            (Start::Fork { parent, time }, _) if forks < MAX_FORKS => {
+                let key = ProgramKey { pid: parent, ..key };
+                let parent =
+                    self.replay(key, time, forks + 1).or_else(|| self.read(parent, parent));
+                parent.filter(|parent| parent.key == key)?.process.mappings().to_vec()
+            }
+            (Start::Earlier, Some(known)) if mapped.iter().all(|(_, it)| known.has(it)) => {
+                return Some(known.clone());
+            }
+            (Start::Earlier, Some(known)) => known.process.mappings().to_vec(),
+            _ => return None,
+        };
+        if mappings.len() + mapped.len() > MAX_MAPPINGS {
+            return None;
+        }
+        let last_change = mapped.last().map_or(time, |&(at, _)| at);
+        for (_, mapping) in mapped {
+            mapping.add_to(&mut mappings);
+        }
+        let age = Duration::from_nanos(host::now().saturating_sub(last_change));
+        let ancestry = self.history().ancestry(key.pid, time);
+        let process = Process::from_records(key.pid, &ancestry, mappings, age);
+        let read_at = known.filter(|_| start == Start::Earlier).map(|it| it.read_at.load(Relaxed));
+        Some(self.put(key, process, time, read_at.unwrap_or(time)))
     }
 
     /// Reads what `pid` runs now. What it ran before an exec, or before it exited, remains.
     pub fn read(&self, pid: u32, local_pid: u32) -> Option<Arc<Program>> {
+        let now = host::now();
         let process = Process::read(local_pid).ok().filter(|it| !it.mappings().is_empty())?;
         let runlag_symbols::Program { stack_start, code_end, inode } = process.program();
         let key = ProgramKey { pid, id: ProgramId::new(stack_start, code_end, inode) };
-        let mut unloads = Unloads::default();
+        Some(self.put(key, process, now, now))
+    }
+
+    fn put(&self, key: ProgramKey, process: Process, mapped_at: u64, read_at: u64) -> Arc<Program> {
+        let (mut unloads, mut files, mut jit) = (Unloads::default(), FxHashMap::default(), None);
         if let Some(earlier) = self.get(key) {
             unloads.clone_from(&earlier.unloads);
-            unloads.compare(earlier.process.mappings(), process.mappings(), host::now());
+            unloads.compare(earlier.process.mappings(), process.mappings(), mapped_at - 1);
+            files.clone_from(&lock(&earlier.files));
+            jit = earlier.jit.get().copied().flatten();
         }
-        for mapping in process.mappings() {
-            let Some(inode) = mapping.inode else { continue };
-            let file = lock(&self.0).files.peek(&(key, inode)).cloned();
-            if file.is_some_and(|file| !file.is_intact()) {
-                lock(&self.0).files.pop(&(key, inode));
-                unloads.add(mapping.span.clone(), host::now());
+        files.retain(|&inode, id: &mut Option<FileId>| {
+            let mut own = process.mappings().iter().filter(|it| it.inode == Some(inode));
+            if id.is_some_and(|id| self.0.files.is_overwritten(id)) {
+                own.for_each(|mapping| unloads.add(mapping.span.clone(), mapped_at - 1));
+                return false;
             }
+            id.is_some() && own.next().is_some()
+        });
+        let program = Arc::new(Program {
+            key,
+            process,
+            unloads,
+            mapped_at,
+            read_at: read_at.into(),
+            used_at: host::now().into(),
+            files: files.into(),
+            jit: jit.map_or_else(OnceLock::new, |jit| Some(jit).into()),
+            has_sample: false.into(),
+        });
+        let Known { programs, bytes } = &mut *lock(&self.0.known);
+        *bytes += program.bytes();
+        *bytes -= programs.push(key, program.clone()).map_or(0, |(_, old)| old.bytes());
+        while *bytes > MAX_MAPPING_BYTES
+            && let Some((_, old)) = programs.pop_lru()
+        {
+            *bytes -= old.bytes();
         }
-        let bytes = process.mappings().iter().map(Mapping::heap_bytes).sum();
-        let program = Arc::new(Program { key, process, unloads, read_at: Instant::now(), bytes });
-        let programs = &mut lock(&self.0).programs;
-        programs.put(key, program.clone());
-        while programs.iter().map(|(_, program)| program.bytes).sum::<usize>() > MAX_MAPPING_BYTES {
-            programs.pop_lru();
-        }
-        Some(program)
+        program
     }
 
     pub fn get(&self, key: ProgramKey) -> Option<Arc<Program>> {
-        lock(&self.0).programs.get(&key).cloned()
+        let program = lock(&self.0.known).programs.get(&key)?.clone();
+        program.used_at.store(host::now(), Relaxed);
+        Some(program)
     }
 
-    /// The file of one of a program's mappings. It stays open, and so outlasts its container.
-    pub fn open(&self, program: &Program, mapping: &Mapping) -> Option<Arc<VersionedFile>> {
-        let key = (program.key, mapping.inode?);
-        if let Some(file) = lock(&self.0).files.get(&key) {
-            return Some(file.clone());
+    /// The file of one of a program's mappings.
+    pub fn open(&self, program: &Program, mapping: &Mapping) -> Option<Arc<OpenFile>> {
+        let inode = mapping.inode?;
+        let known = lock(&program.files).get(&inode).copied();
+        if let Some(id) = known
+            && let Some(file) = self.0.files.get(id?)
+        {
+            return Some(file);
         }
-        let file = Arc::new(program.process.open_versioned(mapping)?);
-        lock(&self.0).files.put(key, file.clone());
-        Some(file)
+        let file = self.0.files.open(&program.process, mapping);
+        lock(&program.files).insert(inode, file.as_ref().map(|file| file.id));
+        file
     }
 
     /// Opens a program's executable and the files at `addresses`.
@@ -129,10 +267,44 @@ impl Programs {
         }
     }
 
+    pub fn space<'a>(&'a self, program: Option<&'a Program>, time: u64) -> impl AddressSpace {
+        Space { programs: self, program, time }
+    }
+
     pub fn expire(&self) {
-        let Caches { programs, files } = &mut *lock(&self.0);
-        programs.retain(|_, program| program.read_at.elapsed() < LIFE);
-        files.retain(|(key, _), _| programs.contains(key));
+        let oldest = host::now().saturating_sub(LIFE.as_nanos() as u64);
+        self.0.files.close_unused(LIFE);
+        let Known { programs, bytes } = &mut *lock(&self.0.known);
+        programs.retain(|_, program| program.used_at.load(Relaxed) > oldest);
+        *bytes = programs.iter().map(|(_, program)| program.bytes()).sum();
+    }
+}
+
+/// A program's code at one time.
+struct Space<'a> {
+    programs: &'a Programs,
+    program: Option<&'a Program>,
+    time: u64,
+}
+
+impl AddressSpace for Space<'_> {
+    fn mapping_at(&self, address: u64) -> Option<&Mapping> {
+        self.program?.mapping_at(address, self.time)
+    }
+
+    fn file(&self, mapping: &Mapping) -> Option<Arc<CodeFile>> {
+        static VDSO: LazyLock<Option<Arc<CodeFile>>> =
+            LazyLock::new(|| Some(CodeFile::of_binary(&Finder::own_vdso().ok()?).into()));
+        // A 32-bit process has another vDSO than ours.
+        if mapping.path == b"[vdso]" && mapping.span.start > u32::MAX.into() {
+            return VDSO.clone();
+        }
+        Some(self.programs.open(self.program?, mapping)?.code())
+    }
+
+    fn jit(&self) -> Option<Jit> {
+        let Program { process, jit, .. } = self.program?;
+        *jit.get_or_init(|| Jit::of(process.mappings(), || process.options()))
     }
 }
 

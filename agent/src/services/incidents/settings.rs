@@ -29,4 +29,9 @@ pub struct IncidentSettings {
     /// Stack samples per second on each CPU, to name the functions that delay other tasks; 0 for none
     #[arg(long, value_name = "HZ", default_value_t = 49, value_parser = value_parser!(u32).range(..=1000))]
     pub sample_rate: u32,
+
+    /// Copy the top of each sampled stack into the agent, to find callers in code without frame pointers
+    #[arg(long, value_name = "on|off", default_value = "on", hide_possible_values = true)]
+    #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
+    pub copy_stacks: bool,
 }

@@ -33,7 +33,6 @@ pub struct IncidentWriter {
     limits: Limits,
     archive: Option<Archive>,
     threshold_ns: u64,
-    sample_hertz: u32,
     admission: Admission,
     budgets: Budgets,
     /// By tid and start.
@@ -47,22 +46,11 @@ impl IncidentWriter {
         limits: Limits,
         archive: Option<Archive>,
         threshold_ns: u64,
-        sample_hertz: u32,
     ) -> Self {
         let now = Instant::now();
         let (admission, budgets) = (Admission::new(now), Budgets::new(now));
         let (ongoing, last_failure) = Default::default();
-        Self {
-            service,
-            limits,
-            archive,
-            threshold_ns,
-            sample_hertz,
-            admission,
-            budgets,
-            ongoing,
-            last_failure,
-        }
+        Self { service, limits, archive, threshold_ns, admission, budgets, ongoing, last_failure }
     }
 
     /// Until the notice reader ends.
@@ -280,10 +268,8 @@ impl IncidentWriter {
         self.with_archive(|archive| archive.store.prune(SystemTime::now()));
         self.admission.expire(Instant::now());
         self.service.processes().expire();
-        if self.sample_hertz > 0 {
-            // Follows CPU hot-plug. A lack of privilege was reported at the start.
-            let _ = capture.sample_stacks(self.sample_hertz);
-        }
+        // A lack of privilege was reported at the start.
+        let _ = self.service.sampler.follow_cpus(capture);
     }
 
     fn with_archive(&mut self, action: impl FnOnce(&mut Archive) -> disk::Result<()>) {

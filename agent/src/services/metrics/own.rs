@@ -80,6 +80,13 @@ pub fn families(sources: &Sources, totals: &Totals, started: SystemTime) -> Vec<
             Family::new("runlag_incidents_total", "Long delays that were captured, by main cause."),
             |family, (cause, count)| family.counter(&[("cause", cause.name())], read(count) as f64),
         ),
+        incidents.sampler.counts.by_name().into_iter().fold(
+            Family::new(
+                "runlag_stack_samples_total",
+                "Samples during delays, by how far they were unwound.",
+            ),
+            |family, (stack, count)| family.counter(&[("stack", stack)], read(count) as f64),
+        ),
         Family::new("runlag_build_info", "The agent's version.")
             .gauge(&[("version", env!("CARGO_PKG_VERSION"))], 1.0),
         gauge("runlag_clients", "Commands connected to the socket.", Some(read(&counters.clients))),
