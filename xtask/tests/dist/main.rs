@@ -144,6 +144,8 @@ fn slow_lintian_finds_no_fault() -> Result<()> {
     tools::apt_install(&["lintian"])?;
     let (sh, package) = (Shell::new()?, package());
     // Only a release's binary is static, and only DEBEMAIL gives the maintainer an address.
-    let excused = "--suppress-tags=missing-dependency-on-libc,malformed-contact";
+    let excused =
+        ["missing-dependency-on-libc", "malformed-contact", "bogus-mail-host-in-debian-changelog"];
+    let excused = format!("--suppress-tags={}", excused.join(","));
     Ok(cmd!(sh, "lintian --allow-root --fail-on error,warning {excused} {package}").run()?)
 }
