@@ -8,7 +8,7 @@ use runlag_testkit::kubernetes::Cluster;
 use runlag_testkit::{paths, tools};
 use serde_json::{Value, json};
 
-use super::{container, helm_install, install, token};
+use super::{container, helm_install, install, secret, token};
 use crate::scene::{RUNLAG, alone, stdout};
 
 const OPERATOR: &str = "/apis/monitoring.coreos.com/v1/namespaces/watchers";
@@ -58,6 +58,38 @@ fn each_tier_starts_and_answers_its_probes(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
+fn the_api_answers_with_secrets_that_upgrades_keep(cluster: &Cluster) -> Result<()> {
+    let port = free_port()?;
+    let api = json!({ "enabled": true, "address": "127.0.0.1", "port": port });
+    let mut values = json!({ "port": free_port()?, "reports": { "enabled": true }, "api": api });
+    let secrets = || ["runlag-api-token", "runlag-api-tls"].map(|it| secret(cluster, it).ok());
+    assert_eq!(secrets(), [None, None]);
+    let agent = container::run(cluster, &install(cluster, values.clone())?, tempfile::tempdir()?)?;
+    assert!(agent.scrape()?.0.contains_key("runlag_reports_total"));
+    let files = agent.folder.path().join("secrets");
+    let mut incidents = Command::new(RUNLAG);
+    incidents.args(["incidents", "--url", &format!("https://localhost:{port}"), "--ca"]);
+    incidents.arg(files.join("api-tls/ca.crt"));
+    stdout(incidents.env("RUNLAG_TOKEN", std::fs::read_to_string(files.join("api-token/token"))?))?;
+    drop(agent);
+
+    let [token, certificate] = secrets();
+    values["tier"] = "stacks".into();
+    install(cluster, values.clone())?;
+    assert_eq!(secrets(), [token.clone(), certificate.clone()]);
+    values["api"]["dnsNames"] = json!(["*.nodes.internal"]);
+    install(cluster, values.clone())?;
+    let [same_token, new_certificate] = secrets();
+    assert!(same_token == token && new_certificate.is_some() && new_certificate != certificate);
+
+    values["api"]["tokenSecretName"] = "own-token".into();
+    values["api"]["tlsSecretName"] = "own-tls".into();
+    let volumes = install(cluster, values)?["volumes"].to_string();
+    assert!(volumes.contains("own-token") && volumes.contains("own-tls"), "{volumes}");
+    assert_eq!(secrets(), [None, None]);
+    Ok(())
+}
+
 fn the_account_can_only_list_and_watch_pods(cluster: &Cluster) -> Result<()> {
     let token = token(cluster)?;
     let status = |method, path| cluster.request(&token, method, path, None).map(|it| it.0);
@@ -83,25 +115,31 @@ fn the_options_are_accepted_and_carry_the_tested_rules(cluster: &Cluster) -> Res
         json!({
             "tls": { "secretName": "runlag-tls", "verifyClients": true },
             "extraCapabilities": ["SYS_ADMIN"],
-            "networkPolicy": { "enabled": true },
+            "api": { "enabled": true, "address": "::", "hostPort": true, "clientCaSecretName": "ca" },
+            "networkPolicy": { "enabled": true, "apiFrom": [{ "podSelector": {} }] },
             "podMonitor": on,
-            "prometheusRule": on,
+            "prometheusRule": { "enabled": true, "pageUrl": "https://{node}:17866" },
         }),
     )?;
     let container = &pod["containers"][0];
     assert_eq!(container["livenessProbe"]["httpGet"]["scheme"], "HTTPS");
     assert!(container["args"].to_string().contains("--tls-client-ca=/run/tls/ca.crt"));
     let policies = "/apis/networking.k8s.io/v1/namespaces/watchers/networkpolicies/runlag";
-    assert_eq!(
-        cluster.ask("GET", policies, None)?["spec"]["ingress"][0]["ports"][0]["port"],
-        17865
-    );
+    let ingress = cluster.ask("GET", policies, None)?["spec"]["ingress"].take();
+    assert_eq!([0, 1].map(|rule| &ingress[rule]["ports"][0]["port"]), [17865, 17866]);
+    assert!(container["args"].to_string().contains("--api-listen=[::]:17866"));
+    assert_eq!(container["ports"][1]["hostPort"], 17866);
     let monitor = cluster.ask("GET", &format!("{OPERATOR}/podmonitors/runlag"), None)?;
     assert_eq!(monitor["metadata"]["labels"]["release"], "metrics");
     assert_eq!(monitor["spec"]["podMetricsEndpoints"][0]["port"], container["ports"][0]["name"]);
 
     tools::apt_install(&["prometheus"])?;
-    let rules = cluster.ask("GET", &format!("{OPERATOR}/prometheusrules/runlag"), None)?;
+    let mut rules = cluster.ask("GET", &format!("{OPERATOR}/prometheusrules/runlag"), None)?;
+    // The rules' tests bring templates of their own.
+    let link = rules["spec"]["groups"].as_array_mut().context("no groups")?.remove(0);
+    let labels = json!({ "template": "https://{node}:17866" });
+    let rule = json!({ "record": "runlag:page:url", "expr": "vector(1)", "labels": labels });
+    assert_eq!(link["rules"], json!([rule]));
     let (folder, tests) = (tempfile::tempdir()?, "rules.test.yaml");
     std::fs::write(folder.path().join("rules.yaml"), rules["spec"].to_string())?;
     std::fs::copy(
@@ -137,7 +175,9 @@ fn it_suits_selinux_and_avoids_virtual_nodes(cluster: &Cluster) -> Result<()> {
 }
 
 fn mistakes_are_named(cluster: &Cluster) -> Result<()> {
-    let mistakes: [(Value, &str); 4] = [
+    let mistakes: [(Value, &str); 6] = [
+        (json!({ "api": { "enabled": true, "port": 17865 } }), "api.port and port must differ"),
+        (json!({ "prometheusRule": { "pageUrl": "{node}:17866" } }), "pageUrl"),
         (json!({ "tier": "all" }), "stacks"),
         (json!({ "podMoniter": { "enabled": true } }), "podMoniter"),
         (
@@ -162,6 +202,7 @@ fn host_only_the_chart_installs_runs_and_grants_little() -> Result<()> {
     let version = stdout(Command::new(RUNLAG).arg("--version"))?;
     assert_eq!(image, format!("registry.example/{}", version.trim().replace(' ', ":")));
     each_tier_starts_and_answers_its_probes(&cluster)?;
+    the_api_answers_with_secrets_that_upgrades_keep(&cluster)?;
     the_account_can_only_list_and_watch_pods(&cluster)?;
     the_options_are_accepted_and_carry_the_tested_rules(&cluster)?;
     it_suits_selinux_and_avoids_virtual_nodes(&cluster)?;

@@ -31,6 +31,12 @@ fn install(cluster: &Cluster, values: Value) -> Result<Value> {
     Ok(set["spec"]["template"]["spec"].clone())
 }
 
+/// A Secret's keys and their values in base64.
+fn secret(cluster: &Cluster, name: &str) -> Result<Value> {
+    let path = format!("/api/v1/namespaces/watchers/secrets/{name}");
+    Ok(cluster.ask("GET", &path, None)?["data"].take())
+}
+
 /// A token of the chart's service account.
 fn token(cluster: &Cluster) -> Result<String> {
     let path = "/api/v1/namespaces/watchers/serviceaccounts/runlag/token";

@@ -7,7 +7,7 @@ use runlag_testkit::guest::{Guest, Kernel};
 use runlag_testkit::{kubernetes, paths};
 use xshell::cmd;
 
-use crate::{VERSION, dist, scratch};
+use crate::{VERSION, dist, runlag, scratch};
 
 const STEPS: &str =
     concat!(include_str!("checks.sh"), include_str!("node.sh"), include_str!("cluster.sh"));
@@ -24,6 +24,7 @@ fn slow_the_chart_runs_under_a_kubelet_and_explains_a_pods_delay() -> Result<()>
     let files = [
         dist().join(format!("runlag-{VERSION}.oci.tar")),
         folder.path().join(format!("runlag-{VERSION}.tgz")),
+        runlag(),
         kernel.module("drivers/net/veth")?,
         kernel.module("fs/overlayfs/overlay")?,
     ];
@@ -33,7 +34,8 @@ fn slow_the_chart_runs_under_a_kubelet_and_explains_a_pods_delay() -> Result<()>
     let guest = files.fold(guest.with_systemd(&packages)?, Guest::program);
     let script = format!(
         "version={VERSION}\n{STEPS}
-         start_node; install_chart; use_metrics_tier; use_stacks_tier; remove_chart"
+         start_node; install_chart; use_metrics_tier; use_stacks_tier
+         find_the_neighbour_without_exec; remove_chart"
     );
     println!("{}", guest.run(&script)?.console);
     Ok(())

@@ -3,7 +3,8 @@
 report() {
     for unit in kubelet containerd; do journalctl --no-pager -n 5 -u $unit; done
     kubectl get events -A
-    kubectl -n runlag logs daemonset/runlag
+    [ ! -e /tmp/forward ] || cat /tmp/forward
+    kubectl -n runlag logs daemonset/runlag | cut -c -1500 | tail -30
 }
 trap '[ $? = 0 ] || report' EXIT
 
@@ -57,17 +58,56 @@ use_metrics_tier() {
     agent=/proc/$(busybox pidof runlag)
     has '^Seccomp:.2' cat "$agent/status"
     has enforce cat "$agent/attr/current"
-    lacks 'warning|error' kubectl -n runlag logs daemonset/runlag
+    lacks 'warning|error|backup|Perl_' kubectl -n runlag logs daemonset/runlag
 }
 
 use_stacks_tier() {
-    chart --set tier=stacks --set 'extraCapabilities={SYS_ADMIN}'
+    chart --set tier=stacks --set 'extraCapabilities={SYS_ADMIN}' --set reports.enabled=true --set api.enabled=true
     soon Perl_ runlag explain --pod shop/api --since 20s
     cat /tmp/output
     has '^ok +agent_tier +stacks' runlag doctor
-    lacks 'warning|error' kubectl -n runlag logs daemonset/runlag
+    lacks '^runlag: (warning|error)' kubectl -n runlag logs daemonset/runlag
     # The store has outlived the first pod.
     has 'no functions were' runlag explain "$incident"
+}
+
+# An operator who may read logs and the API's secrets, and forward ports, but may not exec.
+operator() { kubectl --as operator -n runlag "$@"; }
+secret() { operator get secret "$1" -o "jsonpath={.data.$2}" | base64 -d; }
+
+find_the_neighbour_without_exec() {
+    kubectl -n runlag create role operator --verb get,list,create \
+        --resource pods/log,pods/portforward >/dev/null
+    kubectl -n runlag create role reader --verb get,list --resource pods,secrets >/dev/null
+    for role in operator reader; do
+        kubectl -n runlag create rolebinding $role --role $role --user operator >/dev/null
+    done
+    soon '^pod/runlag' operator get pods -o name --field-selector spec.nodeName=node-1
+    pod=$(cat /tmp/output)
+    has '[Ff]orbidden' fails operator exec "$pod" -- runlag --version
+
+    victim='"host":"node-1".*"namespace":"shop","pod_name":"api"'
+    for report in \
+        "^..kind.:.incident.,$victim"'.*"comm":"backup","cgroup":"[^"]*","pod":"jobs/backup"[^}]*Perl_' \
+        "^..kind.:.blame.,$victim"'.*"blocker_pod":"jobs/backup","blocker_comm":"backup"[^}]*Perl_'; do
+        soon "$report" operator logs "$pod"
+        grep -m1 -E "$report" /tmp/output
+    done
+
+    RUNLAG_TOKEN=$(secret runlag-api-token token)
+    export RUNLAG_TOKEN
+    secret runlag-api-tls 'ca\.crt' >/tmp/ca.crt
+    kubectl --as operator -n runlag port-forward --address 127.0.0.1 "$pod" 17866 >/tmp/forward 2>&1 &
+    forward=$!
+    soon Forwarding cat /tmp/forward
+    remote='--url https://127.0.0.1:17866 --ca /tmp/ca.crt --pod shop/api'
+    has 'pod shop/api.* pod jobs/backup .backup..*Perl_' /opt/bin/runlag blame $remote --by function
+    cat /tmp/output
+    has 'shop/api.*backup' /opt/bin/runlag incidents $remote
+    has token fails env RUNLAG_TOKEN=not-the-token-of-this-cluster /opt/bin/runlag blame $remote
+    cat /tmp/output
+    kill $forward
+    lacks "$RUNLAG_TOKEN" operator logs "$pod"
 }
 
 remove_chart() {
