@@ -37,6 +37,8 @@ enum Cut {
     /// Keeps so many items of the lists with these names.
     Lists(&'static [&'static str], usize),
     AllLists(usize),
+    /// Empties the objects with this name.
+    Maps(&'static str),
     /// Keeps so many bytes of each text.
     Texts(usize),
 }
@@ -45,11 +47,12 @@ const BLOCKERS: &[&str] = &["blockers", "blocker_groups"];
 const FRAMES: &[&str] = &["frames", "waker_frames"];
 
 /// In the order in which they are tried. The last leaves only a bounded number of short fields.
-const CUTS: [Cut; 15] = [
+const CUTS: [Cut; 16] = [
     Cut::Texts(1024),
     Cut::Lists(&["stacks"], 3),
     Cut::Lists(BLOCKERS, 8),
     Cut::Lists(&["stacks"], 1),
+    Cut::Maps("unnamed_functions"),
     Cut::Lists(&["functions", "sleeps"], 8),
     Cut::Lists(&["branches"], 48),
     Cut::Lists(FRAMES, 32),
@@ -95,10 +98,11 @@ impl Cut {
                 match self {
                     Self::Lists(names, most) if names.contains(&name) => items.truncate(most),
                     Self::AllLists(most) => items.truncate(most),
-                    Self::Lists(..) | Self::Texts(_) => {}
+                    Self::Lists(..) | Self::Maps(_) | Self::Texts(_) => {}
                 }
                 items.iter_mut().for_each(|item| self.apply("", item));
             }
+            (Value::Object(fields), Self::Maps(cut)) if name == cut => fields.clear(),
             (Value::Object(fields), _) => {
                 let listed_before_ns = blockers_ns(fields.get("blockers"));
                 fields.iter_mut().for_each(|(name, field)| self.apply(name, field));
@@ -133,6 +137,9 @@ fn compare(name: &str, whole: &Value, short: &Value, left_out: &mut LeftOut) {
                 *left_out.entry(name.into()).or_default() += whole.len() - short.len();
             }
             whole.iter().zip(short).for_each(|(all, kept)| compare(name, all, kept, left_out));
+        }
+        (Value::Object(whole), Value::Object(short)) if short.len() < whole.len() => {
+            *left_out.entry(name.into()).or_default() += whole.len() - short.len();
         }
         (Value::Object(whole), _) => {
             whole.iter().for_each(|(name, field)| compare(name, field, &short[name], left_out));
@@ -186,6 +193,14 @@ mod tests {
         let left_out = json!({ "blocker_groups": 13, "blockers": 13, "stacks": 24, "frames": 192 });
         assert_eq!((&line["left_out"], &line["other_blockers_ns"]), (&left_out, &135.into()));
         assert_eq!(line["blockers"][0]["functions"][0], "a_function_of_an_ordinary_length");
+    }
+
+    #[test]
+    fn the_places_of_unnamed_functions_go_before_their_blocker_does() {
+        let places = Value::from_iter((0..500).map(|it| (format!("{it:040}"), json!({}))));
+        let line = encoded(&json!({ "blockers": [{ "comm": "xz", "unnamed_functions": places }] }));
+        assert_eq!(line["blockers"][0]["comm"], "xz");
+        assert_eq!(line["left_out"], json!({ "unnamed_functions": 500 }));
     }
 
     #[test]
