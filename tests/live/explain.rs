@@ -29,14 +29,18 @@ pub struct Hog {
 
 impl Hog {
     pub fn run(length: Duration) -> Result<Self> {
-        let mut hog = Self::start(length, || ())?;
+        Self::run_as(b"hog", length)
+    }
+
+    pub fn run_as(name: &[u8], length: Duration) -> Result<Self> {
+        let mut hog = Self::start(name, length, || ())?;
         hog.process.wait_for_work()?;
         Ok(hog)
     }
 
-    fn start(length: Duration, then: impl FnOnce()) -> Result<Self> {
+    fn start(name: &[u8], length: Duration, then: impl FnOnce()) -> Result<Self> {
         let (mut began, mut report) = std::io::pipe()?;
-        let process = named("hog").on(1).real_time(5).spawn(|| {
+        let process = named(name).on(1).real_time(5).spawn(|| {
             report.write_all(&monotonic_ns().to_ne_bytes()).unwrap();
             hog_the_cpu(length);
             then();
@@ -89,7 +93,7 @@ fn an_incident_names_a_hog_that_has_exited_and_outlives_the_agent() -> Result<()
     agent.pin_threads(|_| 0)?;
     let home = Cgroup::for_real_time()?;
     let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
-    let Hog { process: hog, middle_ns } = Hog::start(ms(400), || {
+    let Hog { process: hog, middle_ns } = Hog::start(b"hog", ms(400), || {
         let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::KILL);
     })?;
     let listed = incident_at(&agent, &victim, middle_ns)?;

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
@@ -10,13 +10,13 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use runlag_testkit::agent::{Agent, Running, eventually, free_port, http_get};
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{Process, monotonic_ns, named, nap_on};
+use runlag_testkit::workload::{named, nap_on};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::explain::incident_at;
-use crate::scene::{RUNLAG, alone, hog_the_cpu, json_lines, ms, start, stdout};
+use crate::explain::{Hog, incident_at};
+use crate::scene::{RUNLAG, alone, json_lines, ms, start, stdout};
 
 const AGENT: [&str; 5] = ["agent", "--socket", "socket", "--state-dir", "state"];
 
@@ -34,20 +34,19 @@ fn start_with(script: &str, flags: &[&str]) -> Result<Agent> {
     )
 }
 
-/// Keeps the victim, which naps on CPU 1, waiting for 300 ms. Gives that incident.
-fn stall(agent: &Agent, victim: &Process, hog: &[u8]) -> Result<Value> {
-    let (mut middle, mut report) = std::io::pipe()?;
-    let mut hog = named(hog).on(1).real_time(5).spawn(|| {
-        hog_the_cpu(ms(200));
-        report.write_all(&monotonic_ns().to_ne_bytes()).unwrap();
-        hog_the_cpu(ms(100));
-    })?;
-    hog.wait_for_work()?;
-    let mut moment = [0; 8];
-    middle.read_exact(&mut moment)?;
+/// Keeps a task in `home` waiting for 300 ms, and gives that incident.
+fn stall_in(home: &Cgroup, agent: &Agent, victim: &[u8], hog: &[u8]) -> Result<Value> {
+    let victim = named(victim).on(1).within(home).real_time(1).spawn(nap_on)?;
+    let hog = Hog::run_as(hog, ms(300))?;
+    let incident = incident_at(agent, &victim, hog.middle_ns)?;
     // Brings the accounts up to date while the hog lives, so that its functions have names.
     stdout(&mut agent.command("blame"))?;
-    incident_at(agent, victim, u64::from_ne_bytes(moment))
+    Ok(incident)
+}
+
+/// The same in a new cgroup, whose first incident is always kept.
+fn stall(agent: &Agent, victim: &str) -> Result<Value> {
+    stall_in(&Cgroup::for_real_time()?, agent, victim.as_bytes(), b"hog")
 }
 
 /// The complete lines.
@@ -72,13 +71,13 @@ fn line_for(incident: &Value, path: &Path) -> Result<Value> {
 #[ignore = "needs root: cargo xtask test"]
 fn host_only_incidents_and_blame_are_reported_with_any_names_across_a_rotation() -> Result<()> {
     let flags = ["--report-log=reports", "--report-threshold=1ms", NO_LIMIT];
-    let (_alone, mut agent, parent) = (alone(), start(&flags)?, Cgroup::favoured()?);
+    let (_alone, mut agent, parent) = (alone(), start(&flags)?, Cgroup::for_real_time()?);
     let [log, rotated] = ["reports", "reports.1"].map(|name| agent.folder.path().join(name));
     let home = parent.child(OsStr::from_bytes(b"<script>\"\xff.service"))?;
     let cgroup = format!("{}/<script>\"\\xff.service", parent.path);
-    let victim = named(b"'\"}\n{\xff").on(1).within(&home).spawn(nap_on)?;
+    home.allow_real_time()?;
 
-    let incident = stall(&agent, &victim, b"<script>\n\xfe")?;
+    let incident = stall_in(&home, &agent, b"'\"}\n{\xff", b"<script>\n\xfe")?;
     let line = line_for(&incident, &log)?;
     let explained = json_lines(agent.command("explain").arg(incident["id"].as_str().unwrap()))?;
     for (name, value) in explained[0].as_object().unwrap() {
@@ -91,9 +90,7 @@ fn host_only_incidents_and_blame_are_reported_with_any_names_across_a_rotation()
     assert_eq!(line["blockers"][0]["comm"], "<script>\\x0a\\xfe");
 
     fs::rename(&log, &rotated)?;
-    let second = named("second").on(1).within(&parent).spawn(nap_on)?;
-    line_for(&stall(&agent, &second, b"hog")?, &log)?;
-    drop(victim);
+    line_for(&stall(&agent, "second")?, &log)?;
     let exact = agent.scrape()?.of_cgroup("runlag_cgroup_sched_delay_seconds_sum", &cgroup);
     assert!(agent.process.stop(Signal::TERM)?.success());
 
@@ -115,9 +112,8 @@ fn host_only_incidents_and_blame_are_reported_with_any_names_across_a_rotation()
 #[ignore = "needs root: cargo xtask test"]
 fn host_only_by_default_no_task_name_stack_or_address_leaves_by_http_or_the_log() -> Result<()> {
     let (_alone, mut agent) = (alone(), start_with("exec \"$@\" >&2", &[])?);
-    let home = Cgroup::favoured()?;
-    let victim = named("secret-victim").on(1).within(&home).spawn(nap_on)?;
-    let incident = stall(&agent, &victim, b"secret-hog")?.to_string();
+    let home = Cgroup::for_real_time()?;
+    let incident = stall_in(&home, &agent, b"secret-victim", b"secret-hog")?.to_string();
     let secrets = ["secret-victim", "secret-hog", "hog_the_cpu"];
     assert!(secrets.iter().all(|secret| incident.contains(secret)), "{incident}");
 
@@ -147,7 +143,7 @@ fn host_only_by_default_no_task_name_stack_or_address_leaves_by_http_or_the_log(
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn host_only_a_blocked_output_stalls_neither_the_agent_nor_its_shutdown() -> Result<()> {
-    let (_alone, folder, home) = (alone(), tempfile::tempdir()?, Cgroup::favoured()?);
+    let (_alone, folder) = (alone(), tempfile::tempdir()?);
     let (_unread, mut pipe) = std::io::pipe()?;
     fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
     while pipe.write(&[b'\n'; 4096]).is_ok() {}
@@ -163,10 +159,9 @@ fn host_only_a_blocked_output_stalls_neither_the_agent_nor_its_shutdown() -> Res
     let process = Running(command.stdout(pipe.try_clone()?).stderr(pipe).spawn()?);
     let mut agent = Agent::adopt(RUNLAG.path(), folder, process, address)?;
 
-    for name in ["first", "second"] {
-        let own = home.child(format!("{name}.service"))?;
-        stall(&agent, &named(name).on(1).within(&own).spawn(nap_on)?, b"hog")?;
-    }
+    // The first line is being written, and the second waits for it.
+    stall(&agent, "first")?;
+    stall(&agent, "second")?;
     let metrics = agent.scrape_until("a report to be dropped", |it| it.lost("report") > 0.0)?;
     assert_eq!(metrics.value("runlag_reports_total"), 0.0);
     assert!(agent.process.stop(Signal::TERM)?.success());
@@ -179,18 +174,17 @@ fn host_only_a_full_disk_is_counted_and_leaves_no_part_of_a_line() -> Result<()>
     let script = "mkdir disk && mount -t tmpfs -o size=4m none disk && exec \"$@\"";
     let (_alone, agent) = (alone(), start_with(script, &["--report-log=disk/reports", NO_LIMIT])?);
     let disk = Path::new("/proc").join(agent.process.0.id().to_string()).join("cwd/disk");
-    let (log, filler, home) = (disk.join("reports"), disk.join("filler"), Cgroup::favoured()?);
+    let (log, filler) = (disk.join("reports"), disk.join("filler"));
     // The next line finds room for its start only.
     let mut file = File::options().append(true).open(&log)?;
     let padding = 4096 - (file.metadata()?.len() as usize + 100) % 4096;
     file.write_all(format!("{}{{}}\n", " ".repeat(padding)).as_bytes())?;
     assert!(fs::write(&filler, vec![0; 4 << 20]).is_err());
 
-    let [first, second] = ["first", "second"].map(|it| home.child(format!("{it}.service")));
-    stall(&agent, &named("first").on(1).within(&first?).spawn(nap_on)?, b"hog")?;
+    stall(&agent, "first")?;
     agent.scrape_until("a report to be dropped", |it| it.lost("report") > 0.0)?;
     fs::remove_file(filler)?;
-    let incident = stall(&agent, &named("second").on(1).within(&second?).spawn(nap_on)?, b"hog")?;
+    let incident = stall(&agent, "second")?;
     assert!(line_for(&incident, &log)?["lost_reports"].as_u64() > Some(0));
     assert_eq!(agent.log()?.matches("disk/reports: No space left on device").count(), 1);
     Ok(())
@@ -199,18 +193,14 @@ fn host_only_a_full_disk_is_counted_and_leaves_no_part_of_a_line() -> Result<()>
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn host_only_follow_prints_the_kept_and_the_new_incidents_of_its_selection_once() -> Result<()> {
-    let (_alone, agent, home) = (alone(), start(&[])?, Cgroup::favoured()?);
-    let stall_in = |unit: &str, comm: &str| {
-        let own = home.child(format!("{unit}.service"))?;
-        stall(&agent, &named(comm).on(1).within(&own).spawn(nap_on)?, b"hog")
-    };
-    let (kept, output) = (stall_in("a", "chosen")?, agent.folder.path().join("followed"));
+    let (_alone, agent) = (alone(), start(&[])?);
+    let (kept, output) = (stall(&agent, "chosen")?, agent.folder.path().join("followed"));
     let mut follow = agent.command("incidents");
     follow.args(["--follow", "--json", "--comm", "chosen"]).stdout(File::create(&output)?);
     let mut follow = Running(follow.spawn()?);
     line_for(&kept, &output)?;
-    stall_in("b", "other")?;
-    let new = stall_in("c", "chosen")?;
+    stall(&agent, "other")?;
+    let new = stall(&agent, "chosen")?;
     assert_eq!(line_for(&new, &output)?, new);
     assert!(follow.stop(Signal::INT)?.success());
 

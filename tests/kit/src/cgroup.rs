@@ -56,12 +56,18 @@ impl Cgroup {
     /// A new cgroup for real-time tasks that mostly sleep.
     pub fn for_real_time() -> Result<Self> {
         let cgroup = Self::scratch()?;
+        cgroup.allow_real_time()?;
+        Ok(cgroup)
+    }
+
+    /// Its parent must allow them too.
+    pub fn allow_real_time(&self) -> Result<()> {
         // Only kernels that schedule real-time tasks by group have it, and it starts at 0.
-        let allowance = cgroup.folder.join("cpu.rt_runtime_us");
+        let allowance = self.folder.join("cpu.rt_runtime_us");
         if allowance.exists() {
             fs::write(allowance, "50000")?;
         }
-        Ok(cgroup)
+        Ok(())
     }
 
     /// Allows a cgroup just below the root, and its descendants, so many percent of one CPU.
