@@ -15,6 +15,7 @@ mod maps;
 mod namespaces;
 mod notices;
 mod object;
+mod python;
 mod recorder;
 mod resync;
 mod sampler;

@@ -9,7 +9,7 @@ use runlag_layout::{BUSY_TAG, BusyNotice, ProgramId, SAMPLES_PER_CPU, SamplerSta
 
 use crate::kernel::{Pointer, Task, config, probe};
 use crate::maps::{BUSY, COPIES, CPUS, DELAY_NOTICES, SAMPLER, SAMPLES, entry, publish};
-use crate::{throttle, user_stack};
+use crate::{python, throttle, user_stack};
 
 #[perf_event]
 pub fn sample_stacks(context: PerfEventContext) {
@@ -42,6 +42,7 @@ fn sample(context: &PerfEventContext) -> Option<()> {
         return None;
     }
     if is_wanted(state, cpu, now)? {
+        python::send(sample.program, cpu, now);
         send_copy(context, state, sample, cpu);
     }
     if sample.pid == last_pid {

@@ -30,6 +30,7 @@ mod programs;
 mod prometheus;
 mod quotas;
 mod reports;
+mod runtimes;
 mod scale;
 mod scene;
 mod security_modules;

@@ -33,7 +33,7 @@ fn history() -> Result<(Shell, TempDir, String)> {
     let account =
         Account { victim: task, cause: None, blocker: Blocker::Workload(task), quota: None };
     let (account, stack) =
-        (minute.add_delay(account, SECOND), minute.stack(&Function::of_stack(&stack)));
+        (minute.add_delay(account, SECOND), minute.stack(&Function::of_stacks([&stack[..]])[0]));
     minute.add_samples(account, stack, Samples { count: 50, weight_ns: SECOND });
     sh.create_dir("incidents")?;
     BlameHistory::new(folder.path(), u64::MAX, Duration::MAX).save(&minute.build(MINUTE_DETAIL))?;

@@ -175,7 +175,7 @@ impl CallTimer {
     /// Gives `read` the oldest copy of a stack, and says whether there was one. A sleep's copies come
     /// before it. The sleeper's has the pid 0 and the time of its start, and the waker's that of its end.
     pub fn read_copy(&mut self, read: impl FnOnce(&StackCopy)) -> bool {
-        copies::read_next(&mut self.copies, read).is_some()
+        copies::read_next(&mut self.copies, &mut Default::default(), read).is_some()
     }
 
     /// The calls whose end has not been seen, by the stack pointer at their start.

@@ -1,9 +1,10 @@
 //! The copies of user stacks that the eBPF programs send.
 
 use aya::maps::{MapData, RingBuf};
-use runlag_layout::{COPY_TAG, ProgramId};
+use runlag_layout::{COPY_TAG, PYTHON_TAG, ProgramId};
 
 use crate::mapped::from_bytes;
+use crate::python::{PythonFrames, WaitingFrames};
 
 /// It holds other processes' secrets, so it can be neither printed nor kept.
 pub struct StackCopy<'a> {
@@ -23,6 +24,7 @@ pub struct StackCopy<'a> {
     /// The address of `stack`.
     pub stack_start: u64,
     pub stack: &'a [u8],
+    pub python: Option<PythonFrames>,
 }
 
 /// The frames before the zero that ends them.
@@ -31,8 +33,15 @@ pub fn until_zero(frames: &[u64]) -> &[u64] {
 }
 
 /// Gives `None` if the ring is empty.
-pub(crate) fn read_next(ring: &mut RingBuf<MapData>, read: impl FnOnce(&StackCopy)) -> Option<()> {
+pub(crate) fn read_next(
+    ring: &mut RingBuf<MapData>,
+    python: &mut WaitingFrames,
+    read: impl FnOnce(&StackCopy),
+) -> Option<()> {
     let bytes = ring.next()?;
+    if bytes.starts_with(&PYTHON_TAG.to_ne_bytes()) {
+        return python.add(&bytes);
+    }
     let (header, stack) = bytes.split_at_checked(size_of::<runlag_layout::StackCopy>())?;
     let copy: runlag_layout::StackCopy = from_bytes(header)?;
     if copy.tag == COPY_TAG {
@@ -48,6 +57,7 @@ pub(crate) fn read_next(ring: &mut RingBuf<MapData>, read: impl FnOnce(&StackCop
             code: &copy.code,
             stack_start: copy.stack_start,
             stack: &stack[..stack.len().min(copy.stack_len as usize)],
+            python: python.take(copy.cpu, copy.time),
         });
     }
     Some(())

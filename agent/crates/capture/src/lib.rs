@@ -22,6 +22,7 @@ mod namespaces;
 mod offsets;
 mod pending;
 mod programs;
+mod python;
 mod relocate;
 mod ring;
 mod sampler;
@@ -72,6 +73,7 @@ pub struct Capture {
     timers: Mutex<sampler::Timers>,
     samples: Mapped<runlag_layout::StackSample>,
     copies: Mutex<aya::maps::RingBuf<aya::maps::MapData>>,
+    python_frames: Mutex<python::WaitingFrames>,
     copies_fd: std::os::fd::OwnedFd,
     sizes: settings::Sizes,
     armed_at: u64,

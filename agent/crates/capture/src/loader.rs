@@ -111,6 +111,7 @@ impl Capture {
                 + u64::from(sizes.copy_bytes),
             copies_fd: copies.as_fd().try_clone_to_owned().during("watch for stack samples")?,
             copies: Mutex::new(copies),
+            python_frames: Mutex::default(),
             sizes,
             programs: Mutex::new(programs),
             warnings: Mutex::new(warnings),

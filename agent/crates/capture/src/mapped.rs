@@ -35,6 +35,8 @@ plain!(
     CgroupCounters,
     CgroupState,
     DelayNotice,
+    runlag_layout::PythonFrame,
+    runlag_layout::PythonStackHeader,
     Record,
     runlag_layout::Sleep,
     runlag_layout::SlowCall,

@@ -84,7 +84,12 @@ impl Capture {
     /// Gives `read` the oldest copy of a sampled stack, and says whether there was one. Only those
     /// are copied that were taken during or just after a delay, or under a quota.
     pub fn read_copy(&self, read: impl FnOnce(&StackCopy)) -> bool {
-        copies::read_next(&mut lock(&self.copies), read).is_some()
+        copies::read_next(&mut lock(&self.copies), &mut lock(&self.python_frames), read).is_some()
+    }
+
+    /// From now on, the copies of `program`'s samples come with their Python frames.
+    pub fn sample_python(&self, program: ProgramId, python: runlag_layout::PythonProgram) {
+        crate::python::register(&mut lock(&self.programs), program, python);
     }
 
     /// It can be polled for copies.

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use runlag_text::{escape, unescape};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::build_id::{from_hex, hex};
@@ -45,14 +46,28 @@ impl From<&str> for Function {
 }
 
 impl Function {
-    /// Recursion shows as one function.
-    pub fn of_stack(frames: &[Frame]) -> Vec<Self> {
-        let mut functions = Vec::from_iter(frames.iter().map(|frame| Self {
-            name: frame.name.clone().unwrap_or_else(|| frame.to_string().into()),
-            location: frame.location().map(Arc::new),
-        }));
-        functions.dedup();
-        functions
+    /// The functions of each stack. Recursion shows as one function.
+    pub fn of_stacks<'a>(stacks: impl IntoIterator<Item = &'a [Frame]>) -> Vec<Vec<Self>> {
+        let mut unnamed = FxHashMap::default();
+        let mut function = |frame: &'a Frame| {
+            if let Some(name) = &frame.name {
+                return Self { name: name.clone(), location: None };
+            }
+            let new = || Self {
+                name: frame.to_string().into(),
+                location: frame.location().map(Arc::new),
+            };
+            unnamed
+                .entry((frame.function, &frame.file, &frame.build_id))
+                .or_insert_with(new)
+                .clone()
+        };
+        let stacks = stacks.into_iter().map(|frames| {
+            let mut functions = Vec::from_iter(frames.iter().map(&mut function));
+            functions.dedup();
+            functions
+        });
+        stacks.collect()
     }
 
     /// About how much memory it holds.

@@ -13,12 +13,13 @@ use crate::finder::Finder;
 use crate::frame::Naming;
 use crate::mapping::{Inode, Mapping};
 use crate::running_kernel::RunningKernel;
-use crate::scan::{Extras, Found};
+use crate::scan::{self, Extras, Found};
 use crate::symbol::shortened;
 use crate::versioned_file::{FileVersion, VersionedFile};
-use crate::{mini_debug_info, scan};
 
 const MAX_CACHE_BYTES: usize = 2 << 20;
+/// Of the indexes of symbol tables, and of unpacked MiniDebugInfo.
+const MAX_EXTRA_BYTES: usize = 8 << 20;
 /// Roughly what a cached name takes beside its text, and a file beside its names.
 const ENTRY_BYTES: usize = 128;
 const FILE_BYTES: usize = 1024;
@@ -124,15 +125,13 @@ impl LiveNames {
 
     /// Keeps as much of the most recently used files as there is room for.
     fn shrink(&mut self) {
-        let (mut bytes, mut unpacked_bytes, mut kept) = (0, 0, 0);
+        let (mut bytes, mut extra_bytes, mut kept) = (0, 0, 0);
         for (_, file) in &mut self.files {
             bytes += FILE_BYTES + file.bytes;
             kept += usize::from(bytes <= MAX_CACHE_BYTES);
-            if let Some(Some(unpacked)) = &file.extras.mini_debug_info {
-                unpacked_bytes += (**unpacked).as_ref().len();
-                if unpacked_bytes > mini_debug_info::MAX_BYTES {
-                    file.extras.mini_debug_info = None;
-                }
+            extra_bytes += file.extras.bytes();
+            if extra_bytes > MAX_EXTRA_BYTES {
+                extra_bytes -= std::mem::take(&mut file.extras).bytes();
             }
         }
         while self.files.len() > kept {

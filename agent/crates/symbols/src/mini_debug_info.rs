@@ -14,7 +14,7 @@ use crate::sections::{Header, Sections};
 
 pub(crate) const SECTION: &str = ".gnu_debugdata";
 /// Of the unpacked file.
-pub(crate) const MAX_BYTES: usize = 8 << 20;
+const MAX_BYTES: usize = 8 << 20;
 /// That of `xz -9`. Only as much of it is touched as is unpacked.
 const MAX_DICTIONARY_BYTES: usize = 64 << 20;
 const BYTES_PER_STEP: usize = 16 << 10;

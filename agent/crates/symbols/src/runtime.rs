@@ -53,6 +53,14 @@ const JAVA_THREADS: [(Role, &[&str]); 3] = [
     ),
 ];
 
+/// For a thread that has ended, whose name is no longer known.
+const JAVA_FUNCTIONS: [(Role, &[&str]); 4] = [
+    (Role::Collector, &["GangWorker::", "WorkerThread::", "ConcurrentGCThread::"]),
+    (Role::Compiler, &["CompileBroker::compiler_thread_loop"]),
+    (Role::Service, &["VMThread::", "WatcherThread::"]),
+    (Role::Application, &["[Java code]"]),
+];
+
 /// Node's threads share a name and a pool, so only their functions tell. These follow `v8::internal::`.
 const V8_FUNCTIONS: [(Role, &[&str]); 2] = [
     (
@@ -96,12 +104,16 @@ impl Role {
 
 impl Runtime {
     pub fn of(mappings: &[Mapping]) -> Option<Self> {
-        mappings.iter().find_map(|mapping| match mapping.file_name() {
+        mappings.iter().find_map(Self::in_file)
+    }
+
+    pub(crate) fn in_file(mapping: &Mapping) -> Option<Self> {
+        match mapping.file_name() {
             b"libjvm.so" => Some(Self::Java),
             b"node" | b"nodejs" => Some(Self::Node),
             name if name.starts_with(b"libnode.so") => Some(Self::Node),
             _ => None,
-        })
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -120,17 +132,18 @@ impl Runtime {
     }
 
     /// Says what a thread is for, from its name and one of its stacks.
-    pub fn thread_label(self, comm: &str, frames: &[Frame]) -> String {
-        let role = match self {
-            Self::Java => role_by_prefix(&JAVA_THREADS, comm),
-            Self::Node => frames.iter().rev().find_map(|frame| {
-                role_by_prefix(
-                    &V8_FUNCTIONS,
-                    frame.name.as_deref()?.strip_prefix("v8::internal::")?,
-                )
+    pub fn thread_label(self, comm: Option<&str>, frames: &[Frame]) -> Option<String> {
+        let mut functions = frames.iter().rev().filter_map(|frame| frame.name.as_deref());
+        let role = match (self, comm) {
+            (Self::Java, Some(comm)) => role_by_prefix(&JAVA_THREADS, comm),
+            (Self::Java, None) => {
+                Some(functions.find_map(|it| role_by_prefix(&JAVA_FUNCTIONS, it))?)
+            }
+            (Self::Node, _) => functions.find_map(|name| {
+                role_by_prefix(&V8_FUNCTIONS, name.strip_prefix("v8::internal::")?)
             }),
         };
-        self.label_of(role.unwrap_or(Role::Application))
+        Some(self.label_of(role.unwrap_or(Role::Application)))
     }
 
     fn label_of(self, role: Role) -> String {
@@ -179,14 +192,14 @@ mod tests {
 
     #[test]
     fn threads_are_told_apart_by_name_in_java_and_by_function_in_node() {
-        let java = |comm| Runtime::Java.thread_label(comm, &[]);
+        let java = |comm| Runtime::Java.thread_label(Some(comm), &[]).unwrap();
         let stacks = ["GC Thread#3", "C2 CompilerThre", "G1 Conc#0", "main"].map(|it| [java(it)]);
         let notes = Runtime::notes(&stacks.each_ref().map(|stack| (&stack[..], 1.0)));
         let shares = "Java threads: garbage collector 50%, application 25%, compiler 25%. To name";
         assert!(matches!(&notes[..], [note] if note.starts_with(shares)), "{notes:?}");
 
         let name = Some("v8::internal::ScavengerCollector::JobTask::Run".into());
-        let label = Runtime::Node.thread_label("node", &[Frame { name, ..Frame::default() }]);
-        assert_eq!(label, "[Node.js garbage collector thread]");
+        let label = Runtime::Node.thread_label(None, &[Frame { name, ..Frame::default() }]);
+        assert_eq!(label.unwrap(), "[Node.js garbage collector thread]");
     }
 }

@@ -24,11 +24,14 @@ use crate::pacer::Pacer;
 use crate::plt::Plt;
 use crate::read_at::ReadAt;
 use crate::sections::{Header, Sections, Segment};
+use crate::symbol_index::SymbolIndex;
 use crate::table::{Entry, Symbols};
 
 const SYMBOLS_PER_READ: usize = 2048;
 /// A sparse file can claim a table of any size.
 const MAX_TABLE_BYTES: u64 = 512 << 20;
+/// An index serves while a table has this many symbols for each address, and then a pass is quicker.
+const SYMBOLS_PER_LOOKUP: u64 = 64;
 const MAX_ALIASES: usize = 16;
 const MAX_NAME_BYTES: usize = 16 << 10;
 const MAX_TEXT_BYTES: usize = 2 << 20;
@@ -46,10 +49,18 @@ pub(crate) struct Found {
 #[derive(Default)]
 pub(crate) struct Extras {
     go: Option<Option<GoTable>>,
-    pub mini_debug_info: Option<Option<Bytes>>,
+    mini_debug_info: Option<Option<Bytes>>,
+    indexes: Vec<SymbolIndex>,
 }
 
-/// `debug_file` is asked for if the file has been stripped.
+impl Extras {
+    pub fn bytes(&self) -> usize {
+        let unpacked = self.mini_debug_info.iter().flatten().map(|bytes| (**bytes).as_ref().len());
+        unpacked.chain(self.indexes.iter().map(SymbolIndex::bytes)).sum()
+    }
+}
+
+/// Covers all of the sorted `offsets`. `debug_file` is asked for if the file has been stripped.
 pub(crate) fn find(
     file: &File,
     debug_file: impl Fn(&DebugId) -> Option<File>,
@@ -64,7 +75,7 @@ pub(crate) fn find(
 /// The names in the symbol table of `file`, which may be a debug file, of the functions that start at
 /// `addresses`.
 pub(crate) fn names_at(file: &File, addresses: &[u64]) -> Vec<Option<String>> {
-    let mut nearest = Nearest::new(addresses.to_vec());
+    let mut nearest = Nearest::new(addresses.to_vec(), Vec::new());
     nearest
         .add_symbol_table_of::<FileHeader64<Endianness>>(file)
         .or_else(|| nearest.add_symbol_table_of::<FileHeader32<Endianness>>(file));
@@ -93,7 +104,8 @@ fn find_in<Elf: Header>(
     let reader = BoundedReader::new(file);
     let (segments, sections) = (Segment::all::<Elf>(&reader)?, Sections::<Elf, _>::parse(&reader)?);
     let place = |offset: u64| segments.iter().find_map(|it| Some((it, it.address_of(offset)?)));
-    let mut nearest = Nearest::new(offsets.iter().filter_map(|&it| Some(place(it)?.1)).collect());
+    let addresses = offsets.iter().filter_map(|&it| Some(place(it)?.1)).collect();
+    let mut nearest = Nearest::new(addresses, std::mem::take(&mut extras.indexes));
     let is_complete = nearest
         .add_table(file, &sections, elf::SHT_SYMTAB)
         .or_else(|| nearest.add_symbol_table_of::<Elf>(&debug_file(&DebugId::new(&sections))?))
@@ -101,7 +113,8 @@ fn find_in<Elf: Header>(
     if !is_complete {
         nearest.add_remains(file, &sections, extras);
     }
-    let Nearest { addresses, entries, text, next_starts } = nearest;
+    let Nearest { addresses, entries, text, next_starts, indexes } = nearest;
+    extras.indexes = indexes;
     let mut symbols = Symbols::new(entries, Arc::new(text), 0);
     if Plt::covers_any(&sections, &addresses) {
         symbols.plt = Plt::new(&sections);
@@ -126,7 +139,13 @@ fn find_in<Elf: Header>(
                 ..offset_of(last).unwrap_or(offset).saturating_add(1),
         })
     };
-    Some(offsets.iter().map(|&it| found_at(it).unwrap_or_else(|| Found::nothing_at(it))).collect())
+    let mut all = Vec::<Found>::new();
+    for &offset in offsets {
+        if !all.last().is_some_and(|last| last.offsets.contains(&offset)) {
+            all.push(found_at(offset).unwrap_or_else(|| Found::nothing_at(offset)));
+        }
+    }
+    Some(all)
 }
 
 /// The symbols that decide the names of some addresses.
@@ -137,13 +156,15 @@ struct Nearest {
     text: Vec<u8>,
     /// For each address, where the first symbol above it starts.
     next_starts: Vec<u64>,
+    /// Those from earlier scans of the file, and from this one.
+    indexes: Vec<SymbolIndex>,
 }
 
 impl Nearest {
-    fn new(mut addresses: Vec<u64>) -> Self {
+    fn new(mut addresses: Vec<u64>, indexes: Vec<SymbolIndex>) -> Self {
         addresses.sort_unstable();
         let next_starts = vec![u64::MAX; addresses.len()];
-        Self { addresses, entries: Vec::new(), text: vec![0], next_starts }
+        Self { addresses, entries: Vec::new(), text: vec![0], next_starts, indexes }
     }
 
     fn add_symbol_table_of<Elf: Header>(&mut self, file: &File) -> Option<()> {
@@ -196,10 +217,20 @@ impl Nearest {
         // For each address, the last symbols since the address before: without a size, and with one.
         let mut candidates = vec![[Aliases::default(), Aliases::default()]; self.addresses.len()];
         let mut has_code = false;
-        for_each_symbol::<Elf>(file, table, |symbol, index| {
+        let count = (table.end - table.start) / size_of::<Elf::Sym>() as u64;
+        let known = self.indexes.iter().find(|index| index.table == table);
+        let is_worth_indexing = known.is_none() && SymbolIndex::SYMBOLS.contains(&count);
+        let mut new_index = is_worth_indexing.then(|| SymbolIndex::new(table.clone()));
+        let visit = |symbol: &Elf::Sym, index| {
             let Some(entry) = code_entry(sections, symbol, index) else { return };
             let is_typed = symbol.st_type() != elf::STT_NOTYPE;
             has_code |= is_typed;
+            if let Some(index) = &mut new_index
+                && (is_typed || is_label(strings.first_byte(entry.name)))
+                && index.add(&entry).is_none()
+            {
+                new_index = None;
+            }
             let next = self.addresses.partition_point(|&address| address < entry.start);
             if let Some(before) = next.checked_sub(1) {
                 self.next_starts[before] = self.next_starts[before].min(entry.start);
@@ -210,10 +241,15 @@ impl Nearest {
                 aliases.add(entry);
                 has_code = true;
             }
-        })?;
+        };
+        match known.filter(|_| self.addresses.len() as u64 * SYMBOLS_PER_LOOKUP < count) {
+            Some(index) => for_each_near::<Elf>(file, index, &self.addresses, visit)?,
+            None => for_each_symbol::<Elf>(file, table, visit)?,
+        }
         if !has_code {
             return None;
         }
+        self.indexes.extend(new_index.map(SymbolIndex::finish));
         let mut lowest = u64::MAX;
         for next_start in self.next_starts.iter_mut().rev() {
             lowest = lowest.min(*next_start);
@@ -255,6 +291,29 @@ fn for_each_symbol<Elf: Header>(
             visit(symbol, index);
             index += 1;
         }
+    }
+    Some(())
+}
+
+fn for_each_near<Elf: Header>(
+    file: &dyn ReadAt,
+    index: &SymbolIndex,
+    addresses: &[u64],
+    mut visit: impl FnMut(&Elf::Sym, u32),
+) -> Option<()> {
+    let (mut places, mut pacer) = (Vec::new(), Pacer::new());
+    for &address in addresses {
+        pacer.pause_if_due();
+        index.add_nearest(address, &mut places);
+    }
+    places.sort_unstable();
+    places.dedup();
+    let mut buffer = vec![0; size_of::<Elf::Sym>()];
+    for place in places {
+        pacer.pause_if_due();
+        let offset = index.table.start + u64::from(place) * buffer.len() as u64;
+        file.fill(&mut buffer, offset)?;
+        visit(object::pod::from_bytes(&buffer).ok()?.0, place);
     }
     Some(())
 }

@@ -30,7 +30,7 @@ pub struct ThreadStack<'a> {
     /// On the monotonic clock.
     pub time: u64,
     /// The thread's name.
-    pub comm: String,
+    pub comm: Option<String>,
     pub frames: &'a mut Vec<Frame>,
 }
 
@@ -119,9 +119,10 @@ impl Symbolizer {
                 let label = runtime.filter(|_| frame.file.is_some()).map(Runtime::code_label);
                 frame.name = names.next().flatten().or(label.map(Into::into));
             }
-            if let Some(runtime) = runtime.filter(|_| !has_map) {
-                let name = Some(runtime.thread_label(&stack.comm, stack.frames).into());
-                stack.frames.push(Frame { name, ..Frame::default() });
+            if let Some(runtime) = runtime.filter(|_| !has_map)
+                && let Some(label) = runtime.thread_label(stack.comm.as_deref(), stack.frames)
+            {
+                stack.frames.push(Frame { name: Some(label.into()), ..Frame::default() });
             }
         }
     }

@@ -28,9 +28,9 @@ fn a_scan_gives_the_names_of_the_whole_table() {
         let (file, len) = (open(path.as_ref()), binary.bytes().len() as u64);
         let mut named = 0;
         // Dense and sparse, as the scan keeps only the last symbols between two addresses.
-        // The later rounds also show that what is cached of a function holds for all of it.
+        // The later rounds also use the index of a large table, and what is cached of each function.
         let mut symbolizer = Symbolizer::live();
-        for count in [40, 700, 5000] {
+        for count in [40, 41, 43, 47, 59, 61, 700, 5000] {
             let offsets: Vec<_> = (0..len).step_by((len / count) as usize | 1).collect();
             for frame in frames(&mut symbolizer, &file, &offsets) {
                 let expected = binary.name_at_offset(frame.offset).map(|name| match name.len() {

@@ -1,6 +1,6 @@
 //! Says why a function that a runtime compiles or interprets cannot be timed.
 
-use runlag_symbols::{CodeMapFiles, Process, Runtime};
+use runlag_symbols::{CodeMapFiles, Process, PythonInterpreter, Runtime};
 use runlag_text::escape;
 
 const LIMIT: &str = "catch can probe only native functions in files";
@@ -14,6 +14,12 @@ pub fn why_not_found(pid: u32, wanted: &str) -> Option<String> {
     if let Some(name) = in_map {
         return Some(format!(
             "{wanted} is JIT code: process {pid} compiled it while running, as {name}, and {LIMIT}"
+        ));
+    }
+    if process.mappings().iter().any(PythonInterpreter::may_be_in) {
+        return Some(format!(
+            "process {pid} has no native function {wanted}; it runs Python, whose own functions are \
+             interpreted, and {LIMIT}"
         ));
     }
     let runtime = Runtime::of(process.mappings())?.name();

@@ -104,7 +104,12 @@ impl SleepStacks {
         for Stack { pid, kernel, user } in stacks {
             let pid = if *pid == host_pid { TARGET } else { *pid };
             let program = user.addresses.first().and_then(|&pc| self.program(pid, pc));
-            unwound.push(UnwoundStack { program, kernel: kernel.clone(), user: user.clone() });
+            unwound.push(UnwoundStack {
+                program,
+                kernel: kernel.clone(),
+                user: user.clone(),
+                python: None,
+            });
         }
         let named = self.processes.symbolize(&Vec::from_iter(unwound.iter().map(|it| (it, since))));
         let halves = named.iter().map(|it| it.frames.split_at(it.kernel_frames));

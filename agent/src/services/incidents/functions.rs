@@ -183,6 +183,7 @@ mod tests {
             program: None,
             kernel: Vec::new(),
             user: UserStack { addresses: vec![0x1000], is_cut: true },
+            python: None,
         };
         let unnamed =
             labels(&Processes::new(Default::default()).symbolize(&[(&unnamed, 0)])[0].frames);

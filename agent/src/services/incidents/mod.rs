@@ -16,6 +16,7 @@ mod processes;
 mod programs;
 mod recent_changes;
 mod recording;
+mod runtimes;
 mod sampler;
 pub mod search;
 mod settings;
@@ -183,7 +184,7 @@ impl IncidentService {
     /// Each sample's functions, innermost first.
     pub fn name_stacks(&self, samples: &[StackSample]) -> Vec<Vec<Function>> {
         let stacks = self.processes().name_samples(&self.capture, samples.iter());
-        stacks.iter().map(|stack| Function::of_stack(&stack.frames)).collect()
+        Function::of_stacks(stacks.iter().map(|stack| &stack.frames[..]))
     }
 
     fn analyzer(&self) -> Analyzer<'_> {

@@ -47,5 +47,6 @@ fn keep_files(service: &IncidentService, pid: u32, address: u64) {
         && let Some(program) = programs.read(pid, local_pid)
     {
         programs.keep_open(&program, &[address]);
+        service.sampler.runtimes.prepare(&program, programs, &service.capture);
     }
 }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use runlag_capture::{Capture, StackSample, host};
-use runlag_symbols::{Address, CALLERS_UNKNOWN, Frame, Mapping, Symbolizer, loaded_modules};
+use runlag_symbols::{
+    Address, CALLERS_UNKNOWN, Frame, Mapping, Symbolizer, ThreadStack, loaded_modules,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::programs::Unloads;
@@ -37,6 +39,7 @@ impl Processes {
 
     pub fn expire(&mut self) {
         self.sampler.programs.expire();
+        self.sampler.runtimes.expire();
         self.symbolizer.release_unused();
         self.follow_modules();
     }
@@ -52,20 +55,56 @@ impl Processes {
         samples: impl Iterator<Item = &'a StackSample>,
     ) -> Vec<NamedStack> {
         self.sampler.catch_up(capture);
-        let (mut stacks, mut read) = (Vec::new(), FxHashSet::default());
+        let (mut stacks, mut tids, mut read) = (Vec::new(), Vec::new(), FxHashSet::default());
         for sample in samples {
             let local_pid = || {
                 let may_read = read.len() < MAX_PROGRAM_READS && read.insert(sample.pid);
                 if may_read { capture.local_id(sample.pid) } else { None }
             };
             stacks.push((self.sampler.stack(sample, local_pid), sample.time));
+            tids.push(sample.tid);
         }
-        self.symbolize(&Vec::from_iter(stacks.iter().map(|(stack, time)| (&**stack, *time))))
+        let stacks = Vec::from_iter(stacks.iter().map(|(stack, time)| (&**stack, *time)));
+        let (mut named, mut comms) = (self.name_code_in_files(&stacks), FxHashMap::default());
+        self.name_generated_code(&stacks, &mut named, |index| {
+            let comm =
+                |&tid: &u32| Some(runlag_text::escape(capture.task(tid)?.name()).into_owned());
+            comms.entry(tids[index]).or_insert_with_key(comm).clone()
+        });
+        named
     }
 
     /// Each stack comes with when it was taken, on the events' clock. Each file's symbols are read
     /// once at most.
     pub fn symbolize(&mut self, stacks: &[(&UnwoundStack, u64)]) -> Vec<NamedStack> {
+        let mut named = self.name_code_in_files(stacks);
+        self.name_generated_code(stacks, &mut named, |_| None);
+        named
+    }
+
+    /// `comm` gives the name of a stack's thread, by the stack's place.
+    fn name_generated_code(
+        &mut self,
+        stacks: &[(&UnwoundStack, u64)],
+        named: &mut [NamedStack],
+        mut comm: impl FnMut(usize) -> Option<String>,
+    ) {
+        let mut by_program = FxHashMap::default();
+        for (index, (&(stack, time), named)) in stacks.iter().zip(named).enumerate() {
+            let Some(program) = &stack.program else { continue };
+            let new = || (self.sampler.runtimes.jit_process(program), Vec::new());
+            if let (Some(_), own) = by_program.entry(program.key).or_insert_with(new) {
+                own.push(ThreadStack { time, comm: comm(index), frames: &mut named.frames });
+            }
+        }
+        for (process, mut own) in by_program.into_values() {
+            if let Some(process) = process {
+                self.symbolizer.name_generated_code(&process, &mut own, host::now());
+            }
+        }
+    }
+
+    fn name_code_in_files(&mut self, stacks: &[(&UnwoundStack, u64)]) -> Vec<NamedStack> {
         if stacks.iter().any(|(stack, _)| !stack.kernel.is_empty()) {
             self.follow_modules();
         }
@@ -103,6 +142,10 @@ impl Processes {
                 Vec::from_iter(frames.by_ref().take(kernel_frames + stack.user.addresses.len()));
             if stack.user.is_cut {
                 frames.push(Frame { name: Some(CALLERS_UNKNOWN.into()), ..Frame::default() });
+            }
+            if let Some(python) = &stack.python {
+                let user = python.replace_interpreter(&frames.split_off(kernel_frames));
+                frames.extend(user);
             }
             NamedStack { frames, kernel_frames }
         };

@@ -10,12 +10,15 @@ use std::time::{Duration, Instant};
 
 use runlag_capture::{Capture, StackCopy, StackSample, host};
 use runlag_pmu::{MappingRecord, MappingRecords};
-use runlag_symbols::{AddressSpace, Arch, Pacer, Registers, Snapshot, Unwinder, UserStack};
+use runlag_symbols::{
+    AddressSpace, Arch, Pacer, PythonCalls, Registers, Snapshot, Unwinder, UserStack,
+};
 use runlag_sync::lock;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::programs::{Program, ProgramKey, Programs};
+use super::runtimes::Runtimes;
 use crate::support::token_bucket::TokenBucket;
 
 /// The share of each CPU's time that unwinding may take, the most in cores, and what can be saved up.
@@ -35,6 +38,7 @@ pub struct UnwoundStack {
     pub program: Option<Arc<Program>>,
     pub kernel: Vec<u64>,
     pub user: UserStack,
+    pub python: Option<PythonCalls>,
 }
 
 /// How many of the samples that were taken during delays ended each way.
@@ -55,6 +59,7 @@ impl StackCounts {
 #[derive(Default)]
 pub struct Sampler {
     pub programs: Programs,
+    pub runtimes: Runtimes,
     pub counts: StackCounts,
     hertz: u32,
     /// By CPU. `None` where they could not be opened.
@@ -209,7 +214,13 @@ impl Sampler {
         let user = unwind_copy(&mut reader.unwinder, copy, &space);
         let count = if user.is_cut { &self.counts.cut } else { &self.counts.whole };
         count.fetch_add(1, Relaxed);
-        let stack = UnwoundStack { program: program.clone(), kernel: copy.kernel.into(), user };
+        let python =
+            program.as_ref().and_then(|it| self.runtimes.python_calls(copy, it, &self.programs));
+        if let (Some(program), None) = (&program, &python) {
+            self.runtimes.prepare(program, &self.programs, capture);
+        }
+        let stack =
+            UnwoundStack { program: program.clone(), kernel: copy.kernel.into(), user, python };
         reader.keep((copy.time, copy.cpu), stack);
     }
 
@@ -230,7 +241,12 @@ impl Sampler {
             sample.user.first().and_then(|&pc| self.programs.at(key, sample.time, pc, local_pid));
         let space = self.programs.space(program.as_deref(), sample.time);
         let user = reader.unwinder.check_chain(&sample.user, &space);
-        Arc::new(UnwoundStack { program: program.clone(), kernel: sample.kernel.clone(), user })
+        Arc::new(UnwoundStack {
+            program: program.clone(),
+            kernel: sample.kernel.clone(),
+            user,
+            python: None,
+        })
     }
 }
 
@@ -252,6 +268,7 @@ impl Reader {
     fn keep(&mut self, key: (u64, u32), mut stack: UnwoundStack) {
         stack.user.addresses.shrink_to_fit();
         let mut bytes = 160 + 8 * (stack.kernel.len() + stack.user.addresses.len());
+        bytes += stack.python.as_ref().map_or(0, PythonCalls::bytes);
         if let Some(program) = stack.program.as_ref().filter(|it| it.is_first_sample()) {
             bytes += program.bytes();
         }

@@ -10,7 +10,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::{CodeMap, CodeMapFormat};
 use crate::finder::Finder;
-use crate::process::Process;
+use crate::process::{Process, open_mapped};
 use crate::root::Root;
 
 /// A process's start is known to a tick, and a file's time to another, or to a second on some disks.
@@ -63,7 +63,11 @@ impl CodeMapFiles {
         // A runtime maps a page of its jitdump, to tell profilers where it is.
         let name = format!("jit-{}.dump", owner.pid);
         let mut marks = process.files().filter(|mapping| mapping.file_name() == name.as_bytes());
-        let jitdump = marks.find_map(|mapping| process.open(mapping));
+        let jitdump = marks.find_map(|mapping| {
+            // It keeps changing, so it cannot be checked as a file of code is.
+            let file = open_mapped(tid, mapping)?;
+            (file.metadata().ok()?.ino() == mapping.inode?.number).then_some(file)
+        });
         let perf_map = Root::of(tid).and_then(|root| root.open(perf_map_path(owner.pid).as_ref()));
         let files = [(CodeMapFormat::Jitdump, jitdump), (CodeMapFormat::PerfMap, perf_map)];
         let checked = files.into_iter().filter_map(|(format, file)| {

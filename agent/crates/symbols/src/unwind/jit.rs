@@ -4,6 +4,7 @@ use super::AddressSpace;
 use super::rule::Rule;
 use super::snapshot::{Arch, Registers, Snapshot};
 use crate::mapping::Mapping;
+use crate::runtime::Runtime;
 
 const PRESERVE: &[u8] = b"PreserveFramePointer";
 
@@ -14,20 +15,13 @@ pub enum Jit {
     HotSpot,
 }
 
-fn is_node(mapping: &Mapping) -> bool {
-    matches!(mapping.file_name(), b"node" | b"nodejs")
-        || mapping.file_name().starts_with(b"libnode.so")
-}
-
 impl Jit {
     /// `options` gives the process's environment and then its command line.
     pub fn of<'a>(
         mappings: impl IntoIterator<Item = &'a Mapping>,
         options: impl Fn() -> Vec<u8>,
     ) -> Option<Self> {
-        let is_java = |mapping: &Mapping| mapping.file_name() == b"libjvm.so";
-        let runtime = mappings.into_iter().find(|&it| is_node(it) || is_java(it))?;
-        if is_node(runtime) {
+        if mappings.into_iter().find_map(Runtime::in_file)? == Runtime::Node {
             return Some(Self::V8);
         }
         let options = options();
@@ -38,7 +32,8 @@ impl Jit {
 
     /// Whether code there that nothing describes is the runtime's. V8 generates some when it is built.
     pub(super) fn owns(self, mapping: &Mapping) -> bool {
-        mapping.is_generated() || self == Self::V8 && is_node(mapping)
+        mapping.is_generated()
+            || self == Self::V8 && Runtime::in_file(mapping) == Some(Runtime::Node)
     }
 
     /// The innermost function may not have set the frame pointer yet, or have restored it already.
