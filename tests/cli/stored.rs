@@ -44,7 +44,7 @@ fn assert_holds(new: &Value, old: &Value) {
 }
 
 #[test]
-fn the_released_formats_incidents_slow_call_and_history_open_whole() {
+fn the_released_formats_incidents_call_and_history_open_whole() {
     let recorded = |name| parse(&fs::read_to_string(fixture().join(name)).unwrap());
     let listed = parse(&answer("incidents --state-dir state --json"));
     assert_holds(&listed.into(), &recorded("incidents.json").into());

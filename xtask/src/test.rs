@@ -22,7 +22,7 @@ pub fn run(sh: &Shell, scope: Scope) -> Result<()> {
     let _under_test = sh.push_env(binary::VARIABLE, &built.runlag);
     let options = Options { scope, filter: Vec::new() };
     let mut report = Report::default();
-    live_on_host(sh, &built, &mut report)?;
+    live_on_host(sh, &built, scope, &mut report)?;
     std::thread::scope(|threads| {
         let (background, built) = (sh.clone(), &built);
         let (sender, arm64_build) = std::sync::mpsc::channel();
@@ -46,14 +46,14 @@ pub fn run(sh: &Shell, scope: Scope) -> Result<()> {
         report.merge(computing.join().expect("the other tests' thread panicked")?);
         anyhow::Ok(())
     })?;
-    let listed = sh.cmd(&built.live).args(["--list", "--ignored"]).read()?;
+    let listed = sh.cmd(&built.live).args(["--list", "--ignored"]).args(scope.skip()).read()?;
     report.require(listed.lines().filter_map(|line| line.strip_suffix(": test")));
     report.finish()
 }
 
-fn live_on_host(sh: &Shell, built: &Built, report: &mut Report) -> Result<()> {
+fn live_on_host(sh: &Shell, built: &Built, scope: Scope, report: &mut Report) -> Result<()> {
     let tests = as_root(sh, &built.live)?.args(LIVE_FLAGS).args(["--skip", "guest_only"]);
-    let mut tests = Command::from(tests).stdout(Stdio::piped()).spawn()?;
+    let mut tests = Command::from(tests.args(scope.skip())).stdout(Stdio::piped()).spawn()?;
     let mut output = String::new();
     for line in BufReader::new(tests.stdout.take().context("no pipe")?).split(b'\n') {
         let line = format!("{}\n", String::from_utf8_lossy(&line?));
@@ -66,7 +66,6 @@ fn live_on_host(sh: &Shell, built: &Built, report: &mut Report) -> Result<()> {
 
 /// Their output is printed as each ends, so that it does not mix with the live tests'.
 fn others(sh: &Shell, built: &Built, scope: Scope) -> Result<Report> {
-    let skip: &[&str] = if scope.full { &[] } else { &["--skip", "slow_"] };
     let mut report = Report::default();
     let mut run = |name: &Path, test: Cmd| {
         let name = name.file_name().unwrap_or_default().to_string_lossy();
@@ -79,7 +78,7 @@ fn others(sh: &Shell, built: &Built, scope: Scope) -> Result<Report> {
     };
     for (program, package) in &built.others {
         let _inside = sh.push_dir(package);
-        run(program, as_root(sh, program)?.arg("--include-ignored").args(skip))?;
+        run(program, as_root(sh, program)?.arg("--include-ignored").args(scope.skip()))?;
     }
     run(
         Path::new("documentation"),

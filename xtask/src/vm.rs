@@ -13,7 +13,7 @@ use crate::report::Report;
 pub const LIVE_FLAGS: [&str; 3] = ["--ignored", "--test-threads", "1"];
 
 /// The tests that depend on the kernel.
-const EVERYWHERE: &str = "kernel:: gaps:: cgroups:: quota mid_wait softirqs_are";
+const EVERYWHERE: &str = "kernel:: gaps:: cgroups:: stacks:: quota mid_wait softirqs_are";
 
 const PROLOGUE: &str = include_str!("vm.sh");
 
@@ -27,12 +27,19 @@ pub struct Options {
 
 #[derive(clap::Args, Clone, Copy)]
 pub struct Scope {
-    /// Also run the slow tests of packages and decoders, and the tiers' on every kernel
+    /// Also run the tests named `slow_`, and the tiers' on every kernel
     #[arg(long)]
     pub full: bool,
     /// Test the static release binaries that `dist` ships
     #[arg(long)]
     pub release: bool,
+}
+
+impl Scope {
+    /// The flags with which a test program leaves out what is beyond this scope.
+    pub fn skip(self) -> &'static [&'static str] {
+        if self.full { &[] } else { &["--skip", "slow_"] }
+    }
 }
 
 impl Options {
@@ -108,7 +115,7 @@ fn boots(kernel: Kernel, options: &Options) -> Vec<Boot> {
         _ => tests.iter().map(|test| format!("'{}' ", test.replace('\'', ""))).collect(),
     };
     let no_trace = if kernel.has_replay_pmu() { "" } else { "--skip hwtrace::" };
-    let run = format!("run {}", LIVE_FLAGS.join(" "));
+    let run = format!("run {}", [&LIVE_FLAGS, options.scope.skip()].concat().join(" "));
     let wants = |module| tests.is_empty() || tests.iter().any(|test| test.starts_with(module));
     let mut boots = Vec::new();
     if tests != ["many_cpus"] {
