@@ -7,7 +7,7 @@ use anyhow::Result;
 use runlag_capture::{Arrival, Capture, Cause, Collect, Event, NotableDelay, Notice, Settings};
 use runlag_testkit::agent::eventually;
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{Process, named, run_by_deadline, spin_on};
+use runlag_testkit::workload::{Process, named, pin, run_by_deadline, spin_on};
 
 use crate::scene::{alone, ms, set_in_guest};
 
@@ -141,6 +141,8 @@ fn a_hog_that_came_unseen_is_not_taken_for_an_idle_cpu() -> Result<()> {
 #[ignore = "needs root: cargo xtask test"]
 fn a_long_delay_whose_end_was_skipped_is_still_reported() -> Result<()> {
     let (_alone, victim, hog) = (alone(), Puppet::start(4)?, Puppet::start(5)?);
+    // Or the kernel would preempt the victim to let this thread run.
+    pin(0)?;
     let capture = attach()?;
     victim.spin()?;
     hog.spin()?;
