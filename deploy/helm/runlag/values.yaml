@@ -64,7 +64,7 @@ store:
 # and about 500 MiB at 256. The limit leaves as much again for the agent itself.
 resources:
   requests: { cpu: 20m, memory: 128Mi }
-  limits: { cpu: "1", memory: 1024Mi }
+  limits: { cpu: "1", memory: 1152Mi }
 
 nodeSelector:
   kubernetes.io/os: linux
