@@ -6,13 +6,14 @@ use std::fs::File;
 use std::hint::black_box;
 use std::io::Read;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use runlag_testkit::agent::Agent;
 use runlag_testkit::cgroup::Cgroup;
-use runlag_testkit::workload::{monotonic_ns, named, spin_on};
+use runlag_testkit::workload::{Process, monotonic_ns, named, nap_on};
+use rustix::process::Signal;
 
 use super::{Stacks, has, has_calls, is_whole};
-use crate::scene::{alone, ms, start};
+use crate::scene::{alone, ended_incident, ms, start};
 
 unsafe extern "C" {
     /// Each calls `work` with nonsense in the frame pointer. Only the first is in `.eh_frame`.
@@ -86,20 +87,40 @@ fn outer_work(caller: extern "C" fn(extern "C" fn()), work: extern "C" fn()) {
     black_box(2);
 }
 
-/// The stacks of a blocker that does `work`, from when it has begun with the function `name`.
-fn stacks_of(agent: &Agent, name: &str, work: impl FnOnce()) -> Result<Stacks> {
-    let home = Cgroup::scratch()?;
-    let _victim = named("victim").on(1).within(&home).spawn(spin_on)?;
-    let blocker = named("blocker").on(1).spawn(work)?;
-    blocker.run_for(ms(300))?;
-    Stacks::read(agent, &home.path, |comm| comm == "blocker").map(|it| it.only(|it| has(it, name)))
+/// Has a blocker that does `work` keep a victim from its CPU, and gives both once that is over.
+fn stage(work: impl FnOnce()) -> Result<(Process, Process, Cgroup)> {
+    let home = Cgroup::for_real_time()?;
+    let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
+    let blocker = named("blocker").on(1).real_time(5).spawn(work)?;
+    blocker.run_for(ms(400))?;
+    blocker.signal(Signal::STOP)?;
+    victim.run_for(ms(1) / 100)?;
+    Ok((victim, blocker, home))
+}
+
+/// The main stacks of the victim's blocker, from when it had begun with the function `name`.
+fn stacks_of(agent: &Agent, victim: &Process, name: &str) -> Result<Stacks> {
+    let incident = ended_incident(agent, victim, ms(300))?;
+    let mut stacks = Vec::new();
+    for stack in incident["blockers"][0]["stacks"].as_array().context("no stacks")? {
+        let mut frames: Vec<String> = serde_json::from_value(stack["frames"].clone())?;
+        frames.reverse();
+        stacks.push((frames, stack["share"].as_f64().context("no share")?));
+    }
+    Ok(Stacks(stacks).only(|frames| has(frames, name)))
+}
+
+fn start_agent(flags: &[&str]) -> Result<Agent> {
+    let agent = start(flags)?;
+    agent.pin_threads(|_| 0)?;
+    Ok(agent)
 }
 
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn stacks_are_whole_without_frame_pointers_and_through_the_vdso_the_kernel_and_signals()
 -> Result<()> {
-    let (_alone, agent) = (alone(), start(&["--sample-rate", "199"])?);
+    let (_alone, agent) = (alone(), start_agent(&[])?);
     let is_in_clock = |frames: &[String]| {
         frames.iter().any(|it| it.contains("vdso") || it.contains("__kernel_clock"))
     };
@@ -112,8 +133,11 @@ fn stacks_are_whole_without_frame_pointers_and_through_the_vdso_the_kernel_and_s
             has_calls(frames, &["handle_a_signal", "described_caller", "compute"])
         }),
     ];
-    for (name, work, is_there) in scenes {
-        let stacks = stacks_of(&agent, name, || outer_work(described_caller, work))?;
+    let staged = scenes.iter().map(|&(_, work, _)| stage(|| outer_work(described_caller, work)));
+    let staged = staged.collect::<Result<Vec<_>>>()?;
+    let undescribed = stage(|| outer_work(undescribed_caller, compute))?;
+    for ((name, _, is_there), (victim, ..)) in scenes.into_iter().zip(&staged) {
+        let stacks = stacks_of(&agent, victim, name)?;
         let is_true = |it: &[String]| {
             is_whole(it) && has_calls(it, &["outer_work", "described_caller", name])
         };
@@ -125,7 +149,7 @@ fn stacks_are_whole_without_frame_pointers_and_through_the_vdso_the_kernel_and_s
     assert!(agent.scrape()?.value(r#"runlag_stack_samples_total{stack="whole"}"#) >= 4.0);
 
     // Its frame pointer leads to a true frame, but not to its caller.
-    let stacks = stacks_of(&agent, "compute", || outer_work(undescribed_caller, compute))?;
+    let stacks = stacks_of(&agent, &undescribed.0, "compute")?;
     let is_cut_there =
         |it: &[String]| !is_whole(it) && has_calls(&it[1..3], &["undescribed_caller", "compute"]);
     assert_eq!(stacks.share(is_cut_there), 1.0, "{stacks:#?}");
@@ -135,8 +159,9 @@ fn stacks_are_whole_without_frame_pointers_and_through_the_vdso_the_kernel_and_s
 #[test]
 #[ignore = "needs root: cargo xtask test"]
 fn host_only_without_copies_a_stack_ends_where_frame_pointers_do() -> Result<()> {
-    let (_alone, agent) = (alone(), start(&["--sample-rate", "199", "--copy-stacks", "off"])?);
-    let stacks = stacks_of(&agent, "compute", || outer_work(described_caller, compute))?;
+    let (_alone, agent) = (alone(), start_agent(&["--copy-stacks", "off"])?);
+    let staged = stage(|| outer_work(described_caller, compute))?;
+    let stacks = stacks_of(&agent, &staged.0, "compute")?;
     assert_eq!(stacks.share(|it| !is_whole(it) && !has(it, "outer_work")), 1.0, "{stacks:#?}");
     Ok(())
 }
