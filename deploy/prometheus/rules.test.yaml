@@ -50,7 +50,7 @@ tests:
           - exp_labels: { severity: warning, node: n1, cgroup: /it's }
             exp_annotations:
               node: n1
-              summary: /it's waits for other cgroups 100% as long as it runs.
+              summary: /it's waits for other cgroups 1s for each second that it runs.
               neighbour: /job (pod shop/job-1)
               command: runlag blame --cgroup '/it'\''s' --since @300 --until @1200
               link: https://proxy/n1/?cgroup=%2Fit%27s&since=@300&until=@1200
@@ -60,7 +60,7 @@ tests:
           - exp_labels: { severity: warning, node: n1, cgroup: /job, namespace: shop, pod: job-1 }
             exp_annotations:
               node: n1
-              summary: job-1 is held back by a CPU quota 50% as long as it runs.
+              summary: job-1 is held back by a CPU quota 500ms for each second that it runs.
               command: runlag blame --cgroup '/job' --since @300 --until @1200
               link: https://proxy/n1/?cgroup=%2Fjob&since=@300&until=@1200
 
@@ -80,7 +80,7 @@ tests:
           - exp_labels: { severity: warning, instance: n1, cgroup: /job, namespace: shop, pod: job-1 }
             exp_annotations:
               node: n1
-              summary: job-1 is held back by a CPU quota 50% as long as it runs.
+              summary: job-1 is held back by a CPU quota 500ms for each second that it runs.
               command: runlag blame --cgroup '/job' --since @180 --until @1080
               link: ""
 

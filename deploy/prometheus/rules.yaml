@@ -72,7 +72,7 @@ groups:
         labels: { severity: warning }
         annotations:
           node: *node
-          summary: "{{ or $labels.pod $labels.cgroup }} waits for other cgroups {{ $value | humanizePercentage }} as long as it runs."
+          summary: "{{ or $labels.pod $labels.cgroup }} waits for other cgroups {{ $value | humanizeDuration }} for each second that it runs."
           # Not a label, so that the alert goes on when one neighbour follows another.
           neighbour: >-
             {{ range printf "topk(1, cgroup:runlag_cgroup_delay_blocker_seconds:rate5m{instance=%q, cgroup=%q})" $labels.instance $labels.cgroup | query
@@ -95,7 +95,7 @@ groups:
         labels: { severity: warning }
         annotations:
           node: *node
-          summary: "{{ or $labels.pod $labels.cgroup }} is held back by a CPU quota {{ $value | humanizePercentage }} as long as it runs."
+          summary: "{{ or $labels.pod $labels.cgroup }} is held back by a CPU quota {{ $value | humanizeDuration }} for each second that it runs."
           command: *blame-cgroup
           link: *link
 
