@@ -1,11 +1,12 @@
 //! Every instruction, with its thread and time, however the decoder is run.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use runlag_tracegen::harness::check_each;
+use runlag_tracegen::harness::{check_each, check_with_seed};
 use runlag_tracegen::peers::parse_ranges;
 use runlag_tracegen::recording::{Recording, Source};
 use runlag_tracegen::scenarios::{Scenario, Tracer};
@@ -38,6 +39,23 @@ fn ranges_are_true(scenario: &Scenario, recording: &Recording, folder: &Path) ->
 #[ignore = "needs QEMU: cargo xtask test"]
 fn ranges_are_the_executed_instructions() -> Result<()> {
     check_each(Scenario::small(), ranges_are_true)
+}
+
+/// With `TRACEGEN_SECONDS`, it goes on for that long with seeds from the clock.
+#[test]
+#[ignore = "needs QEMU: cargo xtask test"]
+fn other_seeds_decode_to_the_truth() -> Result<()> {
+    let check = |seed| check_with_seed(seed, Scenario::small(), ranges_are_true);
+    let Ok(seconds) = env::var("TRACEGEN_SECONDS") else { return (2..=3).try_for_each(check) };
+    let seconds = seconds.parse().context("TRACEGEN_SECONDS must be a whole number")?;
+    let (end, first) = (Instant::now() + Duration::from_secs(seconds), UNIX_EPOCH.elapsed()?);
+    let seeds = (first.as_micros() as u64..).take_while(|_| Instant::now() < end);
+    let outcomes = Vec::from_iter(seeds.map(check));
+    let failures =
+        Vec::from_iter(outcomes.iter().filter_map(|it| Some(it.as_ref().err()?.to_string())));
+    println!("{} seeds, of which {} failed", outcomes.len(), failures.len());
+    ensure!(failures.is_empty(), "{}", failures.concat());
+    Ok(())
 }
 
 fn threads_change_nothing(folder: &Path, options: &[&str]) -> Result<()> {

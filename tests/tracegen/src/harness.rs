@@ -18,6 +18,14 @@ pub fn check_each(
     check: impl Fn(&Scenario, &Recording, &Path) -> Result<()> + Sync,
 ) -> Result<()> {
     let seed = env::var("TRACEGEN_SEED").map_or(Ok(1), |seed| seed.parse())?;
+    check_with_seed(seed, scenarios, check)
+}
+
+pub fn check_with_seed(
+    seed: u64,
+    scenarios: impl IntoIterator<Item = Scenario>,
+    check: impl Fn(&Scenario, &Recording, &Path) -> Result<()> + Sync,
+) -> Result<()> {
     let mut scenarios = Vec::from_iter(scenarios);
     ensure!(!scenarios.is_empty(), "there is no scenario to check");
     let only = env::var("TRACEGEN_ONLY").unwrap_or_default();
@@ -36,7 +44,7 @@ pub fn check_each(
                 while let Some(mut scenario) = next() {
                     scenario.machine.seed = seed;
                     if let Err(error) = run(&scenario) {
-                        let report = format!("\n{}: {error:#}", scenario.name);
+                        let report = format!("\n{} with seed {seed}: {error:#}", scenario.name);
                         failures.lock().expect("no check panics").push_str(&report);
                     }
                 }
