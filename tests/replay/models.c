@@ -16,6 +16,9 @@ module_param(psb_periods, uint, 0444);
 /* CoreSight: whether `timestamp` has four bits, as on newer kernels. */
 static bool wide;
 module_param(wide, bool, 0444);
+/* CoreSight: whether the kernel is at EL2, where it keeps the pid in the VMID. */
+bool el2;
+module_param(el2, bool, 0444);
 
 #define ETR_ID 0x6a1b2c3d
 #define TRBE_ID 0x7b000000
@@ -32,6 +35,12 @@ static int folder_count;
 
 static ssize_t show(struct kobject *folder, struct kobj_attribute *attribute, char *page)
 {
+	int cpu;
+
+	/* The ETMv4 driver asks the CPU for its registers, and does not notice if that fails. */
+	if (model != ETM3 && sscanf(kobject_name(folder->parent), "cpu%d", &cpu) == 1 &&
+	    !cpu_online(cpu))
+		return sysfs_emit(page, "0x0\n");
 	return sysfs_emit(page, "%s\n", container_of(attribute, struct text, attribute)->value);
 }
 
@@ -91,10 +100,10 @@ static void describe_coresight(struct kobject *pmu)
 	int cpu;
 
 	add_files(add_folder(pmu, "format"),
-		  "preset=config:0-3 branch_broadcast=config:8 cycacc=config:12 contextid=config:14 "
+		  "preset=config:0-3 branch_broadcast=config:8 cycacc=config:12 contextid=config:%d "
 		  "contextid1=config:14 contextid2=config:15 timestamp=config:%s retstack=config:29 "
 		  "sinkid=config2:0-31 configid=config2:32-63 cc_threshold=config3:0-11",
-		  wide ? "4-7" : "28");
+		  el2 ? 15 : 14, wide ? "4-7" : "28");
 	if (model != ETE)
 		add_files(sinks, "tmc_etr0=%#x", ETR_ID);
 	for_each_present_cpu(cpu) {
@@ -158,12 +167,12 @@ bool model_opens(const struct perf_event_attr *attr)
 	return (psb_periods | 1) & BIT(config >> 24 & 15) && (config >> 19 & 15) < 14;
 }
 
-/* CoreSight finds fault only as tracing starts. This kernel is not at EL2. */
+/* CoreSight finds fault only as tracing starts. */
 bool model_starts(const struct perf_event_attr *attr)
 {
 	if (model == ETM3)
 		return !(attr->config & ~(BIT(12) | BIT(29) | BIT(wide ? 4 : 28)));
-	return model == PT || !(attr->config & BIT(15));
+	return model == PT || el2 || !(attr->config & BIT(15));
 }
 
 u32 model_sink_id(int cpu)

@@ -1,8 +1,21 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* The three ways into the AUX ring: PT's tables, TRBE, and an ETR that all CPUs share. */
 
+#include <linux/module.h>
+#include <linux/pid_namespace.h>
+
 #include "replay.h"
 
+/* PT: whether VMX is on, in a CPU that cannot trace then. */
+bool vmx;
+module_param(vmx, bool, 0644);
+/* TRBE: whether it has the erratum for which the driver starts each run on a page of its own. */
+static bool fill_erratum;
+module_param(fill_erratum, bool, 0444);
+
+#define IGNORE 0x70
+#define TRBE_ALIGNMENT 64
+#define ERRATUM_SKIP 256
 #define FRAME 16
 #define FRAME_DATA 14
 
@@ -26,17 +39,6 @@ static void store(struct unit *unit, u8 byte)
 	ring->bytes[(unit->handle.head + unit->written++) & (ring->size - 1)] = byte;
 }
 
-static bool begin(struct unit *unit, struct perf_event *event)
-{
-	unit->written = 0;
-	unit->event = perf_aux_output_begin(&unit->handle, event) ? event : NULL;
-	if (unit->event && model == ETE)
-		perf_aux_output_flag(&unit->handle, PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW);
-	if (model != PT)
-		unit->since_sync = SYNC_IS_DUE;
-	return unit->event;
-}
-
 static void end(struct unit *unit, u64 flags)
 {
 	struct ring *ring = perf_get_aux(&unit->handle);
@@ -48,9 +50,59 @@ static void end(struct unit *unit, u64 flags)
 		unit->handle.head &= ring->size - 1;
 		unit->written = ring->size;
 	}
-	perf_aux_output_flag(&unit->handle, flags);
+	perf_aux_output_flag(&unit->handle, flags | (vmx ? PERF_AUX_FLAG_PARTIAL : 0));
 	perf_aux_output_end(&unit->handle, unit->written);
 	unit->event = NULL;
+}
+
+/* Moves the head on over Ignore packets, which no record covers. */
+static void skip(struct unit *unit, unsigned long len)
+{
+	while (unit->written < len)
+		store(unit, IGNORE);
+	unit->written = 0;
+	perf_aux_output_skip(&unit->handle, len);
+}
+
+/* TRBE stops at a page boundary: the last before the tail, or the first from the wakeup on. */
+static unsigned long trbe_room(struct unit *unit, struct ring *ring)
+{
+	struct perf_output_handle *handle = &unit->handle;
+	unsigned long alignment = fill_erratum ? PAGE_SIZE : TRBE_ALIGNMENT, limit;
+
+	/* The driver aligns the head only in a ring that is not overwritten. */
+	if (ring->overwrites && fill_erratum && !PAGE_ALIGNED(handle->head))
+		return 0;
+	if (ring->overwrites)
+		return ring->size - handle->head % ring->size;
+	skip(unit, min(-handle->head % alignment, handle->size));
+	limit = min3(round_down(handle->head + handle->size, PAGE_SIZE),
+		     round_up(handle->head + 1, ring->size), round_up(handle->wakeup, PAGE_SIZE));
+	if (limit > handle->head)
+		return limit - handle->head;
+	skip(unit, handle->size);
+	return 0;
+}
+
+static bool begin(struct unit *unit, struct perf_event *event)
+{
+	struct ring *ring = perf_aux_output_begin(&unit->handle, event);
+
+	unit->written = 0;
+	unit->event = ring ? event : NULL;
+	if (model != PT)
+		unit->since_sync = SYNC_IS_DUE;
+	if (!ring || model != ETE)
+		return ring;
+	perf_aux_output_flag(&unit->handle, PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW);
+	unit->room = trbe_room(unit, ring);
+	if (!unit->room) {
+		end(unit, PERF_AUX_FLAG_TRUNCATED);
+		return false;
+	}
+	while (fill_erratum && unit->written < ERRATUM_SKIP)
+		store(unit, IGNORE);
+	return true;
 }
 
 bool output_start(struct unit *unit, struct perf_event *event)
@@ -64,7 +116,9 @@ bool output_start(struct unit *unit, struct perf_event *event)
 		return false;
 	}
 	unit->told = 0;
-	/* PT starts with a PSB only the first time. */
+	/* That is whichever task the start has interrupted, traced or not. */
+	unit->has_ids = task_active_pid_ns(current) == &init_pid_ns;
+	/* Only PT tells the core that it has started, and it starts with a PSB only then. */
 	if (model == PT && !event->hw.config++) {
 		event->attach_state |= PERF_ATTACH_ITRACE;
 		unit->since_sync = SYNC_IS_DUE;
@@ -108,13 +162,11 @@ void output_packets(struct unit *unit)
 	if (model >= ETM4)
 		return output_frames(unit);
 	for (unsigned long at = 0; at < unit->len; at++) {
-		unsigned long head;
-
 		store(unit, unit->packets[at]);
-		head = handle->head + unit->written;
-		if (!ring->overwrites && unit->written == handle->size)
+		if (model == PT && !ring->overwrites && unit->written == handle->size)
 			return end(unit, PERF_AUX_FLAG_TRUNCATED);
-		if ((ring->overwrites || head != handle->wakeup) && (model == PT || head % ring->size))
+		if (model == PT ? ring->overwrites || handle->head + unit->written != handle->wakeup :
+				  unit->written < unit->room)
 			continue;
 		/* PT's interrupt loses nothing. TRBE has stopped by the time its own comes. */
 		end(unit, model == PT ? 0 : PERF_AUX_FLAG_COLLISION);

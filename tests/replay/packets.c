@@ -12,6 +12,14 @@ module_param(ticks, bool, 0444);
 /* PT: each so many steps are lost to an overflow. */
 static uint overflow_period;
 module_param(overflow_period, uint, 0444);
+/* PT: whether a direct branch out of a filter gets no address, as with the erratum SKL014. */
+static bool skl014;
+module_param(skl014, bool, 0444);
+/* PT: a process that stands for a virtual machine, and what that adds to the TSC. */
+static int guest_pid;
+module_param(guest_pid, int, 0644);
+static long guest_offset;
+module_param(guest_offset, long, 0644);
 
 /* As in tsc_art_ratio. A cycle is one tick of the TSC. */
 #define TSC_PER_CRYSTAL 100
@@ -45,12 +53,12 @@ static bool is_traced(struct perf_event *event, unsigned long address)
 /* PT's packets with a six-byte address. */
 enum { TIP = 0x6d, TIP_PGE = 0x71, TIP_PGD = 0x61, FUP = 0x7d };
 
-static void pt_tsc(struct unit *unit)
+static void pt_tsc(struct unit *unit, long offset)
 {
 	u64 now = get_cycles();
 
 	if (unit->event->attr.config & BIT(10))
-		put_number(unit, 0x19, now, 7);
+		put_number(unit, 0x19, now + offset, 7);
 	if (ticks && unit->event->attr.config & BIT(9)) {
 		/* TMA. */
 		PUT(unit, 0x02);
@@ -77,7 +85,7 @@ static void pt_time(struct unit *unit)
 	u64 now = get_cycles(), mtc = unit->told / period, last = now / period;
 
 	if (!unit->told || last - mtc > MOST_MTCS * MTC_STRIDE)
-		return pt_tsc(unit);
+		return pt_tsc(unit, 0);
 	while (mtc < last) {
 		mtc = min(mtc + MTC_STRIDE, last);
 		pt_cyc(unit, mtc * period);
@@ -104,22 +112,27 @@ static void pt_loop(struct unit *unit, const struct step *step)
 	}
 }
 
-static void encode_pt(struct unit *unit, const struct step *step)
+static void pt_sync_if_due(struct unit *unit)
 {
-	bool has_target = step->branch != STRAIGHT && step->branch != LOOP;
-	bool starts_inside = is_traced(unit->event, step->from);
-	bool ends_inside = has_target ? is_traced(unit->event, step->to) : starts_inside;
+	bool is_guest = current->tgid == guest_pid;
 
-	if (!starts_inside && !ends_inside)
+	if (unit->since_sync < 2048UL << (unit->event->attr.config >> 24 & 15))
 		return;
-	if (unit->since_sync >= 2048UL << (unit->event->attr.config >> 24 & 15)) {
-		for (int i = 0; i < 8; i++)
-			PUT(unit, 0x02, 0x82);
-		pt_tsc(unit);
-		/* CBR and PSBEND. */
-		PUT(unit, 0x02, 0x03, 24, 0, 0x02, 0x23);
-		unit->since_sync = 0;
-	}
+	/* MTCs are the host's, and go on. With only user code traced, no PIP tells of the guest. */
+	if (is_guest)
+		pt_time(unit);
+	for (int i = 0; i < 8; i++)
+		PUT(unit, 0x02, 0x82);
+	pt_tsc(unit, is_guest ? guest_offset : 0);
+	/* CBR and PSBEND. */
+	PUT(unit, 0x02, 0x03, 24, 0, 0x02, 0x23);
+	unit->since_sync = 0;
+}
+
+static void encode_pt(struct unit *unit, const struct step *step, bool starts_inside,
+		      bool ends_inside)
+{
+	pt_sync_if_due(unit);
 	if (overflow_period && ++unit->steps % overflow_period == 0) {
 		unit->told = 0;
 		return PUT(unit, 0x02, 0xf3);
@@ -128,6 +141,8 @@ static void encode_pt(struct unit *unit, const struct step *step)
 	/* MODE.Exec: 64 bits. */
 	PUT(unit, 0x99, 0x01);
 	put_number(unit, TIP_PGE, starts_inside ? step->from : step->to, 6);
+	if (!ends_inside && skl014 && step->branch == DIRECT)
+		return PUT(unit, 0x01);
 	if (!ends_inside)
 		return put_number(unit, TIP_PGD, step->to, 6);
 	if (starts_inside && step->branch == INDIRECT)
@@ -162,24 +177,33 @@ static void etm_time(struct unit *unit)
 	PUT(unit, ticks);
 }
 
-static void encode_etm4(struct unit *unit, const struct step *step, unsigned long returns_to)
+/* Tracing comes on at `address`, in A64 code at the non-secure exception level `level`. */
+static void etm_enter(struct unit *unit, unsigned long address, u8 level)
 {
+	bool has_context_id = unit->has_ids && unit->event->attr.config & BIT(14);
+	bool has_vmid = unit->has_ids && unit->event->attr.config & BIT(15);
+
 	if (unit->since_sync >= 4096) {
 		/* A-sync and Trace Info. */
 		PUT(unit, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80, 0x01, 0x01, 0x00);
 		unit->since_sync = 0;
 	}
-	/* Trace On, then an address with its context: A64 at non-secure EL0. */
+	/* Trace On, then an address with its context. */
 	PUT(unit, 0x04);
-	etm_address(unit, 0x85, step->from);
-	if (unit->event->attr.config & BIT(14))
-		put_number(unit, 0xb0, current->pid, 4);
-	else
-		PUT(unit, 0x30);
+	etm_address(unit, 0x85, address);
+	PUT(unit, has_context_id << 7 | has_vmid << 6 | 0x30 | level);
+	for (int i = 0; i < has_vmid + has_context_id; i++)
+		put(unit, &current->pid, 4);
 	etm_time(unit);
-	if (step->branch == DIRECT || step->branch == INDIRECT)
+}
+
+static void encode_etm4(struct unit *unit, const struct step *step, unsigned long returns_to,
+			bool starts_inside, bool ends_inside)
+{
+	etm_enter(unit, starts_inside ? step->from : step->to, 0);
+	if (starts_inside && (step->branch == DIRECT || step->branch == INDIRECT))
 		PUT(unit, ATOM_E);
-	if (step->branch == INDIRECT)
+	if (starts_inside && step->branch == INDIRECT)
 		etm_address(unit, 0x9d, step->to);
 	for (unsigned long turn = 1; step->branch == LOOP && turn <= step->turns; turn++) {
 		PUT(unit, ATOMS_EE);
@@ -189,6 +213,8 @@ static void encode_etm4(struct unit *unit, const struct step *step, unsigned lon
 			PUT(unit, LAST_ADDRESS);
 		PUT(unit, turn < step->turns ? ATOM_E : ATOM_N);
 	}
+	if (!ends_inside)
+		return;
 	/* The system call's exception. */
 	PUT(unit, 0x06, 0x05);
 	etm_address(unit, 0x9d, returns_to);
@@ -196,15 +222,41 @@ static void encode_etm4(struct unit *unit, const struct step *step, unsigned lon
 
 void packets_encode(struct unit *unit, const struct step *step, unsigned long returns_to)
 {
+	bool has_target = step->branch != STRAIGHT && step->branch != LOOP;
+	bool starts_inside = is_traced(unit->event, step->from);
+	bool ends_inside = has_target ? is_traced(unit->event, step->to) : starts_inside;
+
 	unit->len = 0;
+	if (!starts_inside && !ends_inside)
+		return;
 	if (model == PT) {
-		encode_pt(unit, step);
+		encode_pt(unit, step, starts_inside, ends_inside);
 	} else if (model == ETM3) {
 		/* No guest runs 32-bit code, so this is only an A-sync and the time. */
 		PUT(unit, 0, 0, 0, 0, 0, 0x80);
 		etm_time(unit);
 	} else {
-		encode_etm4(unit, step, returns_to);
+		encode_etm4(unit, step, returns_to, starts_inside, ends_inside);
+	}
+	unit->since_sync += unit->len;
+}
+
+void packets_encode_kernel(struct unit *unit, const struct kernel_call *call)
+{
+	unit->len = 0;
+	if (model == PT) {
+		pt_sync_if_due(unit);
+		pt_time(unit);
+		PUT(unit, 0x99, 0x01);
+		put_number(unit, TIP_PGE, call->outer, 6);
+		put_number(unit, TIP, call->back_in_outer, 6);
+		put_number(unit, TIP_PGD, call->after_outer, 6);
+	} else if (model != ETM3) {
+		etm_enter(unit, call->outer, el2 ? 2 : 1);
+		PUT(unit, ATOMS_EE);
+		etm_address(unit, 0x9d, call->back_in_outer);
+		PUT(unit, ATOM_E);
+		etm_address(unit, 0x9d, call->after_outer);
 	}
 	unit->since_sync += unit->len;
 }

@@ -15,6 +15,14 @@
 static char opened[256];
 module_param_string(opened, opened, sizeof(opened), 0644);
 
+/* How many CPUs a shared sink has trace ids for. */
+static int trace_ids = 111;
+module_param(trace_ids, int, 0444);
+static atomic_t used_ids;
+/* The steps that were traced by another process's event, after the core had swapped contexts. */
+static unsigned long swapped_steps;
+module_param(swapped_steps, ulong, 0444);
+
 static struct unit *units;
 
 static int replay_init(struct perf_event *event)
@@ -32,6 +40,11 @@ static void *replay_setup_aux(struct perf_event *event, void **pages, int count,
 
 	if (!list || !ring || !model_has_sink(attr->config2))
 		return NULL;
+	if (model == ETE && count < 2)
+		return NULL;
+	ring->ids = model >= ETM4 && event->cpu >= 0;
+	if (atomic_read(&used_ids) + ring->ids > trace_ids)
+		return NULL;
 	for (int i = 0; i < count; i++)
 		list[i] = virt_to_page(pages[i]);
 	ring->bytes = vmap(list, count, VM_MAP, PAGE_KERNEL);
@@ -42,13 +55,17 @@ static void *replay_setup_aux(struct perf_event *event, void **pages, int count,
 		 attr->config, attr->config1, attr->config2, attr->config3, attr->sample_period,
 		 attr->exclude_user, attr->exclude_kernel, attr->exclude_hv, attr->exclude_host,
 		 attr->exclude_guest, attr->aux_watermark, ring->size);
-	return ring->bytes ? no_free_ptr(ring) : NULL;
+	if (!ring->bytes)
+		return NULL;
+	atomic_add(ring->ids, &used_ids);
+	return no_free_ptr(ring);
 }
 
 static void replay_free_aux(void *private)
 {
 	struct ring *ring = private;
 
+	atomic_sub(ring->ids, &used_ids);
 	vunmap(ring->bytes);
 	kfree(ring);
 }
@@ -80,12 +97,17 @@ static void replay_nothing(struct perf_event *event)
 static int replay_check_filters(struct list_head *filters)
 {
 	struct perf_addr_filter *filter;
-	int count = 0;
+	int ranges = 0, addresses = 0;
 
-	list_for_each_entry(filter, filters, entry)
-		if (++count > 2 || !filter->size || filter->action == PERF_ADDR_FILTER_ACTION_START)
+	list_for_each_entry(filter, filters, entry) {
+		if (model == PT && (!filter->size || filter->action == PERF_ADDR_FILTER_ACTION_START))
 			return -EOPNOTSUPP;
-	return 0;
+		if (model != PT && filter->size && filter->action != PERF_ADDR_FILTER_ACTION_FILTER)
+			return -EOPNOTSUPP;
+		ranges += !!filter->size;
+		addresses += !filter->size;
+	}
+	return ranges + addresses > 2 || (ranges && addresses) ? -EOPNOTSUPP : 0;
 }
 
 static struct pmu pmu = {
@@ -124,6 +146,34 @@ static void spin(unsigned long ns)
 	}
 }
 
+/* The only kernel code that is traced. Neither may have a branch but the call and the returns. */
+static __attribute__((noipa)) notrace void replay_inner(struct kernel_call *call)
+{
+	call->back_in_outer = _RET_IP_;
+}
+
+static __attribute__((noipa)) notrace void replay_outer(struct kernel_call *call)
+{
+	replay_inner(call);
+	call->after_outer = _RET_IP_;
+}
+
+static void trace_step(struct unit *unit, const struct step *step, unsigned long returns_to)
+{
+	struct task_struct *target = unit->event->hw.target;
+	struct kernel_call call = { .outer = (unsigned long)replay_outer };
+
+	if (target && target->tgid != current->tgid)
+		swapped_steps++;
+	if (unit->event->attr.exclude_user) {
+		replay_outer(&call);
+		packets_encode_kernel(unit, &call);
+	} else {
+		packets_encode(unit, step, returns_to);
+	}
+	output_packets(unit);
+}
+
 static long take_step(struct file *file, unsigned int request, unsigned long address)
 {
 	unsigned long returns_to = instruction_pointer(task_pt_regs(current));
@@ -136,10 +186,8 @@ static long take_step(struct file *file, unsigned int request, unsigned long add
 		return -EINVAL;
 	local_irq_disable();
 	unit = &units[smp_processor_id()];
-	if (unit->event && !unit->event->attr.exclude_user && step.branch != BEGIN) {
-		packets_encode(unit, &step, returns_to);
-		output_packets(unit);
-	}
+	if (unit->event && !vmx && step.branch != BEGIN)
+		trace_step(unit, &step, returns_to);
 	local_irq_enable();
 	spin(step.spin_ns);
 	if (step.sleep_ns) {

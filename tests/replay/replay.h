@@ -22,6 +22,10 @@ struct unit {
 	/* Since the handle was opened, and since the last sync point. */
 	unsigned long written;
 	unsigned long since_sync;
+	/* TRBE: how much it may write before it stops. */
+	unsigned long room;
+	/* CoreSight: whether the driver has left thread ids on. */
+	bool has_ids;
 	/* PT: the time that the packets have reached, or 0 if a TSC is due; and the steps so far. */
 	u64 told;
 	unsigned long steps;
@@ -36,9 +40,17 @@ struct ring {
 	unsigned long size;
 	bool overwrites;
 	cpumask_t announced;
+	/* Of a shared sink's trace ids. */
+	int ids;
+};
+
+/* A call that the module itself has made: from the start of `outer` to its return. */
+struct kernel_call {
+	unsigned long outer, back_in_outer, after_outer;
 };
 
 extern enum model model;
+extern bool el2, vmx;
 
 int models_register(struct pmu *pmu);
 void models_unregister(struct pmu *pmu);
@@ -48,6 +60,7 @@ bool model_has_sink(u32 id);
 u32 model_sink_id(int cpu);
 
 void packets_encode(struct unit *unit, const struct step *step, unsigned long returns_to);
+void packets_encode_kernel(struct unit *unit, const struct kernel_call *call);
 
 bool output_start(struct unit *unit, struct perf_event *event);
 void output_packets(struct unit *unit);

@@ -162,33 +162,6 @@ fn guest_only_an_address_filter_leaves_one_function() -> Result<()> {
 #[test]
 #[cfg(target_arch = "x86_64")]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn guest_only_the_self_test_passes_with_trace_and_fails_without() -> Result<()> {
-    let _pmu = Pmu::load(NATIVE)?;
-    let agent = start(&[])?;
-    let silent = agent.command("doctor").arg("--self-test").output()?;
-    assert!(
-        !silent.status.success() && String::from_utf8(silent.stdout)?.contains("gave no trace")
-    );
-    let libraries = stdout(Command::new(RUNLAG).arg("-V").env("LD_TRACE_LOADED_OBJECTS", "1"))?;
-    if !libraries.contains("libc.so") {
-        runlag_testkit::skip::report(
-            "the half with trace: a static binary cannot preload the stepper",
-        );
-        return Ok(());
-    }
-    let report = stdout(
-        agent.command("doctor").arg("--self-test").env("LD_PRELOAD", "/opt/bin/stepper.so"),
-    )?;
-    for expected in ["ok    trace_access", "ok    self_test      10 of 10 outer and 70 of 70 inner"]
-    {
-        assert!(report.contains(expected), "{report}");
-    }
-    Ok(())
-}
-
-#[test]
-#[cfg(target_arch = "x86_64")]
-#[ignore = "needs a guest: cargo xtask vm"]
 fn guest_only_catch_tells_a_calls_tree() -> Result<()> {
     let _pmu = Pmu::load(NATIVE)?;
     let (workload, agent) = (Workload::usual()?, start(&[])?);

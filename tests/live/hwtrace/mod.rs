@@ -2,10 +2,13 @@
 
 mod absent;
 mod calls;
+mod drivers;
 mod faults;
 mod files;
 mod modes;
 mod per_thread;
+mod self_test;
+mod threads;
 mod tier;
 
 use std::fs::{self, File};
@@ -39,6 +42,12 @@ impl Pmu {
         let _alone = alone();
         stdout(Command::new("insmod").arg(MODULE).args(parameters.split(' ')))?;
         Ok(Self { _alone })
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn set(&self, parameter: &str, value: impl ToString) -> Result<()> {
+        let path = format!("/sys/module/replay_pmu/parameters/{parameter}");
+        crate::scene::set_in_guest(&path, &value.to_string()).map(drop)
     }
 
     /// The attributes of the last trace event. They can be taken only once.
@@ -77,6 +86,12 @@ impl Workload {
         BufReader::new(child.stdout.take().context("no pipe")?).read_line(&mut line)?;
         let (pid, tid) = line.trim().split_once(' ').context("the workload did not start")?;
         Ok(Self { process: Running(child), pid: pid.parse()?, tid: tid.parse()? })
+    }
+
+    /// Runs a copy of the program on CPU 1, so that its calls have another `dso`. Arguments follow.
+    #[cfg(target_arch = "x86_64")]
+    fn copy_command(name: &str) -> String {
+        format!("cp /opt/bin/workload /tmp/{name}; exec taskset 2 /tmp/{name}")
     }
 
     /// On CPU 1, `compute` takes 2.1 ms and `doze` 5 ms, and `churn` calls `leaf` 3 times.

@@ -91,6 +91,7 @@ fn readouts(path: &Path) -> Result<(Description, Vec<Readout>)> {
             threads: Vec::new(),
             online,
             time,
+            opened_at: 0,
             is_selective: false,
             is_snapshot: false,
             filter,

@@ -134,9 +134,14 @@ impl Rings {
     }
 
     pub fn totals(&self) -> impl Iterator<Item = Totals> {
+        self.totals_by_cpu().map(|(_, totals)| totals)
+    }
+
+    /// Leaves out the CPUs that have never switched.
+    pub fn totals_by_cpu(&self) -> impl Iterator<Item = (usize, Totals)> {
         let used = (0..self.cpus.len())
             .filter(|&cpu| self.sequence(cpu) != 0 || self.last_switch(cpu) != 0);
-        used.map(|cpu| self.cpus.part(cpu, offset_of!(Cpu, totals)))
+        used.map(|cpu| (cpu, self.cpus.part(cpu, offset_of!(Cpu, totals))))
     }
 }
 

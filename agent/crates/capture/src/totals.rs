@@ -107,6 +107,16 @@ impl Capture {
         }
     }
 
+    /// The sum of the delays that have ended on each CPU, by its number. The sums wrap.
+    pub fn delay_by_cpu(&self) -> Vec<u64> {
+        let mut sums = Vec::new();
+        for (cpu, totals) in self.rings.totals_by_cpu() {
+            sums.resize(cpu, 0);
+            sums.push(totals.delay.sum);
+        }
+        sums
+    }
+
     fn sum_over_cpus(&self) -> runlag_layout::Totals {
         let mut sum = runlag_layout::Totals::default();
         for cpu in self.rings.totals() {

@@ -129,7 +129,9 @@ impl CoreSight {
         let pmu = terms.pmu;
         let mut units = BTreeMap::new();
         for folder in pmu.list("") {
-            if let Some(cpu) = folder.strip_prefix("cpu").and_then(|cpu| cpu.parse::<u32>().ok()) {
+            let cpu = folder.strip_prefix("cpu").and_then(|cpu| cpu.parse::<u32>().ok());
+            // The driver asks the CPU itself for the registers, and shows garbage if it is offline.
+            if let Some(cpu) = cpu.filter(|cpu| !pmu.is_offline(*cpu)) {
                 units.insert(cpu, Unit::read(pmu, &folder)?);
             }
         }

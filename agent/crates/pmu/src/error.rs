@@ -32,6 +32,16 @@ pub enum Error {
          hardware lacks one of the event's terms"
     )]
     Refused(u32),
+    #[error(
+        "CPU {0} cannot trace while hardware virtualization (VMX) is on; stop the virtual machines \
+         and unload kvm_intel"
+    )]
+    Vmx(u32),
+    #[error(
+        "the CoreSight sink took {0} CPUs and refused the next: a sink has trace ids for at most \
+         111, and each needs memory and a path to it; select fewer CPUs, or a smaller buffer"
+    )]
+    SinkFull(usize),
     #[error("cannot {action}: {error}{hint}")]
     Kernel { action: &'static str, error: io::Error, hint: &'static str },
 }

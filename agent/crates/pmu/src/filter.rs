@@ -7,7 +7,7 @@ use runlag_symbols::{Binary, Symbols};
 use runlag_text::escape;
 
 use crate::spec::number;
-use crate::{Error, Plan};
+use crate::{Error, Kind, Plan};
 
 /// `ACTION START [/ SIZE] [@ FILE]`. `START` is a number, a symbol, or `*` for a whole file; `SIZE`
 /// is a number, or the last symbol to include.
@@ -28,7 +28,12 @@ pub(crate) fn resolve(text: &str, plan: &Plan, is_per_task: bool) -> Result<Stri
         let failure = |why| Error::Filter(format!("{}: {why}", escape(filter.as_bytes())));
         Filter::parse(filter).and_then(|it| it.resolve(plan, is_per_task)).map_err(failure)
     };
+    let parsed = filters.clone().filter_map(|filter| Filter::parse(filter).ok());
+    let are_ranges = Vec::from_iter(parsed.map(|filter| filter.is_range));
     let filters = filters.map(resolve).collect::<Result<Vec<_>, _>>()?;
+    if are_ranges.contains(&true) && are_ranges.contains(&false) {
+        return Err(Error::Filter("the kernel does not take filter beside start or stop".into()));
+    }
     let max = plan.pmu.decimal("nr_addr_filters").unwrap_or(0);
     if filters.len() > max as usize {
         return Err(Error::Filter(format!("too many filters: this hardware supports {max}")));
@@ -60,6 +65,15 @@ impl<'a> Filter<'a> {
     }
 
     fn resolve(&self, plan: &Plan, is_per_task: bool) -> Result<String, String> {
+        match (plan.pmu.kind, self.action, self.is_range) {
+            (Kind::IntelPt, _, false) => {
+                return Err("Intel PT has only filter and tracestop".into());
+            }
+            (Kind::CoreSight, "stop", true) => {
+                return Err("CoreSight has only filter, start and stop".into());
+            }
+            _ => {}
+        }
         let Some(file) = self.file else {
             if !plan.traces_kernel() {
                 return Err(

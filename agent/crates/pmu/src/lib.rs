@@ -37,7 +37,7 @@ pub use plan::{Hardware, Plan};
 pub use readout::{Chunk, Description, Readout, Records};
 pub use scope::{Scope, online_cpus, threads_of};
 pub use session::{Session, Setup};
-pub use spawn::spawn_paused;
+pub use spawn::{spawn_in_pid_namespace, spawn_paused};
 pub use spec::Spec;
 pub use synthesize::Synthesizer;
 pub use sysfs::{DEVICES, Kind, Pmu};

@@ -90,6 +90,10 @@ impl Plan {
         matches!(&self.hardware, Hardware::CoreSight(coresight) if coresight.shares_sink)
     }
 
+    pub fn has_trbe(&self) -> bool {
+        self.pmu.kind == Kind::CoreSight && !self.shares_sink()
+    }
+
     /// Why the trace cannot say how long a call took, if it cannot.
     pub fn timing_problem(&self) -> Option<&'static str> {
         match &self.hardware {

@@ -85,9 +85,11 @@ pub struct Readout {
     pub clock_offset: u64,
     /// The time that the readout covers, summed over the CPUs.
     pub traced_ns: u64,
+    /// Before this time, threads may have run untraced with no gap in the trace to show it.
+    pub holes_until: u64,
     /// Every CPU stopped tracing at the end, if only for a moment.
     pub ends_in_pause: bool,
-    /// The session has missed a change of CPUs or of its cgroup, and should be opened anew.
+    /// The session has missed a change of CPUs or of its cgroup, or VMX has stopped it, and should be opened anew.
     pub is_stale: bool,
 }
 
@@ -102,6 +104,8 @@ pub struct Description {
     /// The CPUs that are online, and have their sideband recorded.
     pub online: Vec<u32>,
     pub time: TimeConv,
+    /// All the trace is later than this.
+    pub opened_at: u64,
     /// Whether only some tasks are traced.
     pub is_selective: bool,
     pub is_snapshot: bool,

@@ -1,4 +1,4 @@
-//! Starts a program, and holds it back until its events are open.
+//! Ways to start a program that is to be traced.
 
 #![allow(unsafe_code)]
 
@@ -42,6 +42,19 @@ pub fn spawn_paused<T, E: From<io::Error>>(
             Err(error) => Err(child.err().unwrap_or(error).into()),
         }
     })
+}
+
+/// Starts a program as the first process of a new pid namespace, as a container's is.
+pub fn spawn_in_pid_namespace(command: &mut Command) -> io::Result<Child> {
+    let spawn = || {
+        // SAFETY: the call takes no pointer, and this flag changes only the thread's later children.
+        if unsafe { libc::unshare(libc::CLONE_NEWPID) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        command.spawn()
+    };
+    let spawned = std::thread::scope(|scope| scope.spawn(spawn).join());
+    spawned.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 #[cfg(test)]

@@ -96,6 +96,12 @@ impl Pmu {
         Error::Sysfs(self.folder.join(file).display().to_string())
     }
 
+    pub(crate) fn is_offline(&self, cpu: u32) -> bool {
+        let Some(sysfs) = self.folder.ancestors().nth(4) else { return false };
+        let state = fs::read_to_string(sysfs.join(format!("devices/system/cpu/cpu{cpu}/online")));
+        state.is_ok_and(|state| state.trim() == "0")
+    }
+
     pub fn text(&self, file: &str) -> Option<String> {
         Some(fs::read_to_string(self.folder.join(file)).ok()?.trim().to_owned())
     }

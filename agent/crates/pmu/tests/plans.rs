@@ -50,6 +50,7 @@ fn info(plan: Plan) -> Vec<u64> {
         threads: Vec::new(),
         online,
         time,
+        opened_at: 0,
         is_selective: false,
         is_snapshot: false,
         filter,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use runlag_decode::pt::{Boundary, Buffer, Config, Conversion, Filter, PtStream};
-use runlag_decode::{Clock, Source, Thread};
+use runlag_decode::{Clock, ImageId, Source, Thread};
 use runlag_perfdata::{AttrFlags, Auxtrace};
 
 use crate::images::Images;
@@ -30,6 +30,8 @@ mod word {
 }
 
 const AUX_FLAG_TRUNCATED: u64 = 1;
+/// Tracing was off for some of the time, because VMX was on.
+const AUX_FLAG_PARTIAL: u64 = 4;
 /// In an event's config: with the first, the second says whether branches are traced.
 const PASS_THROUGH: u64 = 1;
 const BRANCH: u64 = 1 << 13;
@@ -66,6 +68,7 @@ pub fn add_streams(
         conversion: (clock == Clock::Kernel).then_some(conversion),
         filters: filters(words, images),
         skips_guests: true,
+        times: None,
         is_very_quick: options.is_very_quick,
     });
     input.protocol = "intel_pt";
@@ -90,7 +93,8 @@ pub fn add_streams(
         rings.entry((cpu, if cpu.is_some() { -1 } else { buffer.tid })).or_default().push(*buffer);
     }
     let mut losses = BTreeMap::<_, Vec<_>>::new();
-    for (id, aux) in recording.aux.iter().filter(|(_, aux)| aux.flags & AUX_FLAG_TRUNCATED != 0) {
+    let is_loss = |flags| flags & (AUX_FLAG_TRUNCATED | AUX_FLAG_PARTIAL) != 0;
+    for (id, aux) in recording.aux.iter().filter(|(_, aux)| is_loss(aux.flags)) {
         let ring = if is_per_cpu { (id.cpu, -1) } else { (None, id.tid.unwrap_or(-1)) };
         losses.entry(ring).or_default().push(aux.offset.saturating_add(aux.size));
     }
@@ -152,12 +156,15 @@ fn continuous(saved: &[Auxtrace], mut losses: Vec<u64>) -> Vec<Buffer> {
     buffers
 }
 
-/// Parses what perf gave the kernel, such as `filter 0x1130/0x2f@/bin/ls,tracestop 0xffff0000/0x10`.
 fn filters(words: &[u64], images: &Images) -> Vec<Filter> {
     let len = words.get(word::FILTER_LEN).map_or(0, |len| *len as usize);
     let text: Vec<u8> =
         words.iter().skip(word::FILTER).flat_map(|it| it.to_le_bytes()).take(len).collect();
-    let text = String::from_utf8_lossy(&text);
+    parse_filters(&String::from_utf8_lossy(&text), |path| images.named(path.as_bytes()).collect())
+}
+
+/// Parses what the kernel was given, such as `filter 0x1130/0x2f@/bin/ls,stop 0xffff0000/0x10`.
+pub fn parse_filters(text: &str, images_of: impl Fn(&str) -> Vec<ImageId>) -> Vec<Filter> {
     let mut tokens = text.split([' ', ',', '\n', '\0']).filter(|token| !token.is_empty());
     let mut filters = Vec::new();
     while let Some((action, rest)) = tokens.next().zip(tokens.next()) {
@@ -172,7 +179,7 @@ fn filters(words: &[u64], images: &Images) -> Vec<Filter> {
             stops: action != "filter",
         };
         match path {
-            Some(path) => filters.extend(images.named(path.as_bytes()).map(Some).map(filter)),
+            Some(path) => filters.extend(images_of(path).into_iter().map(Some).map(filter)),
             None => filters.push(filter(None)),
         }
     }

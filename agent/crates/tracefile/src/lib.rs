@@ -18,6 +18,7 @@ mod storage;
 pub use self::error::Error;
 pub use self::images::{FileImage, Images, place};
 pub use self::input::{Input, Options};
+pub use self::intel::parse_filters;
 pub use self::open::{from_bytes, open};
 pub use self::raw::{RawImage, open_raw_pt};
 pub use self::sideband::SidebandQueue;

@@ -30,6 +30,10 @@ enum SidebandEvent {
         cpu: Option<u32>,
         thread: Thread,
     },
+    TraceStart {
+        cpu: Option<u32>,
+        thread: Thread,
+    },
     Out {
         cpu: Option<u32>,
         thread: Thread,
@@ -91,7 +95,7 @@ impl SidebandQueue {
                 SidebandEvent::TextPoke(Box::new((address, old.to_vec(), new.to_vec())))
             }
             (Body::ItraceStart { pid, tid }, _) => {
-                SidebandEvent::In { cpu, thread: thread(pid, tid) }
+                SidebandEvent::TraceStart { cpu, thread: thread(pid, tid) }
             }
             (Body::Switch(switch), Some(own)) => {
                 self.has_switch_records = true;
@@ -154,6 +158,9 @@ impl SidebandQueue {
                     sideband.text_poke(time, text_poke.0, &text_poke.1, &text_poke.2)
                 }
                 SidebandEvent::In { cpu, thread } => sideband.switch_in(cpu, time, thread),
+                SidebandEvent::TraceStart { cpu, thread } => {
+                    sideband.start_trace(cpu, time, thread)
+                }
                 SidebandEvent::Out { cpu, thread, next } => {
                     sideband.switch_out(cpu, time, thread, next)
                 }

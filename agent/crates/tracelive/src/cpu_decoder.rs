@@ -9,7 +9,7 @@ use runlag_decode::pt::{Config, Decoder};
 use runlag_decode::{Batch, CodeCache, Gap, Sideband, Source, Stream, SuspendedWalker, Walker};
 use runlag_pmu::Chunk;
 
-use crate::thread_time;
+use crate::{own_trace, thread_time};
 
 /// The budget is looked at after so many bytes.
 const SLICE: usize = 64 << 10;
@@ -63,11 +63,23 @@ pub(crate) struct CpuDecoder {
     /// `None` where the walker has no flow to carry on with.
     decoder: Option<Decoder<'static>>,
     pub batches: VecDeque<Batch>,
+    /// The process whose trace is passed over.
+    ignored: Option<u32>,
 }
 
 impl CpuDecoder {
-    pub fn new(source: Source) -> Self {
-        Self { source, walker: None, decoder: None, batches: VecDeque::new() }
+    pub fn new(source: Source, ignored: Option<u32>) -> Self {
+        Self { source, walker: None, decoder: None, batches: VecDeque::new(), ignored }
+    }
+
+    fn is_ignored(&self, sideband: &Sideband, from: u64, to: u64) -> bool {
+        let chosen = self.ignored.zip(self.source.cpu);
+        chosen.is_some_and(|(pid, cpu)| sideband.ran_alone(pid, cpu, from..=to))
+    }
+
+    fn pass_over(&mut self, bytes: u64, walker: &mut Walker, budget: &mut RoundBudget) {
+        budget.decoded_bytes += bytes;
+        self.lose(Gap::Unrecorded, walker);
     }
 
     fn with_walker(
@@ -122,16 +134,28 @@ impl CpuDecoder {
         walker: &mut Walker,
         budget: &mut RoundBudget,
     ) -> bool {
-        for slice in chunk.bytes.chunks(SLICE) {
-            let decoder = self.decoder.get_or_insert_with(|| {
-                walker.start(&self.source);
-                Decoder::with(Cow::Owned(config.clone()), chunk.offset, reference)
-            });
-            if !budget.permits_more() {
-                return false;
+        if let Some(decoder) = &mut self.decoder {
+            decoder.update(config.clone());
+        }
+        let is_own = |from, to| self.is_ignored(walker.sideband(), from, to);
+        let own = own_trace::stretches(config, reference, &chunk.bytes, is_own);
+        let (mut at, end) = (0, chunk.bytes.len());
+        for stretch in own.into_iter().chain(std::iter::once(end..end)) {
+            for slice in chunk.bytes[at..stretch.start].chunks(SLICE) {
+                let decoder = self.decoder.get_or_insert_with(|| {
+                    walker.start(&self.source);
+                    Decoder::with(Cow::Owned(config.clone()), chunk.offset + at as u64, reference)
+                });
+                if !budget.permits_more() {
+                    return false;
+                }
+                decoder.push(slice, walker);
+                self.keep(walker, slice.len() as u64, budget);
             }
-            decoder.push(slice, walker);
-            self.keep(walker, slice.len() as u64, budget);
+            if !stretch.is_empty() {
+                self.pass_over(stretch.len() as u64, walker, budget);
+            }
+            at = stretch.end;
         }
         if chunk.is_truncated {
             self.lose(Gap::Lost, walker);
@@ -148,6 +172,12 @@ impl CpuDecoder {
         while let Ok(Some(piece)) = stream.next_piece(SLICE) {
             if !budget.permits_more() {
                 return false;
+            }
+            // Finding a piece's times costs as much as decoding a short one.
+            let times = if piece.bytes() >= SLICE as u64 { piece.times() } else { None };
+            if times.is_some_and(|(from, to)| self.is_ignored(walker.sideband(), from, to)) {
+                self.pass_over(piece.bytes(), walker, budget);
+                continue;
             }
             walker.start(&self.source);
             piece.decode(walker);
@@ -169,5 +199,55 @@ impl CpuDecoder {
         }
         walker.gap(gap);
         self.batches.push_back(walker.take_batch());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use runlag_decode::{Clock, Image, ImageSpan, Replay, Thread};
+
+    use super::*;
+
+    const OWN: Thread = Thread { pid: 5, tid: 6 };
+    const OTHER: Thread = Thread { pid: 7, tid: 7 };
+    const TURNS: u64 = 60;
+
+    /// A PSB+, and then `TURNS` turns of the loop at 0x1000, and an interrupt.
+    fn period(time: u64) -> Vec<u8> {
+        let sync = [&[0x02, 0x82].repeat(8)[..], &[0x19], &time.to_le_bytes()[..7], &[0x02, 0x23]];
+        let turns = [0xfe].repeat(TURNS as usize / 6);
+        [&sync.concat()[..], &[0x99, 0x01, 0x31, 0x00, 0x10], &turns, &[0x3d, 0x00, 0x10, 0x01]]
+            .concat()
+    }
+
+    fn instructions(ignored: Option<u32>) -> u64 {
+        let mut sideband = Sideband::default();
+        // jne .
+        let image = sideband.add_image(Image::from_bytes("loop", vec![0x75, 0xfe, 0xc3]));
+        sideband.map(None, 0, ImageSpan { start: 0x1000, len: 3, offset: 0, image });
+        for (time, from, to) in [(2500, OTHER, OWN), (8500, OWN, OTHER)] {
+            sideband.switch_out(Some(0), time, from, Some(to));
+            sideband.switch_in(Some(0), time, to);
+        }
+        let bytes = Arc::new(Vec::from_iter((1..=10).flat_map(|it| period(1000 * it))));
+        let chunks = vec![Chunk { owner: 0, offset: 0, bytes, is_truncated: false }];
+        let source = Source { cpu: Some(0), clock: Clock::Kernel, ..Source::default() };
+        let mut replay = Replay::new(&sideband, std::slice::from_ref(&source), 0..=u64::MAX);
+        let mut decoder = CpuDecoder::new(source, ignored);
+        let work = Work::Pt { config: Arc::default(), reference: 0, chunks };
+        decoder.decode(&sideband, CodeCache::default(), work, &mut RoundBudget::new(Duration::MAX));
+        for batch in decoder.batches {
+            replay.load(0, batch);
+            replay.play(0, u64::MAX, &mut ());
+        }
+        assert_eq!(replay.totals.errors, 0);
+        replay.totals.instructions
+    }
+
+    #[test]
+    fn own_trace_is_passed_over_between_the_syncs_of_a_time_slice() {
+        assert_eq!(instructions(None), 10 * TURNS);
+        // The periods from 3000 to 8000 hold nothing else.
+        assert_eq!(instructions(Some(OWN.pid)), 5 * TURNS);
     }
 }

@@ -64,6 +64,7 @@ pub struct LiveDecoder {
     /// One for each thread that has been needed. The last is the caller's.
     cache: Vec<CodeCache>,
     run: Option<Run>,
+    ignored: Option<u32>,
 }
 
 impl LiveDecoder {
@@ -81,7 +82,13 @@ impl LiveDecoder {
             threads,
             cache: Vec::new(),
             run: None,
+            ignored: None,
         }
+    }
+
+    /// From the next session on, passes over this process's own trace, where there is much of it.
+    pub fn ignore_own_trace(&mut self) {
+        self.ignored = Some(std::process::id());
     }
 
     pub fn files(&self) -> &Files {
@@ -117,7 +124,8 @@ impl LiveDecoder {
         }
         let end = *window.end();
         let replay = Replay::new(&self.host_state.sideband, &sources, window).detach();
-        let decoders = sources.into_iter().map(CpuDecoder::new).collect();
+        let decoders =
+            sources.into_iter().map(|source| CpuDecoder::new(source, self.ignored)).collect();
         self.run = Some(Run { protocol, decoders, replay, end, clock_offset: 0 });
     }
 
@@ -146,7 +154,8 @@ impl LiveDecoder {
         if round.lost_records > 0 || readout.is_stale {
             self.state.unreliable_until = self.state.unreliable_until.max(readout.sideband_until);
         }
-        match run.protocol.divide(readout) {
+        self.state.unreliable_until = self.state.unreliable_until.max(readout.holes_until);
+        match run.protocol.divide(readout, &self.host_state) {
             Ok(work) => self.decode(&mut run.decoders, work, budget, &mut round),
             Err(failure) => (round.failure, round.dropped_bytes) = (Some(failure), bytes),
         }

@@ -4,6 +4,7 @@ use runlag_decode::{ImageId, Sideband};
 use runlag_perfdata::{Body, Feature, Header, Task, kind};
 use runlag_pmu::Records;
 use runlag_symbols::Finder;
+use runlag_text::escape;
 use runlag_tracefile::{Images, SidebandQueue, place};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -76,6 +77,14 @@ impl HostState {
             let image = *ids.entry(key).or_insert_with_key(add);
             sideband.map(Some(pid), time, place(&map, image));
         });
+    }
+
+    /// The images of files named as `path` is. A container has the file in another folder.
+    pub fn images_named(&self, path: &str) -> Vec<ImageId> {
+        let name = escape(path.rsplit('/').next().unwrap_or(path).as_bytes());
+        let is_it =
+            |id: &ImageId| self.sideband.image(*id).name().rsplit('/').next() == Some(&name);
+        self.ids.values().copied().filter(is_it).collect()
     }
 
     /// Call it once the kernel's mapping has been settled.

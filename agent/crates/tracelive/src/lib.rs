@@ -17,6 +17,7 @@ mod histograms;
 mod host_state;
 mod memory;
 mod names;
+mod own_trace;
 mod protocol;
 mod waits;
 

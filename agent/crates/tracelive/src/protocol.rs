@@ -8,18 +8,24 @@ use runlag_decode::pt::{Config, Conversion};
 use runlag_decode::{Clock, Storage, Thread};
 use runlag_perfdata::{Body, kind};
 use runlag_pmu::{Chunk, Description, Hardware, Readout};
+use runlag_tracefile::parse_filters;
 
 use crate::cpu_decoder::Work;
+use crate::host_state::HostState;
 
 pub(crate) enum Protocol {
-    Pt(Arc<Config>),
+    Pt {
+        config: Config,
+        filter: String,
+        opened_at: u64,
+    },
     /// All but the AUX records and their bytes.
     CoreSight(Recording),
 }
 
 impl Protocol {
     pub fn new(description: &Description) -> (Self, Clock) {
-        let Description { plan, time, .. } = description;
+        let Description { plan, time, filter, opened_at, .. } = description;
         match &plan.hardware {
             Hardware::Intel(intel) => {
                 let conversion =
@@ -33,7 +39,7 @@ impl Protocol {
                     ..Config::default()
                 };
                 (
-                    Self::Pt(Arc::new(config)),
+                    Self::Pt { config, filter: filter.clone(), opened_at: *opened_at },
                     if plan.term("tsc") == 0 { Clock::None } else { Clock::Kernel },
                 )
             }
@@ -55,9 +61,17 @@ impl Protocol {
     }
 
     /// The work of each CPU that has any, or why the trace cannot be decoded at all.
-    pub fn divide(&mut self, readout: &Readout) -> Result<Vec<(u32, Work)>, String> {
+    pub fn divide(
+        &mut self,
+        readout: &Readout,
+        host: &HostState,
+    ) -> Result<Vec<(u32, Work)>, String> {
         match self {
-            Self::Pt(config) => {
+            Self::Pt { config, filter, opened_at } => {
+                // A filter's file has no image until a process has mapped it.
+                let filters = parse_filters(filter, |path| host.images_named(path));
+                let times = Some(*opened_at..=readout.sideband_until);
+                let config = Arc::new(Config { filters, times, ..config.clone() });
                 let work = |chunks: &[Chunk]| {
                     let (config, reference) = (config.clone(), readout.reference);
                     (chunks[0].owner, Work::Pt { config, reference, chunks: chunks.to_vec() })

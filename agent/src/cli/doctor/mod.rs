@@ -4,6 +4,7 @@ mod self_test;
 mod trace_hardware;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -14,6 +15,7 @@ use runlag_capture::{Capture, Settings, host};
 use runlag_host::tier::TierStatus;
 use serde::Serialize;
 
+use self::self_test::Direct;
 use super::source::Source;
 
 #[derive(clap::Args)]
@@ -26,6 +28,9 @@ pub struct Args {
     /// Also trace a known workload with the trace hardware, and check the decoded calls
     #[arg(long)]
     self_test: bool,
+    /// Write the self-test's findings and trace to one file, for a bug report; it holds nothing about other processes
+    #[arg(long, value_name = "FILE", requires = "self_test")]
+    report: Option<PathBuf>,
     /// Run as the self-test's workload
     #[arg(long, hide = true)]
     self_test_workload: bool,
@@ -53,6 +58,13 @@ struct Check {
     check: &'static str,
     status: Status,
     detail: String,
+}
+
+impl std::fmt::Display for Check {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let status = serde_json::to_value(self.status).unwrap_or_default();
+        write!(f, "{:<5} {:<14} {}", status.as_str().unwrap_or(""), self.check, self.detail)
+    }
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -96,9 +108,12 @@ pub fn run(args: &Args) -> Result<()> {
         Ok(detail) => (check, (Status::Ok, detail)),
         Err(detail) => (check, (Status::Warn, detail)),
     });
-    let test = || ("self_test", required(self_test::run(&args.source, &args.hw_trace_event)));
-    let checks =
-        checks.into_iter().chain(agent_tier).chain(features).chain(args.self_test.then(test));
+    let (tests, direct) = if args.self_test { run_self_test(args) } else { (Vec::new(), None) };
+    let (first_of_trace, first_test) = {
+        let count = checks.len() + agent_tier.iter().len();
+        (count, count + features.len())
+    };
+    let checks = checks.into_iter().chain(agent_tier).chain(features).chain(tests);
     let checks =
         Vec::from_iter(checks.map(|(check, (status, detail))| Check { check, status, detail }));
 
@@ -107,22 +122,34 @@ pub fn run(args: &Args) -> Result<()> {
         if args.json {
             writeln!(out, "{}", serde_json::to_string(check)?)?;
         } else {
-            let status = serde_json::to_value(check.status)?;
-            writeln!(
-                out,
-                "{:<5} {:<14} {}",
-                status.as_str().unwrap_or(""),
-                check.check,
-                check.detail
-            )?;
+            writeln!(out, "{check}")?;
         }
     }
+    if let Some(path) = &args.report {
+        let findings = Vec::from_iter(checks[first_of_trace..].iter().map(Check::to_string));
+        let traced = direct.as_ref().and_then(|direct| direct.traced.as_ref());
+        self_test::write_report(path, &findings.join("\n"), traced)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let (checks, tests) = checks.split_at(first_test);
     let failed = checks.iter().filter(|check| check.status == Status::Fail);
     let failed: Vec<_> = failed.map(|check| check.check).collect();
     ensure!(!failed.contains(&"agent"), "the agent does not answer");
-    ensure!(failed != ["self_test"], "hardware trace failed its self-test");
     ensure!(failed.is_empty(), "the agent cannot run here; fix: {}", failed.join(", "));
+    let has_passed = tests.iter().all(|test| test.status != Status::Fail);
+    ensure!(has_passed, "hardware trace failed its self-test");
     Ok(())
+}
+
+/// The later parts run even if the first fails, which is when a report needs their trace.
+fn run_self_test(args: &Args) -> (Vec<(&'static str, Finding)>, Option<Direct>) {
+    let first = ("self_test", required(self_test::run(&args.source, &args.hw_trace_event)));
+    let mut direct = Direct::new(&args.source, &args.hw_trace_event);
+    let rest = match &mut direct {
+        Ok(direct) => direct.run(),
+        Err(error) => Direct::CHECKS.map(|_| (Status::Skip, format!("{error:#}"))),
+    };
+    (std::iter::once(first).chain(Direct::CHECKS.into_iter().zip(rest)).collect(), direct.ok())
 }
 
 fn required(outcome: Result<impl Into<String>, impl Into<anyhow::Error>>) -> Finding {

@@ -187,7 +187,7 @@ impl Recording {
         }
         if self.is_stale {
             log::warn!(
-                "a CPU went online or offline, or the cgroup was replaced; it was not traced after that"
+                "some trace is missing: a CPU went online or offline, the cgroup was replaced, or VMX was turned on in a CPU that cannot trace then"
             );
         }
     }

@@ -40,6 +40,10 @@ pub struct Flow<'a, 'b, P> {
     /// The offset of the last sync, until the decoder settles after it.
     sync: Option<usize>,
     has_time_since_sync: bool,
+    has_context_since_sync: bool,
+    /// Whether the trace says which thread runs. Linux leaves the ids out whenever it starts a
+    /// unit while a container's task is on the CPU, whatever the event asks for.
+    names_threads: bool,
     /// In a quick decode, the branch that the next address completes.
     unfinished: Option<Taken>,
     /// Runs ahead in search of a timestamp, and the one that it has just read.
@@ -77,6 +81,8 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
             unaccounted: None,
             sync: None,
             has_time_since_sync: false,
+            has_context_since_sync: false,
+            names_threads: piece.setup.identity.ids != ThreadIds::None,
             unfinished: None,
         }
     }
@@ -144,6 +150,7 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
     /// Decoding could start with the packet at `offset`.
     pub fn sync(&mut self, offset: usize) {
         (self.sync, self.has_time_since_sync) = (Some(offset), false);
+        self.has_context_since_sync = false;
         self.walker.pass_sync();
     }
 
@@ -219,6 +226,20 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
         }
     }
 
+    /// An ETMv4 context. The first after a sync has the ids, if the unit traces them.
+    pub fn context(&mut self, report: Report) {
+        let is_first = !std::mem::replace(&mut self.has_context_since_sync, true);
+        let has_id = match self.piece.setup.identity.ids {
+            ThreadIds::None => false,
+            ThreadIds::ContextId | ThreadIds::ContextIdAboveAsid => report.context_id.is_some(),
+            ThreadIds::Vmid => report.vmid.is_some(),
+        };
+        if is_first || has_id {
+            self.names_threads = has_id;
+        }
+        self.identify(report);
+    }
+
     pub fn identify(&mut self, report: Report) {
         let (piece, current, sideband) = (self.piece, self.walker.thread(), self.walker.sideband());
         let time = || match piece.setup.timebase {
@@ -246,8 +267,7 @@ impl<'a, 'b, P: Parser> Flow<'a, 'b, P> {
 
     /// Where the trace names no threads, switch records may.
     fn follow_switches(&mut self) {
-        let setup = &self.piece.setup;
-        if setup.identity.ids == ThreadIds::None && matches!(setup.timebase, Timebase::Kernel(_)) {
+        if !self.names_threads && matches!(self.piece.setup.timebase, Timebase::Kernel(_)) {
             self.walker.follow_cpu();
         }
     }

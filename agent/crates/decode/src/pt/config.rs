@@ -1,6 +1,6 @@
 //! What a trace does not say about how it was recorded.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::{ImageId, Place};
 
@@ -18,6 +18,9 @@ pub struct Config {
     pub filters: Vec<Filter>,
     /// Whether the images are the host's, so that a virtual machine's code cannot be followed.
     pub skips_guests: bool,
+    /// When the trace was made, if that is known. A TSC packet from any other time, or one that goes
+    /// back, is a virtual machine's: trace of user code alone has no other sign of one.
+    pub times: Option<RangeInclusive<u64>>,
     /// Whether a quick decode gives the addresses at sync points only.
     pub is_very_quick: bool,
 }

@@ -12,6 +12,8 @@ use crate::{Gap, Position, Walker};
 
 /// Enough to complete any packet, or to be sure where a PSB starts.
 const LOOKAHEAD: usize = 2 * LONGEST;
+/// How far the host's TSC may be from the times that are expected of it.
+const TSC_SLACK_NS: u64 = 10_000_000;
 
 /// Decodes one stream, from its first sync point on.
 pub struct Decoder<'a> {
@@ -26,6 +28,8 @@ pub struct Decoder<'a> {
     /// The walker's count at the last timing packet.
     pub(super) instructions_at_tick: u64,
     is_in_sync: bool,
+    /// Whether the last TSC packet was a virtual machine's.
+    has_guest_tsc: bool,
     /// The start of a packet whose end has yet to come.
     carried: Vec<u8>,
 }
@@ -48,8 +52,14 @@ impl<'a> Decoder<'a> {
             cyc_end: u64::MAX,
             instructions_at_tick: 0,
             is_in_sync: false,
+            has_guest_tsc: false,
             carried: Vec::new(),
         }
+    }
+
+    /// Takes newer filters and times. The rest of `config` must be as before.
+    pub fn update(&mut self, config: Config) {
+        self.config = Cow::Owned(config);
     }
 
     pub fn push(&mut self, mut bytes: &[u8], walker: &mut Walker) {
@@ -163,7 +173,8 @@ impl<'a> Decoder<'a> {
                     self.cyc_end = offset.wrapping_add(1);
                 }
             }
-            Packet::Tsc(tsc) if !self.is_in_guest() => self.tick(walker, |timer| timer.tsc(tsc)),
+            Packet::Tsc(tsc) if !self.is_in_guest() => self.take_tsc(tsc, walker),
+            Packet::Tma { .. } if self.has_guest_tsc => {}
             Packet::Tma { crystal, fast } if !self.is_in_guest() => self.timer.tma(crystal, fast),
             Packet::Mtc(mtc) => {
                 let is_counted = self.cyc_end == offset;
@@ -190,6 +201,21 @@ impl<'a> Decoder<'a> {
             && self.flow.resume_at.is_none()
         {
             walker.skip(len as u64);
+        }
+    }
+
+    fn take_tsc(&mut self, tsc: u64, walker: &mut Walker) {
+        self.has_guest_tsc = self.config.times.as_ref().is_some_and(|times| {
+            let (time, earliest) =
+                (self.timer.time_of(tsc), self.timer.last_tsc_time().max(*times.start()));
+            time < earliest.saturating_sub(TSC_SLACK_NS)
+                || time > times.end().saturating_add(TSC_SLACK_NS)
+        });
+        if !self.has_guest_tsc {
+            self.tick(walker, |timer| timer.tsc(tsc));
+        } else if self.timer.time() == 0 {
+            // With no time there is no telling whose code follows, so this is no place to start.
+            (self.is_in_sync, self.parser, self.flow) = (false, Parser::default(), Flow::default());
         }
     }
 

@@ -29,5 +29,5 @@ mod timer;
 pub use config::{Config, Conversion, Filter};
 pub use decoder::Decoder;
 pub use packet::{Fault, Ip, Packet, Parser};
-pub use stream::{Boundary, Buffer, PtStream};
+pub use stream::{Boundary, Buffer, PtStream, time_at};
 pub use sync::{find_sync, overlap};

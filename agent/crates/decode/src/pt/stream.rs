@@ -153,10 +153,8 @@ impl PtStream {
 }
 
 /// The time of the PSB at the start of `bytes`.
-fn time_at(config: &Config, reference: u64, bytes: &[u8]) -> Option<u64> {
-    let mut timer = Timer::new(config, reference);
-    timer.tsc(tsc_at(bytes)?);
-    Some(timer.time())
+pub fn time_at(config: &Config, reference: u64, bytes: &[u8]) -> Option<u64> {
+    Some(Timer::new(config, reference).time_of(tsc_at(bytes)?))
 }
 
 impl Stream for PtStream {

@@ -80,6 +80,18 @@ impl Timer {
         self.convert(self.now.wrapping_add(ticks))
     }
 
+    /// The time of the last TSC packet, or 0.
+    pub fn last_tsc_time(&self) -> u64 {
+        self.convert(self.last_tsc)
+    }
+
+    /// The time that a TSC packet stands for.
+    pub fn time_of(&self, low_bits: u64) -> u64 {
+        let mut timer = self.clone();
+        timer.tsc(low_bits);
+        timer.time()
+    }
+
     /// Cycles count afresh from here, so one that was dropped before a PSB (SKL168) does no harm.
     pub fn tsc(&mut self, low_bits: u64) {
         let spare = 64 - TSC_BITS;

@@ -46,6 +46,13 @@ impl Sideband {
         during.map(move |switch| (switch.thread.tid, switch.earliest.max(from)))
     }
 
+    /// Whether only the process `pid` was on `cpu` during `span`.
+    pub fn ran_alone(&self, pid: u32, cpu: u32, span: RangeInclusive<u64>) -> bool {
+        let is_own = |(tid, time)| self.thread(tid, time).is_some_and(|it| it.pid == pid);
+        let mut threads = self.threads_on(cpu, span.clone());
+        !span.is_empty() && threads.next().is_some_and(is_own) && threads.all(is_own)
+    }
+
     /// Drops what only trace from before `time` could ask for.
     pub fn forget_before(&mut self, time: u64) {
         self.tasks.forget_before(time);

@@ -128,6 +128,18 @@ impl Sideband {
         }
     }
 
+    /// Tracing has started on `cpu`, in the name of `thread`.
+    pub fn start_trace(&mut self, cpu: Option<u32>, time: u64, thread: Thread) {
+        // A cgroup's event starts in the middle of a switch, in the name of the thread that leaves.
+        let last = cpu.and_then(|cpu| self.switches(cpu).last());
+        let left_at = self.tasks.tasks.get(&thread.tid).and_then(|task| task.left_at);
+        let is_leaving =
+            last.is_some_and(|it| it.latest == u64::MAX && left_at == Some(it.earliest));
+        if !is_leaving {
+            self.switch_in(cpu, time, thread);
+        }
+    }
+
     /// The thread `tid` with its process, if any record names it.
     pub fn thread(&self, tid: u32, time: u64) -> Option<Thread> {
         let (&pid, _) = in_force(&self.tasks.tasks.get(&tid)?.pids, time)?;

@@ -6,3 +6,4 @@ mod frames;
 mod harness;
 mod perf;
 mod splits;
+mod threads;

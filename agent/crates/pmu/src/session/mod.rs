@@ -2,6 +2,8 @@
 
 mod cpu;
 mod open;
+mod reading;
+mod recovery;
 mod trace;
 
 use std::fs;
@@ -12,7 +14,9 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::cpu::Cpu;
-use self::trace::Trace;
+use self::recovery::Switch;
+use self::trace::{Stop, Trace};
+use crate::event::Event;
 use crate::{Description, Error, Kind, Readout, Scope, clock, online_cpus};
 
 /// Looking for CPUs that have come and gone interrupts each, so it is done no more often than this.
@@ -35,6 +39,8 @@ pub struct Session {
     description: Description,
     cpus: Vec<Cpu>,
     traces: Vec<Trace>,
+    /// Only their being open matters.
+    _unshared: Vec<Event>,
     setup: Setup,
     cgroup_inode: Option<u64>,
     now: fn() -> u64,
@@ -69,6 +75,8 @@ impl Session {
 
     /// Waits until a ring is filling up, `other` can be read, or the time has passed.
     pub fn wait(&mut self, timeout: Duration, other: Option<BorrowedFd>) {
+        let timeout =
+            self.traces.iter().filter_map(|trace| trace.pace).fold(timeout, Duration::min);
         let traces = self.traces.iter().filter_map(Trace::live);
         let events = traces.chain(self.cpus.iter().map(|cpu| &cpu.sideband));
         let mut fds: Vec<_> = events.map(|event| PollFd::new(&event.0, PollFlags::IN)).collect();
@@ -143,8 +151,17 @@ impl Session {
 
     /// The sideband is read last, so that it covers all the trace.
     fn collect(&mut self, mut readout: Readout) -> Result<Readout, Error> {
+        let mut full_since = Vec::new();
         for trace in &mut self.traces {
-            let stopped_at = trace.take(&mut readout, self.setup.overwrites)?;
+            let stopped_at = match trace.take(&mut readout)? {
+                Some(Stop::Full(time)) => Some(time),
+                Some(Stop::Vmx) => {
+                    self.is_stale = true;
+                    Some(0)
+                }
+                None => None,
+            };
+            full_since.push(stopped_at);
             if let Some((stopped_at, since)) = stopped_at.zip(self.traced_since) {
                 let missed = readout.until.saturating_sub(stopped_at.max(since));
                 readout.traced_ns = readout.traced_ns.saturating_sub(missed);
@@ -154,6 +171,9 @@ impl Session {
         }
         readout.sideband_until = self.perf_time();
         self.cpus.iter_mut().for_each(|cpu| cpu.take_sideband(&mut readout));
+        if self.description.is_selective {
+            self.recover(&full_since, &mut readout)?;
+        }
         if self.traced_since.is_some() {
             self.traced_since = Some(readout.until);
         }
@@ -165,6 +185,44 @@ impl Session {
         }
         readout.is_stale = self.is_stale;
         Ok(readout)
+    }
+
+    /// Enables the events that have gone off since their ring was full. See [`recovery`].
+    fn recover(&mut self, full_since: &[Option<u64>], readout: &mut Readout) -> Result<(), Error> {
+        let has_been_full = self.traces.iter().any(|trace| trace.marked.is_some());
+        if !has_been_full && full_since.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let switches = recovery::switches(&readout.records);
+        let mut traced = recovery::traced_processes(&readout.records);
+        if let Scope::Processes(pids) = &self.setup.scope {
+            traced.extend(pids);
+        }
+        let (is_per_thread, mut has_holes) = (self.description.plan.is_per_thread, false);
+        for (trace, full_since) in self.traces.iter_mut().zip(full_since) {
+            let owner = trace.owner;
+            let is_own = move |it: &Switch| owner == if is_per_thread { it.tid } else { it.cpu };
+            let own = switches.iter().copied().filter(is_own);
+            let off_since = trace.marked.as_mut().and_then(|marked| marked.take_off(own.clone()));
+            if let Some(since) = *full_since {
+                let own = own.filter(|it| traced.contains(&it.pid));
+                trace.marked.get_or_insert_default().add(since, own);
+            }
+            // Not all traced threads are known. For an event that is on, this interrupts no CPU.
+            if trace.marked.is_some() && self.traced_since.is_some() {
+                trace.set_tracing(true)?;
+            }
+            if let Some(off_since) = off_since {
+                let missed = readout.until.saturating_sub(off_since);
+                readout.traced_ns = readout.traced_ns.saturating_sub(missed);
+                trace.record_hole(readout);
+                has_holes = true;
+            }
+        }
+        if has_holes {
+            readout.holes_until = self.perf_time();
+        }
+        Ok(())
     }
 }
 

@@ -4,17 +4,24 @@ use std::fs::File;
 use std::io;
 
 use runlag_perfdata::{Attr, AttrFlags};
+use rustix::param::page_size;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::cpu::Cpu;
+use super::reading::Reading;
 use super::trace::Trace;
 use super::{Session, Setup, cgroup_inode};
 use crate::event::{Event, Target};
 use crate::ring::Ring;
 use crate::scope::threads_of;
-use crate::{Description, Error, Plan, Scope, attrs, filter, online_cpus};
+use crate::{Description, Error, Plan, Scope, attrs, clock, filter, online_cpus};
 
-const SMALLEST_AUX_BYTES: usize = 64 << 10;
+/// TRBE refuses a single page, and on some cores spends a page on each start.
+const SMALLEST_AUX_PAGES: usize = 16;
+
+fn aux_bytes(wanted: usize, page_size: usize) -> usize {
+    wanted.max(SMALLEST_AUX_PAGES * page_size).next_power_of_two()
+}
 
 impl Session {
     /// Tracing starts with [`resume`](Self::resume). `now` reads the caller's clock.
@@ -33,7 +40,7 @@ impl Session {
         let max = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max });
 
-        let aux_bytes = setup.aux_bytes.max(SMALLEST_AUX_BYTES).next_power_of_two();
+        let aux_bytes = aux_bytes(setup.aux_bytes, page_size());
         let record_bytes = (aux_bytes / 8).clamp(64 << 10, 512 << 10);
         let sideband = attrs::sideband_attr(plan.traces_kernel());
         let cpus = online.iter().map(|&cpu| open_sideband(&sideband, cpu, record_bytes));
@@ -54,9 +61,11 @@ impl Session {
             plan,
             cpus: &traced,
             traces,
+            unshared: Vec::new(),
         };
+        let opened_at = time.nanoseconds(clock::counter());
         opener.open_all()?;
-        let mut traces = opener.traces;
+        let Opener { mut traces, unshared, .. } = opener;
         traces.sort_by_key(|trace| trace.owner);
 
         let description = Description {
@@ -65,6 +74,7 @@ impl Session {
             threads: traces.iter().filter(|_| plan.is_per_thread).map(|it| it.owner).collect(),
             online,
             time,
+            opened_at,
             is_selective: setup.scope != Scope::Host,
             is_snapshot: setup.overwrites,
             filter,
@@ -74,6 +84,7 @@ impl Session {
             description,
             cpus,
             traces,
+            _unshared: unshared,
             setup,
             cgroup_inode,
             now,
@@ -107,6 +118,7 @@ struct Opener<'a> {
     plan: &'a Plan,
     cpus: &'a [u32],
     traces: Vec<Trace>,
+    unshared: Vec<Event>,
 }
 
 impl Opener<'_> {
@@ -139,6 +151,12 @@ impl Opener<'_> {
 
     fn open(&mut self, target: Target) -> Result<(), Error> {
         if !self.plan.is_per_thread {
+            // If a child inherits all of a thread's events, the kernel swaps the two's instead of
+            // switching them, and a flush then misses the thread. One that is not inherited stops that.
+            if let Target::Thread(_) = target {
+                let event = Event::open(&attrs::dummy_attr(), 0, target, None);
+                self.unshared.push(event.map_err(Error::kernel("open a perf event"))?);
+            }
             return self.cpus.iter().try_for_each(|&cpu| self.open_for(cpu, target, Some(cpu)));
         }
         match target {
@@ -154,9 +172,8 @@ impl Opener<'_> {
     /// All events of an owner write to the rings of its first.
     fn open_for(&mut self, owner: u32, target: Target, cpu: Option<u32>) -> Result<(), Error> {
         let Self { aux_bytes, setup, .. } = *self;
-        // An overwriting ring has nothing to wake its reader for.
-        let watermark = if setup.overwrites { 0 } else { (aux_bytes / 4) as u32 };
-        let event = Event::open(&self.attr, watermark, target, cpu)
+        let reading = Reading::new(self.plan, setup.overwrites);
+        let event = Event::open(&self.attr, reading.watermark(aux_bytes) as u32, target, cpu)
             .map_err(Error::kernel("open the trace event"))?;
         if !self.filter.is_empty() {
             event.set_filter(self.filter).map_err(Error::kernel("set the address filter"))?;
@@ -168,13 +185,31 @@ impl Opener<'_> {
             return Ok(());
         }
         let mut ring = Ring::map(&event, self.record_bytes).map_err(Error::kernel("map a ring"))?;
-        ring.map_aux(&event, aux_bytes, setup.overwrites)
-            .map_err(Error::kernel("map the AUX ring"))?;
-        self.traces.push(Trace::new(owner, (tid, event), ring, aux_bytes as u64));
+        if let Err(error) = ring.map_aux(&event, aux_bytes, reading == Reading::Overwritten) {
+            let is_sink_full = self.plan.shares_sink()
+                && !self.traces.is_empty()
+                && error.raw_os_error() == Some(libc::ENOMEM);
+            return Err(match is_sink_full {
+                true => Error::SinkFull(self.traces.len()),
+                false => Error::kernel("map the AUX ring")(error),
+            });
+        }
+        self.traces.push(Trace::new(owner, (tid, event), ring, aux_bytes as u64, reading));
         Ok(())
     }
 }
 
 fn is_gone(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::ESRCH)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_smallest_ring_has_several_pages_of_any_size() {
+        assert_eq!([aux_bytes(1, 4 << 10), aux_bytes(1, 64 << 10)], [64 << 10, 1 << 20]);
+        assert_eq!(aux_bytes(3 << 20, 64 << 10), 4 << 20);
+    }
 }

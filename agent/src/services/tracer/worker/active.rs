@@ -73,6 +73,7 @@ impl Worker<'_> {
                 let options = Options { functions, shortest, threads: self.budget.threads() };
                 (LiveDecoder::new(options, self.files.0.clone()), job.wanted_calls.clone())
             }));
+            decoding.ignore_own_trace();
             decoding.begin(session.description(), &known, 0..=u64::MAX);
         }
         let join =
@@ -138,8 +139,8 @@ impl Worker<'_> {
         }
         self.listen(|decoding, waits, listener| decoding.end(waits, listener));
         self.publish(&Round::default(), 0);
-        if self.active.take().is_some_and(|active| active.job.kind == Kind::Window) {
-            self.sampling.end_window();
+        if let Some(window) = self.active.take().filter(|active| active.job.kind == Kind::Window) {
+            self.sampling.end_window(&window.session.description().cpus, self.capture);
         }
         lock(self.stats).counts.is_active = false;
     }

@@ -4,10 +4,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use runlag_api::hardware_trace::TraceRequest;
+use runlag_capture::Capture;
 use runlag_host::tier::Tier;
 use runlag_pmu::{Plan, Scope, Setup, Spec, online_cpus};
 
 use super::Client;
+use super::turns::Turns;
 use crate::services::tracer;
 use crate::services::tracer::budget::Share;
 use crate::services::tracer::{Mode, TraceSettings};
@@ -80,7 +82,7 @@ impl Job {
 
 /// Where `sample` stands.
 pub struct Sampling {
-    windows: usize,
+    turns: Turns,
     last_window: Option<Instant>,
     /// Each CPU with the time of its last incident.
     armed: Vec<(u32, Instant)>,
@@ -88,7 +90,7 @@ pub struct Sampling {
 
 impl Sampling {
     pub fn new() -> Self {
-        Self { windows: 0, last_window: None, armed: Vec::new() }
+        Self { turns: Turns::default(), last_window: None, armed: Vec::new() }
     }
 
     pub fn arm(&mut self, cpu: u32) {
@@ -97,8 +99,9 @@ impl Sampling {
         self.armed.sort_unstable();
     }
 
-    pub fn end_window(&mut self) {
-        (self.windows, self.last_window) = (self.windows + 1, Some(Instant::now()));
+    pub fn end_window(&mut self, cpus: &[u32], capture: &Capture) {
+        self.turns.end_window(cpus, &capture.delay_by_cpu());
+        self.last_window = Some(Instant::now());
     }
 
     /// `None` if there will be no window by itself.
@@ -180,6 +183,7 @@ impl AgentMode {
         clients: &[Client],
         running: Option<&Job>,
         sampling: &mut Sampling,
+        capture: &Capture,
     ) -> Option<Job> {
         sampling.armed.retain(|(_, since)| since.elapsed() < ARMED_TIME);
         let ids = Vec::from_iter(clients.iter().map(|client| client.id));
@@ -202,7 +206,7 @@ impl AgentMode {
         match self.mode {
             Mode::Snapshot => Some(rings()),
             Mode::Sample if sampling.time_to_window(self, &[]).is_some_and(|it| it.is_zero()) => {
-                Some(self.window(sampling.windows))
+                Some(self.window(&sampling.turns, capture))
             }
             Mode::Sample if !sampling.armed.is_empty() => {
                 let mut job = rings();
@@ -217,14 +221,14 @@ impl AgentMode {
     }
 
     /// The budget covers little of even one busy CPU, so a whole host's take turns.
-    fn window(&self, number: usize) -> Job {
+    fn window(&self, turns: &Turns, capture: &Capture) -> Job {
         let mut job = Job::new(Kind::Window, &[&self.request], true);
         if self.request.hardware.buffer_bytes.is_none() {
             job.setup.aux_bytes = WINDOW_BUFFER;
         }
         if job.setup.scope == Scope::Host {
             let all = job.setup.cpus.take().unwrap_or_else(online_cpus);
-            job.setup.cpus = Some(Vec::from_iter(all.get(number % all.len().max(1)).copied()));
+            job.setup.cpus = Some(Vec::from_iter(turns.next(&all, &capture.delay_by_cpu())));
             job.share_of = Some(all.len());
         }
         job

@@ -3,6 +3,7 @@
 mod active;
 mod agent_mode;
 mod client;
+mod turns;
 
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, OwnedFd};
@@ -163,7 +164,7 @@ impl Worker<'_> {
         self.budget.set(self.agent_mode.share(!self.clients.is_empty()));
         let running = self.active.as_ref().map(|active| &active.job);
         let job = if self.reservations.is_empty() {
-            self.agent_mode.job(&self.clients, running, &mut self.sampling)
+            self.agent_mode.job(&self.clients, running, &mut self.sampling, self.capture)
         } else {
             None
         };

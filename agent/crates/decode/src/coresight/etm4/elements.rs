@@ -234,7 +234,7 @@ impl<'a, 'b> Elements<'a, 'b> {
         let Context { level, is_64_bit, vmid, context_id, .. } = context;
         let was_64_bit = self.is_64_bit.replace(is_64_bit);
         self.has_context_since_sync = true;
-        self.flow.identify(Report { context_id, vmid, regime: Some(regime(context)) });
+        self.flow.context(Report { context_id, vmid, regime: Some(regime(context)) });
         // With the kernel at EL2, only a guest's runs at EL1.
         if self.flow.piece.setup.identity.ids == ThreadIds::Vmid && level > 0 {
             self.is_in_guest = level == 1;

@@ -1,75 +1,37 @@
 //! `doctor --self-test`: traces a child whose calls are known, and compares.
 
-use std::hint::black_box;
-use std::io::{self, Read, Write};
-use std::process::{Command, Stdio};
+mod direct;
+mod report;
+mod workload;
+
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use runlag_api::Selection;
 use runlag_api::hardware_trace::{CallRow, Hardware, TraceRequest};
 use runlag_pmu::Spec;
 
+pub use self::direct::Direct;
+pub use self::report::write_report;
+pub use self::workload::be_workload;
+use self::workload::{FUNCTIONS, INNER_CALLS, OUTER_CALLS, SLEEP, Workload};
 use crate::cli::source::Source;
 use crate::cli::traced_calls::follow;
 
-const OUTER_CALLS: usize = 10;
-const INNER_CALLS: usize = 7;
-const SLEEP: Duration = Duration::from_millis(2);
 /// How far the trace's clock may be from the workload's.
 const TOLERANCE_NS: u64 = 100_000;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-#[inline(never)]
-fn known_inner(number: usize) -> usize {
-    black_box(number ^ 0x5e1f)
-}
-
-#[inline(never)]
-fn known_outer() {
-    for number in 0..black_box(INNER_CALLS) {
-        black_box(known_inner(number));
-    }
-    std::thread::sleep(SLEEP);
-    black_box(());
-}
-
-/// Waits for a byte, runs the outer calls, writes when each began and ended, and waits for the end.
-pub fn be_workload() -> Result<()> {
-    // Of a few readings of both clocks, the pair that is closest together.
-    let pair = |_| (runlag_capture::host::now(), Instant::now());
-    let origin = Instant::now();
-    let lag = |(ns, time): &(u64, Instant)| (*time - origin).as_nanos() as i128 - i128::from(*ns);
-    let (zero_ns, zero) = (0..8).map(pair).min_by_key(lag).context("no clock")?;
-    io::stdin().read_exact(&mut [0])?;
-    let spans = [(); OUTER_CALLS].map(|()| {
-        let start = Instant::now();
-        known_outer();
-        [start, Instant::now()]
-    });
-    let times = spans.as_flattened().iter().map(|time| zero_ns + (*time - zero).as_nanos() as u64);
-    io::stdout().write_all(&Vec::from_iter(times.flat_map(u64::to_le_bytes)))?;
-    io::stdout().flush()?;
-    Ok(io::stdin().read(&mut [0]).map(drop)?)
-}
-
 pub fn run(source: &Source, events: &[Spec]) -> Result<String> {
-    let mut command = Command::new("/proc/self/exe");
-    command.args(["doctor", "--self-test-workload"]).stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut child = command.spawn().context("cannot start the workload")?;
+    let mut workload = Workload::start(std::process::Command::spawn)?;
     let request = TraceRequest {
-        selection: Selection { pid: vec![child.id()], ..Selection::default() },
-        functions: vec!["*self_test::known_*".into()],
+        selection: Selection { pid: vec![workload.pid()], ..Selection::default() },
+        functions: vec![FUNCTIONS.into()],
         shortest_ns: 0,
         hardware: Hardware { events: events.to_vec(), ..Hardware::default() },
     };
-    let pipes = child.stdin.take().zip(child.stdout.take());
-    let outcome = follow(source, request, |mut stream| {
-        let (mut input, mut output) = pipes.context("the workload has no pipes")?;
-        input.write_all(b"\n").map_err(|_| anyhow::anyhow!("the workload has died"))?;
-        let mut times = [[0; 8]; 2 * OUTER_CALLS];
-        output.read_exact(times.as_flattened_mut()).context("the workload has died")?;
-        let times = times.map(u64::from_le_bytes);
+    follow(source, request, |mut stream| {
+        let times = workload.make_calls()?;
         let end = times[2 * OUTER_CALLS - 1];
         let (mut calls, mut cut, mut bytes, started) = (Vec::new(), 0, 0, Instant::now());
         while let Some(batch) = stream.next_batch()? {
@@ -82,10 +44,7 @@ pub fn run(source: &Source, events: &[Spec]) -> Result<String> {
         ensure!(bytes > 0, "the hardware gave no trace");
         check(&calls, cut, times.as_chunks().0)
             .map(|found| format!("{found}, from {bytes} bytes of trace"))
-    });
-    let _ = child.kill();
-    child.wait()?;
-    outcome
+    })
 }
 
 /// `spans` are the workload's own readings of the clock around each outer call.
