@@ -41,7 +41,7 @@ impl Traced {
         let mut count = |call: &Call| {
             if call.name.function.ends_with("inner") {
                 inner += 1;
-            } else if call.is_whole {
+            } else if call.is_whole || self.description.filter.is_empty() {
                 // Even outside a filter, returns to it give it a call that is cut.
                 outer += 1;
             }
