@@ -91,7 +91,11 @@ fn outer_work(caller: extern "C" fn(extern "C" fn()), work: extern "C" fn()) {
 fn stage(work: impl FnOnce()) -> Result<(Process, Process, Cgroup)> {
     let home = Cgroup::for_real_time()?;
     let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
-    let blocker = named("blocker").on(1).real_time(5).spawn(work)?;
+    let blocker = named("blocker").on(1).real_time(5).spawn(|| {
+        // On Armv8.0, eBPF cannot read a page that the process has not touched since its fork.
+        black_box(std::backtrace::Backtrace::force_capture());
+        work();
+    })?;
     blocker.run_for(ms(400))?;
     blocker.signal(Signal::STOP)?;
     victim.run_for(ms(1) / 100)?;
