@@ -93,7 +93,7 @@ fn stage(work: impl FnOnce()) -> Result<(Process, Process, Cgroup)> {
     let victim = named("victim").on(1).within(&home).real_time(1).spawn(nap_on)?;
     let blocker = named("blocker").on(1).real_time(5).spawn(|| {
         // On Armv8.0, eBPF cannot read a page that the process has not touched since its fork.
-        black_box(std::backtrace::Backtrace::force_capture());
+        drop(black_box(std::backtrace::Backtrace::force_capture()));
         work();
     })?;
     blocker.run_for(ms(400))?;
