@@ -27,7 +27,7 @@ pub struct Options {
 
 #[derive(clap::Args, Clone, Copy)]
 pub struct Scope {
-    /// Also run the tests named `slow_`, and the tiers' on every kernel
+    /// Also run the tests named `slow_`, and more of the live tests in guests
     #[arg(long)]
     pub full: bool,
     /// Test the static release binaries that `dist` ships
@@ -107,10 +107,11 @@ struct Boot {
 /// of its own.
 fn boots(kernel: Kernel, options: &Options) -> Vec<Boot> {
     let (_, tests) = options.split();
-    let runs_all = kernel == Kernel::V6_12;
+    let is_main = kernel == Kernel::V6_12;
     let tiers = if options.scope.full || kernel == Kernel::V5_10 { "tiers::" } else { "" };
     let chosen = match tests[..] {
-        [] if runs_all => String::new(),
+        [] if is_main && options.scope.full => String::new(),
+        [] if is_main => format!("{EVERYWHERE} guest_only"),
         [] => format!("{EVERYWHERE} {tiers} hwtrace::"),
         _ => tests.iter().map(|test| format!("'{}' ", test.replace('\'', ""))).collect(),
     };
@@ -125,12 +126,12 @@ fn boots(kernel: Kernel, options: &Options) -> Vec<Boot> {
     if wants("cgroups") {
         let mut script =
             format!("mount -t cgroup -o cpu none /v1; {run} --skip hwtrace:: cgroups:: quota");
-        if runs_all {
+        if is_main {
             script += &format!("\necho cgroup v1 alone; umount /v2; {run} cgroups::");
         }
         boots.push(Boot { layout: "cgroup v1 and v2", cpus: 2, script });
     }
-    if runs_all && wants("many_cpus") {
+    if is_main && wants("many_cpus") {
         boots.push(Boot { layout: "64 CPUs", cpus: 64, script: format!("{run} many_cpus") });
     }
     boots
