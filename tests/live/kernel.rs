@@ -222,6 +222,11 @@ fn starvation_shows_while_it_lasts_even_if_it_began_before_the_agent() -> Result
     let hog = named("hog").on(1).real_time(2).spawn(spin_on)?;
     let late = start(&[])?;
     for agent in [&early, &late] {
+        // Under PREEMPT_RT the hog starves RCU, which a growing table of descriptors would wait for.
+        let status = std::fs::read_to_string(format!("/proc/{}/status", agent.process.0.id()))?;
+        let size =
+            status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok());
+        assert!(size >= Some(1024), "{status}");
         agent.scrape_until("the delay to show", |metrics| metrics.value(PENDING) > 1.2)?;
     }
     drop(hog);

@@ -4,6 +4,7 @@ mod answers;
 mod api;
 mod client;
 mod confine;
+mod descriptors;
 mod http;
 mod metrics_port;
 mod scrapes;
@@ -59,6 +60,7 @@ impl Agent {
 }
 
 pub fn run(settings: &Settings) -> Result<()> {
+    descriptors::reserve();
     Reports::prepare(&settings.reports);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, serve(settings))
