@@ -10,6 +10,7 @@
 mod attrs;
 mod clock;
 mod coresight;
+mod descriptors;
 mod error;
 mod event;
 mod file;
@@ -28,6 +29,7 @@ mod sysfs;
 mod terms;
 
 pub use coresight::{CoreSight, Unit, UnitKind};
+pub use descriptors::raise_descriptor_limit;
 pub use error::Error;
 pub use file::TraceWriter;
 pub use filter::Filter;

@@ -9,13 +9,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use runlag_capture::{Capture, StackCopy, StackSample, host};
-use runlag_pmu::{MappingRecord, MappingRecords};
+use runlag_pmu::{MappingRecord, MappingRecords, raise_descriptor_limit};
 use runlag_symbols::{
     AddressSpace, Arch, Pacer, PythonCalls, Registers, Snapshot, Unwinder, UserStack,
 };
 use runlag_sync::lock;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::programs::{Program, ProgramKey, Programs};
 use super::runtimes::Runtimes;
@@ -89,8 +88,7 @@ impl Sampler {
             return Ok(());
         }
         // Two descriptors for each CPU, and those of sampled programs.
-        let max = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max });
+        raise_descriptor_limit();
         let cpus = capture.sample_stacks(self.hertz)?;
         // The records would have other pids than the samples.
         if host::pid_namespace() != host::HOST_PID_NAMESPACE {

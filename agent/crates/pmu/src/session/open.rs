@@ -5,7 +5,6 @@ use std::io;
 
 use runlag_perfdata::{Attr, AttrFlags};
 use rustix::param::page_size;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::cpu::Cpu;
 use super::reading::Reading;
@@ -37,8 +36,7 @@ impl Session {
         let is_per_task = awaits_exec || matches!(setup.scope, Scope::Processes(_));
         let filter = filter::resolve(&setup.filter, plan, is_per_task)?;
         // Images and threads each take descriptors.
-        let max = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max });
+        crate::descriptors::raise_descriptor_limit();
 
         let aux_bytes = aux_bytes(setup.aux_bytes, page_size());
         let record_bytes = (aux_bytes / 8).clamp(64 << 10, 512 << 10);
